@@ -1,0 +1,1 @@
+"""Unmasking rules for diffusion language models. Imports torch only."""

@@ -1,0 +1,1 @@
+"""Lossless speculative decoding for SGLang with DFlash drafters and the LiLiCorr selector."""

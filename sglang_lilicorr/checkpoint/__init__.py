@@ -1,0 +1,1 @@
+"""Drafter files to one frozen configuration and canonical tensors, and back."""

@@ -1,0 +1,125 @@
+"""The tensors that a configuration calls for, and the strict check against them."""
+
+from collections.abc import Mapping
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.errors import LiLiCorrError
+
+HEAD_PREFIX = "lilicorr."
+Shapes = dict[str, tuple[int, ...]]
+
+
+def expected_shapes(config: DrafterConfig) -> Shapes:
+    width = config.hidden_size
+    shapes: Shapes = {
+        "fc.weight": (width, len(config.target_layer_ids) * width),
+        "hidden_norm.weight": (width,),
+        "norm.weight": (width,),
+    }
+    if config.has_embed_tokens:
+        shapes["embed_tokens.weight"] = (config.vocab_size, width)
+    if config.has_own_lm_head:
+        shapes["lm_head.weight"] = (config.vocab_size, width)
+    for i in range(config.num_hidden_layers):
+        shapes |= _under(f"layers.{i}.", _backbone_layer(config))
+    if config.head is not None:
+        shapes |= _under(HEAD_PREFIX, _head(config, config.head))
+    return shapes
+
+
+def check_shapes(config: DrafterConfig, found: Mapping[str, tuple[int, ...]], source: str) -> None:
+    """Raise unless `found` is exactly what `config` calls for."""
+    for key, count in (
+        ("num_hidden_layers", config.num_hidden_layers),
+        ("lilicorr_num_layers", config.head.num_layers if config.head else 0),
+    ):
+        if count > len(found):
+            raise LiLiCorrError(
+                f"{source}: `{key}` is {count}, but there are only {len(found)} tensors. "
+                "Correct config.json, or download the drafter again."
+            )
+    expected = expected_shapes(config)
+    faults = [f"{name} is missing" for name in expected if name not in found]
+    faults += [f"{name} is unexpected" for name in found if name not in expected]
+    faults += [
+        f"{name} has shape {list(found[name])}, not {list(shape)}"
+        for name, shape in expected.items()
+        if found.get(name, shape) != shape
+    ]
+    if faults:
+        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+        raise LiLiCorrError(
+            f"{source}: the tensors do not fit config.json: {'; '.join(faults[:8])}{more}. "
+            "Use the weights and config.json of one and the same export."
+        )
+
+
+def _under(prefix: str, shapes: Shapes) -> Shapes:
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def _linear(name: str, inputs: int, outputs: int, bias: bool = True) -> Shapes:
+    weight: Shapes = {f"{name}.weight": (outputs, inputs)}
+    return weight | {f"{name}.bias": (outputs,)} if bias else weight
+
+
+def _backbone_layer(config: DrafterConfig) -> Shapes:
+    width, inner, bias = config.hidden_size, config.intermediate_size, config.attention_bias
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    shapes: Shapes = {
+        "input_layernorm.weight": (width,),
+        "post_attention_layernorm.weight": (width,),
+        "self_attn.q_norm.weight": (config.head_dim,),
+        "self_attn.k_norm.weight": (config.head_dim,),
+        **_linear("self_attn.q_proj", width, queries, bias),
+        **_linear("self_attn.k_proj", width, keys, bias),
+        **_linear("self_attn.v_proj", width, keys, bias),
+        **_linear("self_attn.o_proj", queries, width, bias),
+        **_linear("mlp.gate_proj", width, inner, bias=False),
+        **_linear("mlp.up_proj", width, inner, bias=False),
+        **_linear("mlp.down_proj", inner, width, bias=False),
+    }
+    if config.attention_sinks:
+        shapes["self_attn.attention_sink_bias"] = (config.num_attention_heads,)
+    if taps := config.conv_kernel_size:
+        kernels = 2 * taps * (width // config.conv_group_size)
+        for conv in ("attention_conv", "mlp_conv"):
+            shapes[f"{conv}.base_kernel"] = (2, taps, width)
+            shapes |= _linear(f"{conv}.kernel_projection", width, kernels, bias=False)
+    return shapes
+
+
+def _head(config: DrafterConfig, head: HeadConfig) -> Shapes:
+    outer, width = config.hidden_size, head.hidden_size
+    shapes: Shapes = {
+        "slot_embedding": (1, 1, config.num_slots, 1, width),
+        "rank_embedding": (1, 1, 1, head.candidate_topk, width),
+        "relative_slot_bias": (head.num_heads, 2 * config.block_size - 1),
+        "same_slot_bias": (head.num_heads,),
+        "feature_norm.weight": (5,),
+        "feature_norm.bias": (5,),
+        "output_norm.weight": (width,),
+        "anchor_norm.weight": (width,),
+        **(_linear("token_proj", outer, width) if outer != width else {}),
+        **_linear("pass_hidden_proj", outer, width),
+        **_linear("context_proj", outer, width),
+        **_linear("feature_mlp.up_proj", 5, width),
+        **_linear("feature_mlp.down_proj", width, width),
+        **_linear("factor_input_proj", 3 * width, width),
+        **_linear("out_head", width, head.factor_dim),
+        **_linear("in_head", width, head.factor_dim),
+        **_linear("anchor_out_head", width, head.factor_dim),
+    }
+    layer: Shapes = {
+        "attn_norm.weight": (width,),
+        "mlp_norm.weight": (width,),
+        "attn.in_proj_weight": (3 * width, width),
+        "attn.in_proj_bias": (3 * width,),
+        **_linear("attn.out_proj", width, width),
+        **_linear("mlp.up_proj", width, head.mlp_size),
+        **_linear("mlp.down_proj", head.mlp_size, width),
+    }
+    for i in range(head.num_layers):
+        shapes |= _under(f"layers.{i}.", layer)
+    return shapes

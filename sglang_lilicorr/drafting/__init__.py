@@ -1,0 +1,1 @@
+"""Lattice, tree and acceptance: fixed-shape tensor functions that never sync with the host."""

@@ -1,0 +1,29 @@
+"""The lattice: all that later stages know of a drafter."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Lattice(NamedTuple):
+    tokens: Tensor
+    """[N, S, K]: the candidates of each slot."""
+    log_probs: Tensor
+    """[N, S, K, K]: log P(candidate j at slot s | candidate i at slot s-1)."""
+
+
+def top_candidates(logits: Tensor, topk: int) -> tuple[Tensor, Tensor]:
+    """The best `topk` ids of each row, and their full-vocabulary log-probabilities."""
+    log_probs, ids = torch.log_softmax(logits, dim=-1, dtype=torch.float32).topk(topk)
+    return ids, log_probs
+
+
+def from_scores(tokens: Tensor, marginals: Tensor, scores: Tensor) -> Lattice:
+    """The lattice of a head's scores [N, S, K, K], given the log-marginals [N, S, K].
+
+    The head's softmax sums to one over the candidates even where the true token is not among
+    them, so each slot is discounted by its coverage: the candidates' full-vocabulary mass.
+    """
+    coverage = marginals.logsumexp(dim=-1).clamp(max=0.0)
+    return Lattice(tokens, scores.log_softmax(dim=-1) + coverage[..., None, None])

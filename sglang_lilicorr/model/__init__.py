@@ -1,0 +1,1 @@
+"""The drafter's networks in plain torch."""

@@ -1,0 +1,133 @@
+"""The LiLiCorr head: scores each step from one slot's candidates to the next slot's."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+
+_FEATURES = 5
+
+
+class _MLP(nn.Module):
+    def __init__(self, inputs: int, inner: int, outputs: int) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(inputs, inner)
+        self.down_proj = nn.Linear(inner, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.up_proj(x)))
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
+        self.out_proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        qkv = F.linear(x, self.in_proj_weight, self.in_proj_bias)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class _Layer(nn.Module):
+    def __init__(self, head: HeadConfig, eps: float) -> None:
+        super().__init__()
+        width = head.hidden_size
+        self.attn_norm = nn.RMSNorm(width, eps)
+        self.attn = _Attention(width, head.num_heads)
+        self.mlp_norm = nn.RMSNorm(width, eps)
+        self.mlp = _MLP(width, head.mlp_size, width)
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        x = x + self.attn(self.attn_norm(x), bias)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class LiLiCorrHead(nn.Module):
+    """Its state dict is the public format's `lilicorr.*` tensors."""
+
+    _ranks: Tensor
+    _offsets: Tensor
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        if config.head is None:
+            raise ValueError("This configuration has no LiLiCorr head.")
+        self.config = head = config.head
+        outer, width, topk = config.hidden_size, head.hidden_size, head.candidate_topk
+        self._zero_offset = config.block_size - 1
+
+        self.token_proj = nn.Identity() if outer == width else nn.Linear(outer, width)
+        self.pass_hidden_proj = nn.Linear(outer, width)
+        self.feature_norm = nn.LayerNorm(_FEATURES)
+        self.feature_mlp = _MLP(_FEATURES, width, width)
+        self.slot_embedding = nn.Parameter(torch.zeros(1, 1, config.num_slots, 1, width))
+        self.rank_embedding = nn.Parameter(torch.zeros(1, 1, 1, topk, width))
+        self.relative_slot_bias = nn.Parameter(
+            torch.zeros(head.num_heads, 2 * config.block_size - 1)
+        )
+        self.same_slot_bias = nn.Parameter(torch.zeros(head.num_heads))
+        self.layers = nn.ModuleList(
+            _Layer(head, config.rms_norm_eps) for _ in range(head.num_layers)
+        )
+        self.output_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.context_proj = nn.Linear(outer, width)
+        self.anchor_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.factor_input_proj = nn.Linear(3 * width, width)
+        self.out_head = nn.Linear(width, head.factor_dim)
+        self.in_head = nn.Linear(width, head.factor_dim)
+        self.anchor_out_head = nn.Linear(width, head.factor_dim)
+
+        slot = torch.arange(config.num_slots).repeat_interleave(topk)
+        self.register_buffer("_ranks", torch.arange(topk), persistent=False)
+        self.register_buffer("_offsets", slot[:, None] - slot[None, :], persistent=False)
+
+    def forward(
+        self, token_embeds: Tensor, log_probs: Tensor, slot_hidden: Tensor, anchor: Tensor
+    ) -> Tensor:
+        """Float32 scores [N, S, K, K] of candidate j at slot s after candidate i at slot s-1.
+
+        token_embeds [N, S, K, H] are the target's embeddings of the candidates, log_probs
+        [N, S, K] their full-vocabulary log-probabilities, slot_hidden [N, S, H] the backbone's
+        output, and anchor [N, H] the context row before the block. Slot 0 follows the anchor, so
+        its rows are equal. S may be less than the trained number of slots.
+        """
+        slots, topk = log_probs.shape[1:]
+        nodes = (
+            self.token_proj(token_embeds)
+            + self.pass_hidden_proj(slot_hidden).unsqueeze(2)
+            + self.feature_mlp(self.feature_norm(self._features(log_probs).to(slot_hidden.dtype)))
+            + self.slot_embedding[0, :, :slots]
+            + self.rank_embedding[0]
+        ).flatten(1, 2)
+        bias = self._attention_bias(slots * topk)
+        for layer in self.layers:
+            nodes = layer(nodes, bias)
+        h = self.output_norm(nodes).unflatten(1, (slots, topk))
+
+        u = self.anchor_norm(self.context_proj(anchor))[:, None, None]
+        g = F.silu(self.factor_input_proj(torch.cat([h, u.expand_as(h), h * u], dim=-1)))
+        start = self._unit(self.anchor_out_head(u)).expand(-1, -1, topk, -1)
+        leaving = torch.cat([start, self._unit(self.out_head(g[:, :-1]))], dim=1)
+        cosines = leaving @ self._unit(self.in_head(g)).transpose(-1, -2)
+        return self.config.logit_scale * cosines.float()
+
+    def _features(self, log_probs: Tensor) -> Tensor:
+        lp = log_probs.float()
+        rank = self._ranks.float().expand_as(lp)
+        gap = lp - lp.amax(dim=-1, keepdim=True)
+        place = rank / max(self.config.candidate_topk - 1, 1)
+        return torch.stack([lp, lp.exp(), gap, place, (rank == 0).float()], dim=-1)
+
+    def _attention_bias(self, nodes: int) -> Tensor:
+        offsets = self._offsets[:nodes, :nodes]
+        relative = self.relative_slot_bias[:, offsets + self._zero_offset]
+        return (relative + self.same_slot_bias[:, None, None] * (offsets == 0)).unsqueeze(0)
+
+    def _unit(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors, dim=-1, eps=self.config.vector_eps)
