@@ -1,6 +1,7 @@
 """A drafter from a folder or the Hub. Only JSON and safetensors are ever opened."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -59,7 +60,7 @@ def read_config(folder: Path) -> DrafterConfig:
     return parse_config(raw, str(path))
 
 
-def read_tensors(folder: Path, config: DrafterConfig) -> dict[str, torch.Tensor]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / _MASK_VECTOR).exists():
         raise LiLiCorrError(
             f"{folder}: drafters with a {_MASK_VECTOR} are not supported. "
@@ -68,26 +69,38 @@ def read_tensors(folder: Path, config: DrafterConfig) -> dict[str, torch.Tensor]
     files = sorted(folder.glob("*.safetensors"))
     if not files:
         raise LiLiCorrError(f"{folder} has no .safetensors file. Export the drafter as one.")
-    tensors: dict[str, torch.Tensor] = {}
-    for file in files:
+    return files
+
+
+def read_tensors(folder: Path, config: DrafterConfig) -> dict[str, torch.Tensor]:
+    stored: list[tuple[str, torch.Tensor]] = []
+    for file in weight_files(folder):
         try:
-            stored = load_file(file)
+            stored += load_file(file).items()
         except (SafetensorError, OSError) as error:
             raise LiLiCorrError(f"{file} cannot be read ({error}). Download it again.") from None
-        for stored_name, tensor in stored.items():
-            name = stored_name.removeprefix("model.")
-            if name in tensors:
-                raise LiLiCorrError(
-                    f"{folder}: the tensor {name} is stored twice, last in {file.name}. "
-                    "Keep one export's files in the folder."
-                )
-            tensors[name] = tensor
-    tensors = dequantize(tensors, str(folder))
+    return canonical_tensors(stored, config, str(folder))
+
+
+def canonical_tensors(
+    stored: Iterable[tuple[str, torch.Tensor]], config: DrafterConfig, source: str
+) -> dict[str, torch.Tensor]:
+    """Dense tensors under their public names: exactly those that `config` calls for."""
+    tensors: dict[str, torch.Tensor] = {}
+    for stored_name, tensor in stored:
+        name = stored_name.removeprefix("model.")
+        if name in tensors:
+            raise LiLiCorrError(
+                f"{source}: the tensor {name} is stored twice. "
+                "Keep only one export's files in the folder."
+            )
+        tensors[name] = tensor
+    tensors = dequantize(tensors, source)
     for name, tensor in tensors.items():
         if tensor.dtype not in _DENSE:
             raise LiLiCorrError(
-                f"{folder}: the tensor {name} is {tensor.dtype}. "
+                f"{source}: the tensor {name} is {tensor.dtype}. "
                 "Export the drafter in bfloat16, float16, float32 or NVFP4."
             )
-    check_shapes(config, {name: tuple(t.shape) for name, t in tensors.items()}, str(folder))
+    check_shapes(config, {name: tuple(t.shape) for name, t in tensors.items()}, source)
     return tensors

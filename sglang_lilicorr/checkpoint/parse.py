@@ -8,6 +8,7 @@ from sglang_lilicorr.checkpoint.fields import Fields
 
 LILICORR_ARCHITECTURE = "LiLiCorrDraftModel"
 DFLASH_ARCHITECTURE = "DFlashDraftModel"
+SERVED_ARCHITECTURE = "LiLiCorrTreeDraftModel"  # Our model class in SGLang; never exported.
 
 # Settings that would change the drafts and that we do not implement, with their neutral value.
 _NEUTRAL: dict[str, Any] = {
@@ -69,7 +70,7 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
 
 def _has_head(fields: Fields) -> bool:
     names = fields.require("architectures")
-    if names not in ([LILICORR_ARCHITECTURE], [DFLASH_ARCHITECTURE]):
+    if names not in ([LILICORR_ARCHITECTURE], [DFLASH_ARCHITECTURE], [SERVED_ARCHITECTURE]):
         raise fields.error(
             f"`architectures` is {names!r}, but a drafter must be "
             f'["{LILICORR_ARCHITECTURE}"] or ["{DFLASH_ARCHITECTURE}"].'

@@ -1,0 +1,92 @@
+"""The most probable paths of a lattice, as a tree. A chain is a tree without siblings."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.drafting.lattice import Lattice
+
+_IMPOSSIBLE = -1e4
+
+
+class Tree(NamedTuple):
+    """Q nodes a request. Node 0 is the seed, and a parent stands before its children."""
+
+    tokens: Tensor
+    """[N, Q]"""
+    parents: Tensor
+    """[N, Q]; the seed is its own parent."""
+    depths: Tensor
+    """[N, Q]; 0 for the seed."""
+    ancestors: Tensor
+    """[N, Q, Q]; True at (i, j) if j is i or an ancestor of i."""
+
+
+def max_width(depth: int, fanout: int) -> int:
+    """The number of nodes in the full tree, the seed included."""
+    return sum(fanout**level for level in range(depth + 1))
+
+
+def grow(seeds: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
+    """The seed and the `width - 1` most probable paths, with at most `fanout` children a node.
+
+    The expected accepted length is the sum of the nodes' path probabilities, so this tree is the
+    best of its size. At `fanout` 1 it is the greedy walk.
+    """
+    slots, topk = lattice.tokens.shape[1:]
+    # No step may raise a path's score, or a child could be taken without its parent.
+    steps = lattice.log_probs.nan_to_num(nan=_IMPOSSIBLE).clamp(_IMPOSSIBLE, 0.0)
+    steps, successors = steps.topk(min(fanout, topk))
+    children = steps.shape[-1]
+
+    # Only a level's best `width - 1` paths can be among the best of all levels.
+    last = torch.zeros_like(seeds).unsqueeze(1)
+    scores, tokens = [steps.new_zeros(last.shape)], [seeds.unsqueeze(1)]
+    parents, depths = [last], [last]
+    level_start = 0
+    for slot in range(slots):
+        rows = last.unsqueeze(-1).expand(-1, -1, children)
+        extended = (scores[-1].unsqueeze(-1) + steps[:, slot].gather(1, rows)).flatten(1)
+        best, index = extended.topk(min(width - 1, extended.shape[1]))
+        parents.append(level_start + index // children)
+        level_start += last.shape[1]
+        last = successors[:, slot].gather(1, rows).flatten(1).gather(1, index)
+        scores.append(best)
+        tokens.append(lattice.tokens[:, slot].gather(1, last))
+        depths.append(torch.full_like(last, slot + 1))
+
+    # The sort is stable, so a parent stays ahead of a child that ties with it.
+    order = torch.cat(scores, 1).argsort(dim=1, descending=True, stable=True)
+    kept = order[:, :width]
+    parent = order.argsort(dim=1).gather(1, torch.cat(parents, 1).gather(1, kept))
+    return Tree(
+        tokens=torch.cat(tokens, 1).gather(1, kept),
+        parents=parent,
+        depths=torch.cat(depths, 1).gather(1, kept),
+        ancestors=ancestors_of(parent, slots),
+    )
+
+
+def ancestors_of(parents: Tensor, depth: int) -> Tensor:
+    """Each round doubles how far up a node sees."""
+    width = parents.shape[1]
+    seen = torch.eye(width, dtype=torch.bool, device=parents.device).expand(len(parents), -1, -1)
+    for _ in range(depth.bit_length()):
+        seen = seen | seen.gather(1, parents.unsqueeze(-1).expand(-1, -1, width))
+        parents = parents.gather(1, parents)
+    return seen
+
+
+def pack_mask(ancestors: Tensor, lengths: Tensor, total_length: int) -> Tensor:
+    """SGLang's flat attention mask: Q rows of L + Q for each request, one request after another.
+
+    `total_length` is the host's upper bound on `lengths.sum()`; what it adds at the end is unread.
+    """
+    requests, width, _ = ancestors.shape
+    row = lengths + width
+    first = (row.cumsum(0) - row) * width + lengths
+    node = torch.arange(width, device=ancestors.device)
+    cells = first[:, None, None] + row[:, None, None] * node[:, None] + node
+    mask = ancestors.new_ones((total_length + requests * width) * width)
+    return mask.scatter_(0, cells.flatten(), ancestors.flatten())

@@ -1,0 +1,20 @@
+"""SGLang's entry points. Both run in every SGLang process, so they import lazily."""
+
+
+def register() -> None:
+    from sglang_lilicorr.runtime import compat
+
+    if not compat.is_supported():
+        compat.refuse_when_selected()
+        return
+    from sglang_lilicorr.runtime import algorithm
+    from sglang_lilicorr.runtime.cpu import activation
+
+    algorithm.register()
+    activation.register()
+
+
+def activate_cpu_platform() -> str | None:
+    from sglang_lilicorr.runtime.cpu import activation
+
+    return activation.PLATFORM if activation.is_needed() else None

@@ -1,0 +1,120 @@
+"""Our attention behind SGLang's backend interface, with Triton's conventions for graphs."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from torch import Tensor
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.cpu.attention import Group, Visibility, attend, plan
+
+
+class PortableAttnBackend(AttentionBackend):
+    needs_cpu_seq_lens = False
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        config = runner.model_config
+        if runner.use_mla_backend or config.is_encoder_decoder or config.attention_chunk_size:
+            raise LiLiCorrError(
+                "The portable CPU platform has no latent (MLA), cross or chunked attention, "
+                f"which {config.model_path} needs. Serve this model on a GPU."
+            )
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self._graph_mask = torch.ones(0, dtype=torch.bool)
+        self._mask: Tensor | None = None
+        self._plans: dict[tuple[Visibility, bool], list[Group]] = {}
+
+    def support_triton(self) -> bool:
+        return False
+
+    def shared_read_ends(self, _mode: Any) -> Any:
+        return SharedReadEnds.UNKNOWN
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        self._graph_rows = max_num_tokens
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        self._mask = _mask_of(forward_batch)
+        self._plans = {}
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        """A graph reads our static mask if the capture had a mask, and otherwise never any."""
+        mask = _mask_of(forward_batch)
+        if mask is not None:
+            if not len(self._graph_mask):
+                columns = self.req_to_token_pool.req_to_token.shape[1] + len(mask)
+                self._graph_mask = mask.new_ones(self._graph_rows * columns)
+            self._graph_mask[: len(mask)] = mask
+        if in_capture:
+            self._mask = None if mask is None else self._graph_mask
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        self._plans = {}
+
+    def forward_extend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        pool = self.token_to_kv_pool
+        own_slots = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer.layer_id][1]
+        slot_map = pool.full_to_swa_index_mapping if own_slots else None
+        if save_kv_cache and k is not None:
+            swa_loc = None if slot_map is None else slot_map[forward_batch.out_cache_loc]
+            pool.set_kv_buffer(layer, KVWriteLoc.for_batch(forward_batch, swa_loc=swa_loc), k, v)
+
+        visibility = Visibility(
+            causal=layer.attn_type == AttentionType.DECODER, window=layer.sliding_window_size or -1
+        )
+        if (visibility, own_slots) not in self._plans:
+            self._plans[visibility, own_slots] = plan(
+                self.req_to_token_pool.req_to_token,
+                forward_batch.req_pool_indices,
+                *_cached_and_new(forward_batch),
+                self._mask,
+                visibility,
+                slot_map,
+                q.dtype,
+            )
+        output = attend(
+            self._plans[visibility, own_slots],
+            q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim),
+            pool.get_key_buffer(layer.layer_id),
+            pool.get_value_buffer(layer.layer_id),
+            layer.scaling,
+            layer.logit_cap,
+            sinks,
+        )
+        return output.flatten(1)
+
+    forward_decode = forward_extend
+
+
+def _mask_of(forward_batch: Any) -> Tensor | None:
+    verifies = forward_batch.forward_mode.is_target_verify()
+    return forward_batch.spec_info.custom_mask if verifies else None
+
+
+def _cached_and_new(forward_batch: Any) -> tuple[Tensor, Tensor | int]:
+    """`seq_lens` counts the new tokens, except in a verify forward."""
+    mode, lengths = forward_batch.forward_mode, forward_batch.seq_lens
+    if mode.is_target_verify():
+        return lengths, forward_batch.spec_info.draft_token_num
+    if mode.is_cuda_graph():
+        width = len(forward_batch.input_ids) // len(lengths)
+        return lengths - width, width
+    return forward_batch.extend_prefix_lens, forward_batch.extend_seq_lens

@@ -1,0 +1,80 @@
+"""Every patch to SGLang that LILICORR needs. The worker installs them, so nothing else sees any."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
+from sglang.srt.runtime_context import get_spec
+
+from sglang_lilicorr.runtime.patching import Hooks
+from sglang_lilicorr.runtime.refusals import why_refused
+
+Original = Callable[..., Any]
+
+
+def spare_columns() -> int:
+    """How far a request's reserved slots can reach past the context length."""
+    return get_alloc_reserve_per_decode() + get_alloc_page_size() - 1
+
+
+def _capture_with_mask(original: Original, runner: Any, num_tokens: int) -> Any:
+    """SGLang captures DFlash graphs without a mask, and would verify our tree as a chain."""
+    spec_info = original(runner, num_tokens)
+    if not runner.model_runner.is_draft_worker and get_spec().speculative_eagle_topk > 1:
+        spec_info.custom_mask = runner.buffers.custom_mask
+        runner.lilicorr_captured_mask = True
+    return spec_info
+
+
+def _widen_rows(original: Original) -> int:
+    """At page size 1, a request near the context limit would write into the next one's row."""
+    return max(original(), spare_columns())
+
+
+def _widen_mask(original: Original, *, max_context_len: int, **kwargs: Any) -> Any:
+    """Without exact lengths on the host, our mask is sized by the reserved slots."""
+    return original(max_context_len=max_context_len + spare_columns(), **kwargs)
+
+
+def _relay_no_hidden_states(_original: Original) -> bool:
+    """SGLang exempts the DFlash family from this relay by name."""
+    return False
+
+
+def _refuse_inexact_requests(original: Original, req: Any, enable_overlap: bool) -> str | None:
+    return why_refused(req) or original(req, enable_overlap)
+
+
+def _stop_at_the_earliest(original: Original, req: Any, new_accepted_len: int = 1) -> None:
+    """SGLang checks a run of tokens at once, and a later stop can hide an earlier one."""
+    if new_accepted_len <= 1 or req.finished() or req.to_finish:
+        original(req, new_accepted_len)
+        return
+    run = req.output_ids[-new_accepted_len:]
+    del req.output_ids[-new_accepted_len:]
+    for token in run:
+        req.output_ids.append(token)
+        original(req, 1)
+        if req.finished() and req.finished_len is None:
+            req.finished_len = len(req.output_ids)
+
+
+def _report(original: Original, controller: Any, state: dict[str, Any]) -> None:
+    """Adds our shape and forward counts to /server_info."""
+    original(controller, state)
+    state["lilicorr"] = controller.scheduler.draft_worker.report()
+
+
+_SRT = "sglang.srt."
+HOOKS: Hooks = {
+    _SRT + "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
+        _capture_with_mask
+    ),
+    _SRT + "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": _widen_rows,
+    _SRT + "layers.attention.verify_mask.maybe_create_verify_mask": _widen_mask,
+    _SRT + "speculative.spec_utils.spec_need_hidden_states": _relay_no_hidden_states,
+    _SRT + "speculative.dflash_utils.validate_dflash_request": _refuse_inexact_requests,
+    _SRT + "managers.schedule_batch.Req.update_finish_state": _stop_at_the_earliest,
+    _SRT + "managers.scheduler_components.internal_state."
+    "SchedulerInternalStateController._add_speculative": _report,
+}

@@ -1,0 +1,109 @@
+"""What LILICORR refuses, by name, rather than serve inexactly."""
+
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.utils import is_cpu
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.compat import ALGORITHM
+
+# Each launch argument with the values that we serve.
+_OFF = (None, False)
+_ONE = (None, 1)
+_LAUNCH: dict[str, tuple[Any, ...]] = {
+    "pp_size": _ONE,
+    "attn_dp_size": _ONE,
+    "attn_cp_size": _ONE,
+    "dcp_size": _ONE,
+    "enable_dp_attention": _OFF,
+    "enable_prefill_cp": _OFF,
+    "enable_layernorm_sp": _OFF,
+    "enable_two_batch_overlap": _OFF,
+    "enable_pdmux": _OFF,
+    "use_ray": _OFF,
+    "disaggregation_mode": ("null",),
+    "dllm_algorithm": _OFF,
+    "enable_lora": _OFF,
+    "lora_paths": (None, []),
+    "enable_hierarchical_cache": _OFF,
+    "enable_unified_cache_external_linker": _OFF,
+    "enable_lmcache": _OFF,
+    "enable_flexkv": _OFF,
+    "enable_hisparse": _OFF,
+    "enable_unified_memory": _OFF,
+    "enable_kv_cache_sharding": _OFF,
+    "enable_linear_replayssm_spec": _OFF,
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
+    "enable_mixed_chunk": _OFF,
+    "enable_deterministic_inference": _OFF,
+    "rl_on_policy_target": _OFF,
+    "enable_watermark": _OFF,
+    "enable_strict_thinking": _OFF,
+    "enable_return_routed_experts": _OFF,
+    "enable_return_indexer_topk": _OFF,
+    "enable_multi_layer_eagle": _OFF,
+    "decrypted_draft_config_file": _OFF,
+    "speculative_adaptive": _OFF,
+    "speculative_accept_threshold_single": (1.0,),
+    "speculative_accept_threshold_acc": (1.0,),
+    "speculative_use_rejection_sampling": _OFF,
+    "speculative_use_block_verification": _OFF,
+    "speculative_dflash_block_size": (None,),
+    "speculative_draft_window_size": (None,),
+    "speculative_token_map": _OFF,
+    "speculative_draft_load_format": (None, "auto", "safetensors"),
+}
+
+# Each sampling parameter with its neutral value.
+_SAMPLING: dict[str, Any] = {
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "min_new_tokens": 0,
+    "json_schema": None,
+    "regex": None,
+    "ebnf": None,
+    "structural_tag": None,
+}
+_REQUEST = ("custom_logit_processor", "return_hidden_states", "return_sampling_mask")
+
+
+def check_launch(args: Any) -> None:
+    refused = [
+        "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
+        for name, served in _LAUNCH.items()
+        if (value := getattr(args, name)) not in served
+    ]
+    # Without this mark, the draft's quantisation is only a copy of the target's flag.
+    if args._speculative_draft_quantization_explicitly_set and (
+        args.speculative_draft_model_quantization
+    ):
+        refused.append("--speculative-draft-model-quantization")
+    if args.device not in ("cuda", "cpu"):
+        refused.append(f"--device {args.device}")
+    if is_cpu():
+        refused.append("SGLANG_USE_CPU_ENGINE")
+    if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
+        refused.append("SGLANG_SIMULATE_ACC_LEN")
+    if refused:
+        raise LiLiCorrError(
+            f"{ALGORITHM} does not support {', '.join(refused)}. "
+            "Remove that, or serve without --speculative-algorithm."
+        )
+
+
+def why_refused(req: Any) -> str | None:
+    """The message for a request that we cannot serve exactly."""
+    params = req.sampling_params
+    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
+    names += [name for name in _REQUEST if getattr(req, name)]
+    if params.sampling_seed is not None and params.top_k != 1:
+        names.append("a seed at a temperature above 0")
+    if not names:
+        return None
+    return (
+        f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or use "
+        "a server without speculation. If the request did not set it, it comes from the model's "
+        "generation_config.json, which --sampling-defaults openai turns off."
+    )

@@ -1,0 +1,63 @@
+"""The draft's shape, from SGLang's flags and the drafter's geometry."""
+
+from dataclasses import dataclass
+
+from sglang_lilicorr.drafting.tree import max_width
+from sglang_lilicorr.errors import LiLiCorrError
+
+_WIDTH = "--speculative-num-draft-tokens"
+_DEPTH = "--speculative-num-steps"
+_FANOUT = "--speculative-eagle-topk"
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    width: int
+    """Nodes verified a request, the seed included."""
+    depth: int
+    """Slots drafted."""
+    fanout: int
+    """The most children that a node may have."""
+
+    @property
+    def is_tree(self) -> bool:
+        return self.fanout > 1
+
+    @property
+    def block(self) -> int:
+        return self.depth + 1
+
+    def as_chain(self) -> "DraftShape":
+        return DraftShape(self.block, self.depth, 1)
+
+
+def resolve_shape(
+    *, width: int | None, depth: int | None, fanout: int | None, slots: int, topk: int
+) -> DraftShape:
+    """Fill in what the flags leave open. `slots` and `topk` are the trained lattice's."""
+    if fanout is None:
+        fanout = topk
+    if not 1 <= fanout <= topk:
+        raise LiLiCorrError(
+            f"{_FANOUT} is {fanout}, but the drafter has {topk} candidates a slot. "
+            f"Use 1 for a chain, or up to {topk} for a tree."
+        )
+    if width is not None and width < 2:
+        raise LiLiCorrError(f"{_WIDTH} is {width}, but it counts the seed. Use 2 or more.")
+    if depth is None:
+        depth = slots if width is None else min(slots, width - 1)
+    if not 1 <= depth <= slots:
+        raise LiLiCorrError(
+            f"{_DEPTH} is {depth}, but the drafter was trained for {slots} slots. Use 1 to {slots}."
+        )
+    most = max_width(depth, fanout)
+    if width is None:
+        width = min(2 * (slots + 1), most)
+    if not depth < width <= most:
+        kind = f"a tree with {_FANOUT} {fanout}" if fanout > 1 else "a chain"
+        nodes = f"{depth + 1} to {most}" if fanout > 1 else f"exactly {most}"
+        raise LiLiCorrError(
+            f"{_WIDTH} is {width}, but {kind} of {_DEPTH} {depth} has {nodes} nodes. "
+            "Change one of these flags, or leave it out."
+        )
+    return DraftShape(width, depth, fanout)

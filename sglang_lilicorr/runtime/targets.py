@@ -1,0 +1,53 @@
+"""What a target model allows: whether the drafter fits it, and whether it can take a tree."""
+
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import AttentionArch
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
+
+_MASKED_BACKENDS = ("triton", "flashinfer", ATTENTION_BACKEND)
+
+
+def check_fit(drafter: DrafterConfig, target: Any) -> None:
+    text = target.hf_text_config
+    layers = text.num_hidden_layers * getattr(text, "num_loops", 1)
+    for key, trained, actual in (
+        ("hidden_size", drafter.hidden_size, target.hidden_size),
+        ("vocab_size", drafter.vocab_size, target.vocab_size),
+        ("num_target_layers", drafter.num_target_layers or layers, layers),
+    ):
+        if trained != actual:
+            raise LiLiCorrError(
+                f"The drafter's `{key}` is {trained}, but {target.model_path} has {actual}. "
+                "Use a drafter that was trained for this model."
+            )
+    if drafter.target_layer_ids[-1] >= layers:
+        raise LiLiCorrError(
+            f"The drafter's `target_layer_ids` names layer {drafter.target_layer_ids[-1]}, but "
+            f"{target.model_path} has {layers} layers. Use a drafter that was trained for it."
+        )
+
+
+def why_no_tree(target: Any, backend: str | None) -> str | None:
+    """The reason that this target needs a chain. `backend` is None until SGLang has chosen."""
+    if mambaish_config(target) is not None:
+        return "the target's recurrent (Mamba or gated-delta) layers keep one state a request"
+    if _has_window(target):
+        return "the target's sliding windows go by a node's index instead of its depth"
+    if target.attention_arch != AttentionArch.MHA:
+        return "trees are not implemented for the target's latent attention (MLA)"
+    if backend is not None and backend not in _MASKED_BACKENDS:
+        return f"the {backend} attention backend takes no tree mask (triton and flashinfer do)"
+    return None
+
+
+def _has_window(target: Any) -> bool:
+    if target.is_hybrid_swa or target.attention_chunk_size is not None:
+        return True
+    # Many configurations state a window that they turn off.
+    in_use = getattr(target.hf_text_config, "use_sliding_window", True)
+    return bool(in_use) and (target.sliding_window_size or 0) > 0

@@ -1,0 +1,57 @@
+"""Imports SGLang once, then forks a real server for each JSON line on standard input.
+
+A cold start is nearly all imports, in each of three processes. Forking skips them and nothing else.
+"""
+
+import importlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+
+import torch
+
+
+def serve(args, probes, folder, threads):
+    from sglang.launch_server import run_server
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    log = os.open(f"{folder}/server.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(threads))
+    load_plugins()
+    for name in probes:
+        getattr(importlib.import_module("tests.support.probes"), name)(folder)
+    run_server(prepare_server_args(args))
+
+
+def main():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # OpenMP's thread pool does not survive a fork.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    importlib.import_module("sglang.srt.entrypoints.http_server")
+    importlib.import_module("sglang.srt.models.registry")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        if pid := os.fork():
+            print(pid, file=replies)
+            continue
+        try:
+            serve(**json.loads(line), threads=threads)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
