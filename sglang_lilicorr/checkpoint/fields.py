@@ -1,7 +1,7 @@
 """Typed access to config.json's keys, with errors that name the key."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sglang_lilicorr.errors import LiLiCorrError
@@ -20,8 +20,8 @@ class Fields:
     def error(self, message: str) -> LiLiCorrError:
         return LiLiCorrError(f"{self._source}: {message}")
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)

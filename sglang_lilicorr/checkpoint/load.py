@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -49,7 +50,7 @@ def locate(source: str | Path, revision: str | None = None) -> Path:
 def read_config(folder: Path) -> DrafterConfig:
     path = folder / "config.json"
     try:
-        raw = json.loads(path.read_bytes())
+        raw = json.loads(path.read_bytes(), object_pairs_hook=_unambiguous)
     except OSError as error:
         raise LiLiCorrError(
             f"{path} cannot be read ({error.strerror}). "
@@ -58,6 +59,14 @@ def read_config(folder: Path) -> DrafterConfig:
     except ValueError as error:
         raise LiLiCorrError(f"{path} is not valid JSON: {error}. Repair the file.") from None
     return parse_config(raw, str(path))
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    for key, value in pairs:
+        if value is not values[key] and value != values[key]:
+            raise ValueError(f"it gives `{key}` twice, with different values")
+    return values
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -40,6 +40,8 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
     kv_heads = fields.integer("num_key_value_heads")
     fields.divisible("num_attention_heads", heads, "num_key_value_heads", kv_heads)
     vocab = fields.integer("vocab_size")
+    if fields.get("draft_vocab_size", vocab) != vocab:
+        raise fields.error("`draft_vocab_size` must be `vocab_size`: LiLiCorr needs every token.")
     mask = fields.integer("mask_token_id", minimum=0)
     if mask >= vocab:
         raise fields.error(f"`mask_token_id` ({mask}) must be below `vocab_size` ({vocab}).")
@@ -82,6 +84,11 @@ def _has_head(fields: Fields) -> bool:
 
 
 def _head(fields: Fields, backbone_width: int) -> HeadConfig:
+    known = {f"lilicorr_{name}" for name in (*HeadConfig.__annotations__, "enabled")}
+    if unknown := [key for key in fields if key.startswith("lilicorr_") and key not in known]:
+        raise fields.error(f"the key `{unknown[0]}` is unexpected. The head has {sorted(known)}.")
+    if not fields.flag("lilicorr_enabled", default=True):
+        raise fields.error("`lilicorr_enabled` is false in a LiLiCorr drafter. Set it to true.")
     head = HeadConfig(
         candidate_topk=fields.integer("lilicorr_candidate_topk"),
         hidden_size=fields.integer("lilicorr_hidden_size", minimum=0) or backbone_width,

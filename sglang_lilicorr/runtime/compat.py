@@ -2,6 +2,7 @@
 
 import sys
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from sglang_lilicorr.errors import LiLiCorrError
@@ -22,7 +23,7 @@ def refuse_when_selected() -> None:
     )
     # SGLang swallows a plugin's Exception, and this path needs none of its interfaces.
     words = [word.upper() for argument in sys.argv for word in argument.split("=", 1)]
-    if ("--SPECULATIVE-ALGORITHM", ALGORITHM) in zip(words, words[1:], strict=False):
+    if ("--SPECULATIVE-ALGORITHM", ALGORITHM) in pairwise(words):
         raise SystemExit(message)
 
     def refuse(_server_args: Any) -> NoReturn:

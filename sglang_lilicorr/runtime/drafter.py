@@ -70,10 +70,9 @@ class Drafter:
                 rows, self.model.config.hidden_size, dtype=self.runner.dtype
             )
             # A graph's results must land at fixed addresses.
-            self._tree = Tree(
-                *torch.zeros(3, rows, width, dtype=torch.long),
-                ancestors=torch.zeros(rows, width, width, dtype=torch.bool),
-            )
+            tokens, parents, depths = torch.zeros(3, rows, width, dtype=torch.long)
+            ancestors = torch.zeros(rows, width, width, dtype=torch.bool)
+        self._tree = Tree(tokens, parents, depths, ancestors)
 
     def init_attention_backends(self) -> None:
         with self._set_up():
@@ -109,9 +108,8 @@ class Drafter:
             global_num_token_non_padded_cpu=requests * block,
         )
         if enable_num_token_non_padded():
-            forward_batch.num_token_non_padded = seeds.new_full(
-                (), requests * block, dtype=torch.int32
-            )
+            count = seeds.new_full((), requests * block, dtype=torch.int32)
+            forward_batch.num_token_non_padded = count
         window.plan(self.runner, block).bind(forward_batch, self.runner.kv_index_translator)
         with draft_tp_context(self.layout):
             output = self.forward(forward_batch)

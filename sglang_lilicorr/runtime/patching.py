@@ -4,16 +4,18 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 Hooks = Mapping[str, Callable[..., Any]]
 """Dotted target -> a function that takes the original, then the original's arguments."""
+
+_SOURCE = HookSource("lilicorr", "sglang-lilicorr")
 
 
 def install(hooks: Hooks) -> None:
     for target, hook in hooks.items():
         original = pkgutil.resolve_name(target)
         # `apply_hooks` would skip a target that another plugin has hooked already.
-        HookRegistry._apply_target(target, [(HookType.AROUND, hook, None)])
+        HookRegistry._apply_target(target, [(HookType.AROUND, hook, _SOURCE)])
         if pkgutil.resolve_name(target) is original:
             raise RuntimeError(f"sglang-lilicorr could not hook {target}.")

@@ -16,6 +16,8 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "attn_dp_size": _ONE,
     "attn_cp_size": _ONE,
     "dcp_size": _ONE,
+    "moe_a2a_backend": (None, "none"),
+    "moe_dense_tp_size": (None,),
     "enable_dp_attention": _OFF,
     "enable_prefill_cp": _OFF,
     "enable_layernorm_sp": _OFF,

@@ -1,8 +1,10 @@
 """Our attention behind SGLang's backend interface, with Triton's conventions for graphs."""
 
+import os
 from typing import Any
 
 import torch
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
@@ -23,6 +25,11 @@ class PortableAttnBackend(AttentionBackend):
             raise LiLiCorrError(
                 "The portable CPU platform has no latent (MLA), cross or chunked attention, "
                 f"which {config.model_path} needs. Serve this model on a GPU."
+            )
+        if mambaish_config(config) is not None and os.getenv("TRITON_INTERPRET") != "1":
+            raise LiLiCorrError(
+                f"The recurrent layers of {config.model_path} exist only as Triton kernels. "
+                "Serve this model on a GPU."
             )
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool

@@ -38,10 +38,8 @@ class PackedMethod:
 
 
 def pack_linears(model: Any) -> None:
-    layers = [module for module in model.modules() if isinstance(module, LinearBase)]
-    layers.append(getattr(model, "lm_head", None))
-    dense = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
-    layers = [layer for layer in layers if type(getattr(layer, "quant_method", None)) in dense]
+    linears = [module for module in model.modules() if isinstance(module, LinearBase)]
+    layers: list[Any] = list(filter(_is_dense_matrix, [*linears, getattr(model, "lm_head", None)]))
     if not all(_can_pack(layer.weight.dtype) for layer in layers):
         logger.warning("oneDNN cannot pack this dtype on this CPU. --dtype float32 may be faster.")
         return
@@ -57,6 +55,12 @@ def pack_linears(model: Any) -> None:
         return result
 
     model.load_weights = load_and_pack
+
+
+def _is_dense_matrix(layer: Any) -> bool:
+    method = type(getattr(layer, "quant_method", None))
+    dense = method in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+    return dense and layer.weight.ndim == 2  # Some models keep convolutions in linear layers.
 
 
 def _can_pack(dtype: torch.dtype) -> bool:

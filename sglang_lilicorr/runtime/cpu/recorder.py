@@ -61,12 +61,14 @@ class LaunchObserver(TorchDispatchMode):
         raise NotImplementedError
 
 
-class _NoExports(TorchFunctionMode):
-    """These read a tensor without an operator."""
+class _AsOnAGpu(TorchFunctionMode):
+    """The functions whose operators do not tell whether a GPU would sync."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy):
             raise RuntimeError(f"{func.__name__}() would sync with the host inside a graph.")
+        if func is torch.nn.functional.one_hot:  # It reads back a range check on a CPU only.
+            func = kernel(func)
         return func(*args, **(kwargs or {}))
 
 
@@ -131,7 +133,7 @@ def _address(tensor: Tensor) -> int:
 def record(function: Callable[[], list[Tensor]]) -> Callable[[], None]:
     """Run `function`. Return a replay that refreshes the tensors which it returned, in place."""
     recorder = _Recorder()
-    with torch.compiler.set_stance("force_eager"), _NoExports(), recorder:
+    with torch.compiler.set_stance("force_eager"), _AsOnAGpu(), recorder:
         outputs = function()
     recorder.graph.output(recorder.reference(outputs))
     steps, frozen = fx.GraphModule({}, recorder.graph).forward, recorder.frozen

@@ -1,0 +1,26 @@
+"""The `lilicorr` command."""
+
+import sys
+
+import typer
+
+from sglang_lilicorr.cli.demo import demo
+from sglang_lilicorr.cli.train import train
+from sglang_lilicorr.errors import LiLiCorrError
+
+app = typer.Typer(
+    help="Train and try LiLiCorr drafters for SGLang.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command()(train)
+
+
+def main() -> None:
+    try:
+        app()
+    except LiLiCorrError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,60 @@
+"""A real SGLang server as a subprocess. A failing engine would kill a process that hosted it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import requests
+
+from sglang_lilicorr.errors import LiLiCorrError
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def local_session() -> requests.Session:
+    """A client that does not send loopback traffic to the user's proxy."""
+    session = requests.Session()
+    session.trust_env = False
+    return session
+
+
+def wait_until_ready(log: Path, is_running: Callable[[], bool]) -> None:
+    while "ready to roll" not in log.read_text(errors="replace"):
+        if not is_running():
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+            raise LiLiCorrError(f"The server did not start. Its log ends:\n{tail}")
+        time.sleep(0.2)
+
+
+@contextmanager
+def running_server(args: Sequence[str]) -> Iterator[str]:
+    """Launch `sglang.launch_server` with `args` on a free port, and yield its URL."""
+    port = free_port()
+    command = [sys.executable, "-m", "sglang.launch_server", *args, "--port", str(port)]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        # In its own session, the server hears neither Ctrl-C nor a closing terminal.
+        endings = (signal.SIGTERM, signal.SIGHUP)
+        handlers = [signal.signal(end, lambda number, _: sys.exit(128 + number)) for end in endings]
+        try:
+            wait_until_ready(Path(log.name), lambda: process.poll() is None)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            for end, handler in zip(endings, handlers, strict=True):
+                signal.signal(end, handler)

@@ -1,0 +1,142 @@
+"""Launch arguments through SGLang's own resolution."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.cpu import activation, defaults
+from tests.support import tiny
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    tiny.save_target("llama", folder)
+    return folder
+
+
+@pytest.fixture
+def resolve(target, tmp_path, monkeypatch):
+    load_plugins()
+    monkeypatch.setenv("SGLANG_CACHE_DIR", str(tmp_path / "cache"))
+
+    def run(flags="", drafter=tiny.drafter_config(), tensors=None, algorithm="LILICORR"):  # noqa: B008
+        args = ["--model-path", str(target), *flags.split()]
+        if algorithm:
+            args += ["--speculative-algorithm", algorithm]
+        if algorithm and drafter:
+            folder = tiny.save_drafter(tmp_path / "drafter", drafter, tensors)
+            args += ["--speculative-draft-model-path", str(folder)]
+        server_args = prepare_server_args(args)
+        server_args.resolve_once()
+        return resolving_view(server_args)
+
+    return run
+
+
+def shape(args):
+    return (
+        args.speculative_num_draft_tokens,
+        args.speculative_num_steps,
+        args.speculative_eagle_topk,
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["LILICORR", "lilicorr"])
+def test_the_tree_is_the_default(algorithm, resolve):
+    assert shape(resolve(algorithm=algorithm)) == (12, 5, 4)
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_backends_with_masks_keep_the_tree(backend, resolve):
+    assert shape(resolve(f"--attention-backend {backend}")) == (12, 5, 4)
+
+
+def test_a_backend_without_masks_gets_the_chain_and_one_log_line(resolve, capfd, caplog):
+    assert shape(resolve("--attention-backend fa3 --speculative-num-draft-tokens 16")) == (6, 5, 1)
+    log = caplog.text or capfd.readouterr().err
+    assert log.count("not a tree, because the fa3 attention backend") == 1
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--pp-size 2",
+        "--enable-lora",
+        "--enable-hierarchical-cache",
+        "--enable-mixed-chunk",
+        "--enable-deterministic-inference",
+        "--enable-linear-replayssm-spec",
+        "--speculative-adaptive",
+        "--speculative-accept-threshold-acc 0.5",
+        "--speculative-dflash-block-size 4",
+        "--speculative-draft-window-size 32",
+        "--speculative-draft-model-quantization fp8",
+        "--disaggregation-mode decode",
+        "--kv-cache-dtype nvfp4",
+    ],
+)
+def test_refused_by_name(flag, resolve):
+    with pytest.raises(LiLiCorrError, match=flag.split()[0]):
+        resolve(flag)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_size": 32}, "`hidden_size` is 32"),
+        ({"vocab_size": 300}, "`vocab_size` is 300"),
+        ({"num_target_layers": 9}, "`num_target_layers` is 9"),
+        ({"target_layer_ids": (0, 4)}, "names layer 4"),
+        ({"head": None}, "without a LiLiCorr head"),
+    ],
+)
+def test_a_drafter_that_does_not_fit(change, message, resolve):
+    with pytest.raises(LiLiCorrError, match=message):
+        resolve(drafter=replace(tiny.drafter_config(), **change))
+
+
+def test_a_missing_tensor_stops_the_launch(resolve):
+    tensors = tiny.random_tensors(tiny.drafter_config())
+    del tensors["fc.weight"]
+    with pytest.raises(LiLiCorrError, match=r"fc\.weight is missing"):
+        resolve(tensors=tensors)
+
+
+def test_no_drafter_for_this_target(resolve):
+    with pytest.raises(LiLiCorrError, match="--speculative-draft-model-path"):
+        resolve(drafter=None)
+
+
+def test_staging_is_reused_and_leaves_the_drafter_alone(resolve, tmp_path):
+    first, second = (Path(resolve().speculative_draft_model_path) for _ in range(2))
+    assert list((tmp_path / "cache" / "lilicorr").iterdir()) == [first] == [second]
+    assert (first / "model.safetensors").resolve() == tmp_path / "drafter" / "model.safetensors"
+    assert len(list((tmp_path / "drafter").iterdir())) == 2
+
+
+@pytest.mark.skipif(not activation.is_needed(), reason="needs the CPU platform")
+class TestCpuPlatform:
+    @pytest.mark.parametrize("algorithm", [None, "DFLASH", "LILICORR"])
+    def test_baselines_get_our_settings(self, algorithm, resolve, monkeypatch):
+        monkeypatch.setattr(defaults, "has_fast_bfloat16", lambda: False)
+        args = resolve(algorithm=algorithm)
+        assert (args.device, args.dtype, args.attention_backend) == ("cpu", "float32", "portable")
+        assert args.cuda_graph_config.decode.bs == [1, 2, 3, 4, 5, 6, 7, 8]
+        assert not args.disable_overlap_schedule
+
+    def test_fast_bfloat16_keeps_the_models_dtype(self, resolve, monkeypatch):
+        monkeypatch.setattr(defaults, "has_fast_bfloat16", lambda: True)
+        assert resolve(algorithm=None).dtype == "auto"
+
+    @pytest.mark.parametrize(
+        "flag", ["--device cuda", "--enable-torch-compile", "--speculative-algorithm NGRAM"]
+    )
+    def test_refused_by_name(self, flag, resolve):
+        with pytest.raises(LiLiCorrError, match=flag):
+            resolve(flag, algorithm=None)

@@ -1,0 +1,94 @@
+"""The entry points: inert unless needed, and clear under another SGLang."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import EntryPoint
+
+import pytest
+import torch
+
+from sglang_lilicorr import plugin
+from sglang_lilicorr.runtime import compat
+from sglang_lilicorr.runtime.cpu import activation
+
+
+@pytest.fixture
+def no_device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert plugin.activate_cpu_platform() == activation.PLATFORM
+
+
+@pytest.mark.parametrize("device", [torch.cuda, torch.xpu, torch.mps])
+def test_the_cpu_platform_yields_to_a_device(device, no_device, monkeypatch):
+    monkeypatch.setattr(device, "is_available", lambda: True)
+    assert plugin.activate_cpu_platform() is None
+
+
+def test_it_yields_to_sglangs_cpu_engine(no_device, monkeypatch):
+    monkeypatch.setenv("SGLANG_USE_CPU_ENGINE", "1")
+    assert plugin.activate_cpu_platform() is None
+
+
+def test_it_yields_to_another_platform_plugin(no_device, monkeypatch):
+    group = "sglang.srt.platforms"
+    installed = [*activation.entry_points(group=group), EntryPoint("tpu", "tpu:activate", group)]
+    monkeypatch.setattr(activation, "entry_points", lambda group: installed)
+    assert plugin.activate_cpu_platform() is None
+
+
+def run_beside(tmp_path, distribution, files, *args):
+    """Python, with one more distribution's metadata ahead of the installed ones."""
+    name, version = distribution.split("-")
+    info = tmp_path / f"{distribution}.dist-info"
+    info.mkdir()
+    for file, text in {"METADATA": f"Name: {name}\nVersion: {version}\n", **files}.items():
+        (info / file).write_text(text)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
+
+
+def test_unselected_we_patch_nothing_where_the_platform_is_not_ours(tmp_path):
+    (tmp_path / "other.py").write_text("def activate(): return None")
+    script = """
+import sys, torch
+from sglang.srt.plugins import load_plugins
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+load_plugins()
+assert SpeculativeAlgorithm.from_string("LILICORR").is_dflash()
+assert "record_stream" not in vars(torch.Tensor)
+assert "sglang_lilicorr.runtime.patching" not in sys.modules
+"""
+    entry = {"entry_points.txt": "[sglang.srt.platforms]\nother = other:activate\n"}
+    result = run_beside(tmp_path, "other-1.0", entry, "-c", script)
+    assert result.returncode == 0, result.stderr
+
+
+def test_another_sglang_is_refused_only_when_we_are_selected(tmp_path):
+    script = """
+import sys
+from sglang.srt.plugins import load_plugins
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang_lilicorr import plugin
+load_plugins()
+print("cpu platform:", plugin.activate_cpu_platform())
+try:
+    SpeculativeAlgorithm.from_string("LILICORR").validate_server_args(None)
+except ValueError as error:
+    print(error)
+sys.argv += ["--speculative-algorithm=lilicorr"]
+plugin.register()
+"""
+    result = run_beside(tmp_path, "sglang-1.0.1", {}, "-c", script)
+    message = f"LILICORR needs SGLang {compat.SUPPORTED_SGLANG}, but 1.0.1 is installed"
+    assert "cpu platform: None" in result.stdout
+    assert message in result.stdout
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith(message)
+
+
+def test_a_hook_without_a_target_is_an_error():
+    from sglang_lilicorr.runtime import patching
+
+    with pytest.raises(AttributeError, match="renamed"):
+        patching.install({"sglang.srt.speculative.spec_info.renamed": lambda original: None})

@@ -1,0 +1,97 @@
+"""Shared servers. Each starts when a test first needs it, and all run in float32."""
+
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import reference
+from tests.support.servers import Zygote
+
+QUESTIONS = [
+    ("Mia has 4 boxes with 6 pencils each. She gives away 5. How many pencils are left?", 40),
+    ("What is the capital of France?", 30),
+    ("Write a Python function that adds two numbers.", 33),
+    ("A bus travels 50 miles an hour for 3 hours. How far does it go? Show your steps.", 36),
+    ("Give me three tips for sleeping well.", 21),
+    ("Say hello.", 2),
+    ("A shirt costs $20 and is 25% off. " * 4 + "What is the new price?", 27),
+]
+
+# Three requests pad to a graph of four; five overflow into an eager forward.
+REPLAYED = "--cuda-graph-bs-decode 1 2 4 --chunked-prefill-size 64"
+EAGER = "--disable-cuda-graph --disable-overlap-schedule"
+TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
+CHAIN = "--speculative-algorithm LILICORR --speculative-eagle-topk 1"
+SERVERS = {
+    "tree replayed": (f"{TREE} {REPLAYED}", ["steps", "seeded_requests"]),
+    "tree eager": (f"{TREE} {EAGER} --page-size 16", ["steps", "lattices"]),
+    "chain replayed": (f"{CHAIN} {REPLAYED}", []),
+    "chain eager": (f"{CHAIN} {EAGER}", []),
+    "stock": (f"--speculative-algorithm DFLASH {REPLAYED}", []),
+    "plain": (REPLAYED, []),
+}
+
+
+@pytest.fixture(scope="session")
+def zygote(tmp_path_factory):
+    process = Zygote(tmp_path_factory)
+    yield process
+    process.close()
+
+
+@pytest.fixture(scope="session")
+def serve(zygote, smollm, starter):
+    """Starts a server of SmolLM2, with the starter drafter if the flags speculate."""
+
+    def start(flags, probes=(), drafter=starter, parent=zygote):
+        draft = ["--speculative-draft-model-path", drafter] if "speculative" in flags else []
+        common = "--dtype float32 --max-total-tokens 2048 --skip-server-warmup"
+        return parent.serve("--model-path", Path(smollm), common, flags, *draft, probes=probes)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def server(serve):
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(serve(*SERVERS[name])))
+
+
+@pytest.fixture(scope="session")
+def model(smollm):
+    return AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smollm):
+    return AutoTokenizer.from_pretrained(smollm)
+
+
+@pytest.fixture(scope="session")
+def cases(model, tokenizer):
+    def case(question, length):
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        return reference.greedy(model, prompt, length)
+
+    return [case(*question) for question in QUESTIONS]
+
+
+@pytest.fixture(scope="session")
+def alone(server, cases):
+    """A server's answers to the cases, one at a time."""
+    return cache(
+        lambda name: [server(name).generate(case.prompt, len(case.answer)) for case in cases]
+    )
+
+
+@pytest.fixture(scope="session")
+def interpreter_zygote(tmp_path_factory):
+    """For servers that run SGLang's own Triton kernels on the CPU."""
+    process = Zygote(tmp_path_factory, TRITON_INTERPRET="1")
+    yield process
+    process.close()

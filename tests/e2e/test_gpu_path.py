@@ -1,0 +1,88 @@
+"""The path that a GPU takes, shown on a CPU: captured masks, Triton's attention, no host sync."""
+
+import pytest
+
+from tests.support.reference import answer_logprobs
+from tests.support.servers import logprobs, tokens
+
+TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
+
+
+def took_a_later_sibling(step):
+    parents = step["parents"]
+    return any(parents[node] in parents[1:node] for node in step["path"][1:])
+
+
+def check_later_siblings(server, model, prompt, length):
+    """A later sibling is accepted, and whatever follows it has the target's own probability."""
+    with server.recording("steps") as steps:
+        answer = server.generate(prompt, length, extra={"return_logprob": True})
+    if not any(map(took_a_later_sibling, steps[: answer["meta_info"]["spec_verify_ct"]])):
+        pytest.fail("This prompt no longer tests the mask.")
+    if server.state()["lilicorr"]["verify_forwards"]["replayed"] == 0:
+        pytest.fail("No graph was replayed.")
+    expected = answer_logprobs(model, prompt, answer["output_ids"])
+    assert logprobs(answer) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_later_sibling_sees_only_its_ancestors(server, model, cases):
+    check_later_siblings(server("tree replayed"), model, cases[0].prompt, 40)
+
+
+def test_that_check_fails_if_the_graph_drops_the_mask(serve, model, cases):
+    probes = ["steps", "mask_dropped_at_capture"]
+    with serve(f"{TREE} --cuda-graph-bs-decode 1", probes) as faulty:
+        with pytest.raises(AssertionError, match="approx"):
+            check_later_siblings(faulty, model, cases[0].prompt, 40)
+        assert faulty.generate(cases[0].prompt, 40)["output_ids"] != cases[0].answer
+
+
+def test_sglangs_triton_backend_reads_the_captured_mask(
+    serve, interpreter_zygote, model, tokenizer
+):
+    flags = f"{TREE} --attention-backend triton --cuda-graph-bs-decode 1 --context-length 64"
+    prompt = tokenizer.encode("Tom has 3 apples and buys 5 more. This means he")
+    with serve(flags, ["steps", "triton_in_graphs"], parent=interpreter_zygote) as server:
+        check_later_siblings(server, model, prompt, 7)
+
+
+@pytest.fixture(scope="module")
+def short(serve):
+    """Drafts 3 of the 7 trained slots, in a context of 96 tokens."""
+    flags = (
+        "--speculative-algorithm LILICORR --speculative-num-steps 3 --speculative-num-draft-tokens "
+        "12 --cuda-graph-bs-decode 1 4 --context-length 96"
+    )
+    with serve(flags, ["steps", "launches"]) as server:
+        yield server
+
+
+def test_short_drafts(short, cases):
+    with short.recording("steps") as steps:
+        answer = short.generate(cases[3].prompt, 28)
+    assert answer["output_ids"] == cases[3].answer[:28]
+    assert {len(step["parents"]) for step in steps} == {12}
+    assert max(len(step["path"]) for step in steps) == 4
+
+
+def test_a_step_never_syncs_and_its_launches_do_not_grow_with_the_batch(short, cases):
+    batch = [cases[1], cases[2], cases[4]]
+    with short.recording("launches") as steps:
+        answers = short.churn(batch, concurrency=3)
+    assert tokens(answers) == [case.answer for case in batch]
+    assert {1, 3} <= {step["requests"] for step in steps}
+    assert [sync for step in steps for sync in step["syncs"]] == []
+    assert {step["launches"]["replay"] for step in steps} == {2}
+    totals = [sum(step["launches"].values()) for step in steps]
+    assert max(totals) - min(totals) <= 16  # Padding the graphs' inputs takes a few.
+
+
+def test_neighbours_run_to_the_context_limit(short, server, cases):
+    prompts = [cases[0].prompt, cases[3].prompt]
+    sampling = {"temperature": 0, "max_new_tokens": None, "ignore_eos": True}
+    answers = short.post("/generate", input_ids=prompts, sampling_params=sampling).json()
+    for prompt, ids in zip(prompts, tokens(answers), strict=True):
+        assert len(prompt) + len(ids) >= 94
+        assert ids == server("plain").generate(prompt, len(ids), ignore_eos=True)["output_ids"]
+    short.flush()  # The idle scheduler checks for leaked slots, and dies of one.
+    assert short.generate(cases[5].prompt, 2)["output_ids"] == cases[5].answer

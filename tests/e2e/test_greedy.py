@@ -1,0 +1,69 @@
+"""Greedy output is transformers' own, and drafts depend on the request alone."""
+
+import pytest
+
+from tests.support.servers import rounds, tokens
+
+OURS = ["tree replayed", "tree eager", "chain replayed", "chain eager"]
+
+
+@pytest.mark.parametrize("name", [*OURS, "stock", "plain"])
+def test_alone_equals_transformers(name, alone, cases):
+    assert tokens(alone(name)) == [case.answer for case in cases]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_a_churning_batch_changes_neither_tokens_nor_rounds(name, server, alone, cases):
+    expected = alone(name)
+    server(name).flush()
+    answers = server(name).churn(cases, concurrency=5)
+    assert tokens(answers) == [case.answer for case in cases]
+    assert rounds(answers) == rounds(expected)
+
+
+@pytest.mark.parametrize("name", ["stock", "plain"])
+def test_the_baselines_serve_a_batch(name, server, cases):
+    assert tokens(server(name).churn(cases, concurrency=5)) == [case.answer for case in cases]
+
+
+@pytest.mark.parametrize("name", ["chain replayed", "chain eager"])
+def test_the_chain_takes_the_rounds_of_stock(name, alone):
+    assert rounds(alone(name)) == rounds(alone("stock"))
+
+
+def test_the_tree_beats_the_chain_which_beats_plain_decoding(alone, cases):
+    plain = sum(len(case.answer) - 1 for case in cases)
+    chain, tree = (sum(rounds(alone(name))) for name in ("chain replayed", "tree replayed"))
+    assert 1.15 * tree < chain < plain / 1.4
+
+
+def test_replayed_trees_are_the_eager_ones(alone):
+    assert rounds(alone("tree replayed")) == rounds(alone("tree eager"))
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_forwards_run_where_the_flags_say(name, server, cases):
+    def counts():
+        server(name).flush()
+        return server(name).state()["lilicorr"]
+
+    before = counts()
+    server(name).generate(cases[0].prompt, 6)
+    after = counts()
+    used, unused = ("replayed", "eager") if "replayed" in name else ("eager", "replayed")
+    for forwards in ("draft_forwards", "verify_forwards"):
+        assert after[forwards][used] > before[forwards][used]
+        assert after[forwards][unused] == before[forwards][unused]
+
+
+@pytest.mark.parametrize("name", ["tree replayed", "tree eager"])
+def test_the_prefix_cache_holds_the_accepted_path(name, server, cases):
+    prompt, answer = cases[0]
+    server(name).flush()
+    cold = server(name).generate(prompt + answer[:24], 16)
+    server(name).flush()
+    server(name).generate(prompt, 24)
+    warm = server(name).generate(prompt + answer[:24], 16)
+    assert warm["meta_info"]["cached_tokens"] > len(prompt)
+    assert warm["output_ids"] == answer[24:]
+    assert rounds([warm]) == rounds([cold])

@@ -1,0 +1,172 @@
+"""Observers and faults for a real server. The zygote installs them by name before it launches."""
+
+import collections
+import json
+import zlib
+from pathlib import Path
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from sglang_lilicorr.runtime import patching
+from sglang_lilicorr.runtime.cpu.recorder import LaunchObserver, kernel, needs_the_host
+
+RUNTIME = "sglang_lilicorr.runtime."
+
+
+def _append(folder, name, record):
+    with Path(folder, f"{name}.jsonl").open("a") as file:
+        print(json.dumps(record), file=file)
+
+
+def steps(folder):
+    """Each request's tree and accepted path."""
+
+    def hook(original, tree, picks, depth):
+        path = original(tree, picks, depth)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for row, length in enumerate(path.lengths.tolist()):
+                nodes = path.nodes[row, :length].tolist()
+                _append(folder, "steps", {"parents": tree.parents[row].tolist(), "path": nodes})
+        return path
+
+    patching.install({RUNTIME + "worker.accept": hook})
+
+
+def lattices(folder):
+    """The first request's lattice. Only for a server without graphs."""
+
+    def hook(original, *args):
+        lattice = original(*args)
+        _append(folder, "lattices", [part[0].tolist() for part in lattice])
+        return lattice
+
+    patching.install({RUNTIME + "draft_model.LiLiCorrTreeDraftModel.lattice": hook})
+
+
+def mask_dropped_at_capture(_folder):
+    """What SGLang does to the DFlash family unless we stop it."""
+
+    def hook(original, runner, num_tokens):
+        runner.lilicorr_captured_mask = True
+        return original(runner, num_tokens)
+
+    from sglang_lilicorr.runtime.hooks import HOOKS
+
+    (target,) = (name for name in HOOKS if name.endswith(".get_spec_info"))
+    HOOKS[target] = hook
+
+
+def triton_in_graphs(_folder):
+    """Under Triton's interpreter: record its launches, with their arguments frozen."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    class Call:
+        def __init__(self, *frozen):
+            self.frozen = frozen
+
+    # The tensors go in as arguments too, so that a replay hands over the ones it has computed.
+    @kernel
+    def launch_with(call, tensors):
+        function, args, kwargs = call.frozen
+        fresh = iter(tensors)
+        args = [next(fresh) if torch.is_tensor(arg) else arg for arg in args]
+        kwargs = {k: next(fresh) if torch.is_tensor(v) else v for k, v in kwargs.items()}
+        run(function, *args, **kwargs)
+
+    def launch(function, *args, **kwargs):
+        tensors = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
+        launch_with(Call(function, args, kwargs), tensors)
+
+    InterpretedFunction.run = launch
+
+
+def oracle_drafts(folder):
+    """For targets that have no trained drafter: draft `oracle.json`, with every 5th token wrong."""
+
+    def hook(original, drafter, window, seeds):
+        tree = original(drafter, window, seeds)
+        if (path := Path(folder, "oracle.json")).exists():
+            known = torch.tensor(json.loads(path.read_text()))
+            positions = window.lengths[:, None] + tree.depths[:, 1:]
+            right = known[positions.clamp(max=len(known) - 1)]
+            tree.tokens[:, 1:] = torch.where(positions % 5 == 0, right ^ 1, right)
+        return tree
+
+    patching.install({RUNTIME + "drafter.Drafter.propose": hook})
+
+
+class _Step(LaunchObserver):
+    """Counts launches. Tensors are the device's unless they stem from SGLang's host lengths."""
+
+    def __init__(self, host_tensors):
+        super().__init__()
+        self.host = [tensor for tensor in host_tensors if tensor is not None]
+        self.launches = collections.Counter()
+        self.syncs = []
+
+    def on_host(self, tensor):
+        address = tensor.untyped_storage().data_ptr()
+        return any(address == known.untyped_storage().data_ptr() for known in self.host)
+
+    def launched(self, target, args, kwargs, result):
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        if not isinstance(target, torch._ops.OpOverload):
+            self.launches[target.__name__] += 1
+        elif inputs and all(map(self.on_host, inputs)):
+            self.host += [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        elif needs_the_host(target, args) or (
+            target is torch.ops.aten.copy_.default and self.on_host(args[0])
+        ):
+            self.syncs.append(str(target))
+        elif not target.is_view:
+            self.launches[str(target)] += 1
+
+
+class _Exports(TorchFunctionMode):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        exports = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu)
+        if func in exports and not self.step.on_host(args[0]):
+            self.step.syncs.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def launches(folder):
+    """Each decode step's host syncs and launches. A graph replay is one launch, as on a GPU."""
+
+    def hook(original, worker, batch, publish):
+        graphs = (worker.drafter.forward.graphs, worker.verifier.forward.graphs)
+        host = [batch.seq_lens_cpu, batch.spec_info.nxt_kv_lens_cpu]
+        step = _Step(host + [runner.buffers.seq_lens_cpu for runner in graphs])
+        with _Exports(step), step:
+            result = original(worker, batch, publish)
+        record = {"requests": len(batch.reqs), "syncs": step.syncs, "launches": step.launches}
+        _append(folder, "launches", record)
+        return result
+
+    def replay(original, *args):
+        return kernel(original)(*args)
+
+    patching.install(
+        {
+            RUNTIME + "worker.LiLiCorrWorker._decode": hook,
+            RUNTIME + "cpu.graph_backend.ReplayBackend.replay": replay,
+        }
+    )
+
+
+def seeded_requests(_folder):
+    """Seeds the sampler from each request's id, whatever the server has drawn before."""
+
+    def hook(original, worker, batch, publish):
+        torch.manual_seed(zlib.crc32(batch.reqs[0].rid.encode()))
+        return original(worker, batch, publish)
+
+    patching.install({RUNTIME + "worker.LiLiCorrWorker._prefill": hook})

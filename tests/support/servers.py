@@ -1,0 +1,108 @@
+"""Real SGLang servers for tests."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from sglang_lilicorr.cli.server import free_port, local_session, wait_until_ready
+
+ROOT = Path(__file__).parents[2]
+
+
+class Server:
+    def __init__(self, url, folder=None):
+        self.url, self.folder = url, folder
+
+    def post(self, route, stream=False, **body):
+        return local_session().post(self.url + route, json=body, stream=stream, timeout=600)
+
+    def request(self, ids, max_new_tokens, extra=None, **sampling):
+        sampling = {"temperature": 0, "max_new_tokens": max_new_tokens, **sampling}
+        return self.post("/generate", input_ids=ids, sampling_params=sampling, **extra or {})
+
+    def generate(self, *args, **kwargs):
+        response = self.request(*args, **kwargs)
+        assert response.ok, response.text
+        return response.json()
+
+    def churn(self, cases, concurrency):
+        """Answers to requests that arrive, join the batch and leave it at different steps."""
+
+        def send(index):
+            time.sleep(0.15 * (index % concurrency))
+            return self.generate(cases[index].prompt, len(cases[index].answer))
+
+        with ThreadPoolExecutor(concurrency) as pool:
+            return list(pool.map(send, range(len(cases))))
+
+    def flush(self):
+        assert self.post("/flush_cache?timeout=60").ok
+
+    def state(self):
+        info = local_session().get(self.url + "/server_info", timeout=60).json()
+        return info["internal_states"][0]
+
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    @contextmanager
+    def recording(self, probe):
+        """Yields a list that afterwards holds what `probe` saw meanwhile."""
+        path, records = self.folder / f"{probe}.jsonl", []
+        self.flush()  # Waits until the scheduler is idle.
+        path.write_text("")
+        yield records
+        self.flush()
+        records += map(json.loads, path.read_text().splitlines())
+
+
+class Zygote:
+    def __init__(self, folders, **env):
+        self._folders = folders
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.zygote"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=ROOT,
+            env=os.environ | {"SGLANG_CACHE_DIR": str(folders.mktemp("cache")), **env},
+            text=True,
+        )
+
+    def close(self):
+        self._process.stdin.close()
+        self._process.wait()
+
+    @contextmanager
+    def serve(self, *args, probes=()):
+        folder, port = self._folders.mktemp("server"), free_port()
+        (folder / "server.log").touch()
+        args = [word for arg in args for word in (arg.split() if isinstance(arg, str) else [arg])]
+        order = {"args": [*map(str, args), "--port", str(port)], "probes": probes}
+        print(json.dumps(order | {"folder": str(folder)}), file=self._process.stdin, flush=True)
+        pid = int(self._process.stdout.readline())
+        try:
+            wait_until_ready(folder / "server.log", lambda: psutil.pid_exists(pid))
+            yield Server(f"http://127.0.0.1:{port}", folder)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+
+
+def tokens(answers):
+    return [answer["output_ids"] for answer in answers]
+
+
+def rounds(answers):
+    return [answer["meta_info"].get("spec_verify_ct", 0) for answer in answers]
+
+
+def logprobs(answer):
+    return [entry[0] for entry in answer["meta_info"]["output_token_logprobs"]]

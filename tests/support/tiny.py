@@ -1,0 +1,120 @@
+"""Tiny random targets of other architectures, and drafters that fit them."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.checkpoint.public import public_config
+from sglang_lilicorr.checkpoint.tensors import expected_shapes
+
+VOCAB = 256
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+TARGETS = {
+    "llama": {},
+    "lfm2": {
+        "layer_types": ["conv", "full_attention", "conv", "conv"],
+        "block_auto_adjust_ff_dim": False,
+        "tie_word_embeddings": True,
+    },
+    "laguna": {
+        "layer_types": ["full_attention", "sliding_attention"] * 2,
+        "mlp_layer_types": ["dense"] * 4,
+        "sliding_window": 6,
+        "head_dim": 16,
+    },
+}
+
+
+def save_target(kind, folder):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | TARGETS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def drafter_config(**changes):
+    head = HeadConfig(
+        candidate_topk=4,
+        hidden_size=32,
+        num_layers=2,
+        num_heads=2,
+        mlp_ratio=2.0,
+        factor_dim=16,
+        vector_eps=1e-4,
+        logit_scale=8.0,
+    )
+    fields = {
+        "block_size": 6,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 256,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "mask_token_id": 3,
+        "target_layer_ids": (0, 2),
+        "head": head,
+    }
+    return DrafterConfig(**fields | changes)
+
+
+def random_tensors(config):
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(shape, generator=generator) * 0.2 + ("norm.weight" in name)
+        for name, shape in expected_shapes(config).items()
+    }
+
+
+def save_drafter(folder, config, tensors=None, **extra_keys):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(public_config(config) | extra_keys))
+    save_file(random_tensors(config) if tensors is None else tensors, folder / "model.safetensors")
+    return folder
+
+
+def to_nvfp4(weight):
+    """Round to NVFP4. Returns the stored tensors by suffix, and the value that they stand for."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    groups = weight.unflatten(1, (-1, 16))
+    overall = weight.abs().max() / (6 * 448)
+    scale = (groups.abs().amax(-1) / (6 * overall)).to(torch.float8_e4m3fn)
+    step = (scale.float() * overall).unsqueeze(-1)
+    nearest = ((groups / step).abs().unsqueeze(-1) - magnitudes).abs().argmin(-1)
+    codes = (nearest + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+    stored = {"": codes[:, ::2] + 16 * codes[:, 1::2], "_scale": scale, "_scale_2": overall}
+    return stored, (magnitudes[nearest] * groups.sign() * step).flatten(1)
+
+
+def quantized(tensors):
+    """As NVIDIA stores its drafters. Returns the stored tensors and their values."""
+    stored, values = dict(tensors), dict(tensors)
+    dense = ("factor_input_proj", "out_head", "in_head", "feature_mlp", "kernel_projection")
+    for name, tensor in tensors.items():
+        if name.endswith(("proj.weight", "fc.weight")) and not any(d in name for d in dense):
+            parts, values[name] = to_nvfp4(tensor)
+            stored |= {name + suffix: part for suffix, part in parts.items()}
+    return stored, values

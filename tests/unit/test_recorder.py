@@ -1,0 +1,81 @@
+"""A recording is as strict as a CUDA graph."""
+
+import pytest
+import torch
+
+from sglang_lilicorr.runtime.cpu.recorder import kernel, record
+
+
+@pytest.fixture(params=[torch.no_grad, torch.inference_mode], autouse=True)
+def mode(request):
+    with request.param():
+        yield
+
+
+def recorded(function):
+    outputs = []
+
+    def run():
+        outputs.append(function())
+        return outputs
+
+    return record(run), outputs[0]
+
+
+def test_sees_what_is_copied_into_its_tensors():
+    source, cache = torch.arange(4.0), torch.zeros(4)
+
+    def function():
+        total = torch.zeros(2)
+        total[:1] += source[1:].sum()
+        low, high = source.double().split(2)
+        cache[2:].add_(high)
+        return total + low
+
+    replay, output = recorded(function)
+    source.copy_(torch.tensor([10.0, 20, 30, 40]))
+    replay()
+    replay()
+    assert output.tolist() == [100, 20]
+    assert cache.tolist() == [0, 0, 62, 83]
+
+
+def test_freezes_tensors_numbers_and_branches():
+    state = {"x": torch.ones(1), "scale": 2, "mask": None}
+
+    def function():
+        y = state["x"] * state["scale"]
+        return y if state["mask"] is None else y * state["mask"]
+
+    replay, output = recorded(function)
+    state.update(x=torch.full((1,), 5.0), scale=3, mask=torch.zeros(1))
+    replay()
+    assert output.tolist() == [2]
+
+
+def test_a_kernel_may_loop_over_fresh_values():
+    count = torch.tensor(2)
+    numbers = kernel(lambda n: list(range(int(n))))
+    total = kernel(lambda values: torch.tensor([sum(values)]))
+    replay, output = recorded(lambda: total(numbers(count + 1)) * 2)
+    count.fill_(4)
+    replay()
+    assert output.tolist() == [20]
+
+
+@pytest.mark.parametrize(
+    "sync",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: bool(x[0] > 0),
+        lambda x: int(x[0]),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+    ],
+)
+def test_refuses_a_host_sync(sync):
+    source = torch.ones(3)
+    with pytest.raises(RuntimeError, match="sync with the host"):
+        record(lambda: [sync(source)])

@@ -1,0 +1,44 @@
+import pytest
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.shape import DraftShape, resolve_shape
+
+
+def resolve(width=None, depth=None, fanout=None, topk=8):
+    return resolve_shape(width=width, depth=depth, fanout=fanout, slots=7, topk=topk)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, (16, 7, 8)),
+        ({"width": 32}, (32, 7, 8)),
+        ({"width": 4}, (4, 3, 8)),
+        ({"depth": 1}, (9, 1, 8)),
+        ({"fanout": 2, "depth": 2}, (7, 2, 2)),
+        ({"fanout": 1}, (8, 7, 1)),
+        ({"fanout": 1, "depth": 3}, (4, 3, 1)),
+        ({"fanout": 1, "width": 5}, (5, 4, 1)),
+        ({"topk": 1}, (8, 7, 1)),
+    ],
+)
+def test_defaults(flags, expected):
+    assert resolve(**flags) == DraftShape(*expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"width": 1}, "num-draft-tokens is 1"),
+        ({"depth": 8}, "trained for 7 slots"),
+        ({"depth": 0}, "num-steps is 0"),
+        ({"fanout": 9}, "8 candidates"),
+        ({"fanout": 0}, "eagle-topk is 0"),
+        ({"fanout": 1, "width": 16}, "exactly 8 nodes"),
+        ({"width": 4, "depth": 4}, "has 5 to"),
+        ({"width": 10, "depth": 1}, "2 to 9 nodes"),
+    ],
+)
+def test_refusals(flags, message):
+    with pytest.raises(LiLiCorrError, match=message):
+        resolve(**flags)
