@@ -1,0 +1,174 @@
+"""The DFlash backbone in plain torch, for many blocks over each of several sequences."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+
+
+class Context(NamedTuple):
+    """What blocks attend to in one sequence."""
+
+    rows: Tensor  # [T, H]
+    positions: Tensor  # [T], rising
+    keys: list[Tensor]  # [T, kv heads, D] for each layer
+    values: list[Tensor]
+
+
+class _Convolution(nn.Module):
+    """Mixes each row with those before it in its block, on both sides of a sublayer."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        width, taps = config.hidden_size, config.conv_kernel_size
+        self._shape = (2, taps, width // config.conv_group_size, -1)
+        self.base_kernel = nn.Parameter(torch.eye(taps, 1).repeat(2, 1, width))
+        self.kernel_projection = nn.Linear(width, 2 * taps * self._shape[2], bias=False)
+
+    def kernels(self, x: Tensor) -> Tensor:
+        return self.kernel_projection(x).unflatten(-1, self._shape)
+
+    def forward(self, x: Tensor, kernels: Tensor, side: int) -> Tensor:
+        groups = x.unflatten(-1, self._shape[2:])
+        bases, offsets = self.base_kernel.view(self._shape)[side], kernels[:, :, side].unbind(2)
+        mixed = (bases[0] + offsets[0]) * groups
+        for tap in range(1, min(len(offsets), x.shape[1])):
+            mixed[:, tap:] += (bases[tap] + offsets[tap][:, tap:]) * groups[:, :-tap]
+        return mixed.flatten(2)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: DrafterConfig, index: int) -> None:
+        super().__init__()
+        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self._index, self._kv_heads, self._size = index, kv_heads, size
+        self._window = config.sliding_window if index in config.sliding_layers else None
+        self._causal = self._window is not None if config.is_causal is None else config.is_causal
+        self.q_proj = nn.Linear(width, heads * size, bias)
+        self.k_proj = nn.Linear(width, kv_heads * size, bias)
+        self.v_proj = nn.Linear(width, kv_heads * size, bias)
+        self.o_proj = nn.Linear(heads * size, width, bias)
+        self.q_norm = nn.RMSNorm(size, config.rms_norm_eps)
+        self.k_norm = nn.RMSNorm(size, config.rms_norm_eps)
+        sinks = nn.Parameter(torch.zeros(heads)) if config.attention_sinks else None
+        self.attention_sink_bias = sinks
+
+    def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (p(x).unflatten(-1, (-1, self._size)) for p in (self.k_proj, self.v_proj))
+        return _rotate(self.k_norm(keys.float()), turns), values
+
+    def forward(
+        self, x: Tensor, turns: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
+    ) -> Tensor:
+        q = _rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self._size)).float()), turns)
+        q = (q * self._size**-0.5).unflatten(2, (self._kv_heads, -1))
+        k, v = self.keys_and_values(x, turns)
+        # Indices: block a, rows b and c, key-value head h, its query head g, context row t.
+        row = torch.arange(x.shape[1], device=x.device)
+        back = row[:, None, None] - row
+        unseen = (back >= (self._window or len(row))) | ((back < 0) & self._causal)
+        inner = torch.einsum("abhgd,achd->habgc", q, k).masked_fill(unseen, -torch.inf)
+        if self.attention_sink_bias is not None:
+            sinks = self.attention_sink_bias.view(self._kv_heads, 1, 1, -1, 1)
+            inner = torch.cat([inner, sinks.expand(*inner.shape[:-1], 1)], dim=-1)
+        counts = [len(start) for start in starts]
+        from_context, inner_weights = [], []
+        for context, start, queries, own in zip(
+            contexts, starts, q.split(counts), inner.split(counts, dim=1), strict=True
+        ):
+            back = (start[:, None] - context.positions)[:, None, None]
+            unseen = back <= 0
+            if self._window:
+                unseen = unseen | (back + row[:, None, None] >= self._window)
+            outer = torch.einsum("abhgd,thd->habgt", queries, context.keys[self._index])
+            weights = torch.cat([outer + torch.where(unseen, -torch.inf, 0.0), own], -1).softmax(-1)
+            outer, own = weights.split([outer.shape[-1], own.shape[-1]], dim=-1)
+            values = context.values[self._index]
+            from_context.append(torch.einsum("habgt,thd->abhgd", outer, values))
+            inner_weights.append(own[..., : len(row)])
+        from_block = torch.einsum("habgc,achd->abhgd", torch.cat(inner_weights, dim=1), v)
+        return self.o_proj((torch.cat(from_context) + from_block).flatten(2))
+
+
+class _MLP(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, inner, bias=False)
+        self.up_proj = nn.Linear(width, inner, bias=False)
+        self.down_proj = nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: DrafterConfig, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = _Attention(config, index)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = _MLP(config.hidden_size, config.intermediate_size)
+        self.attention_conv = _Convolution(config) if config.conv_kernel_size else None
+        self.mlp_conv = _Convolution(config) if config.conv_kernel_size else None
+
+    def forward(self, x: Tensor, *where: object) -> Tensor:
+        x = x + _wrapped(self.attention_conv, self.self_attn, self.input_layernorm(x), *where)
+        return x + _wrapped(self.mlp_conv, self.mlp, self.post_attention_layernorm(x))
+
+
+class Backbone(nn.Module):
+    """Its state dict is the public format's tensors outside `lilicorr.*`."""
+
+    _frequencies: Tensor
+
+    def __init__(self, config: DrafterConfig, frequencies: Tensor, rope_gain: float = 1.0) -> None:
+        """`frequencies` [head_dim / 2] and `rope_gain` are RoPE's, after any scaling."""
+        super().__init__()
+        width, self._rope_gain = config.hidden_size, rope_gain
+        self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
+        self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self._stack = [_Layer(config, index) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(self._stack)
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.register_buffer("_frequencies", frequencies.float(), persistent=False)
+
+    def context(self, taps: Tensor, positions: Tensor) -> Context:
+        """Project one sequence's target states [T, taps * H]."""
+        rows, turns = self.hidden_norm(self.fc(taps).float()), self._turns(positions)
+        pairs = [layer.self_attn.keys_and_values(rows, turns) for layer in self._stack]
+        return Context(rows, positions, [k for k, _ in pairs], [v for _, v in pairs])
+
+    def forward(
+        self, embeds: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
+    ) -> Tensor:
+        """Hidden states [N, B, H] of blocks that see only the context before their start.
+
+        `starts[i]` holds the positions of the blocks in `contexts[i]`; `embeds` [N, B, H] has the
+        blocks in that order. B may be less than the trained block size.
+        """
+        rows = torch.arange(embeds.shape[1], device=embeds.device)
+        turns = self._turns(torch.cat(list(starts))[:, None] + rows)
+        for layer in self._stack:
+            embeds = layer(embeds, turns, contexts, starts)
+        return self.norm(embeds)
+
+    def _turns(self, positions: Tensor) -> Tensor:
+        angles = positions[..., None, None] * self._frequencies
+        return torch.stack([angles.cos(), angles.sin()]) * self._rope_gain
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    (low, high), (cos, sin) = x.chunk(2, dim=-1), turns
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _wrapped(conv: _Convolution | None, sublayer: nn.Module, x: Tensor, *where: object) -> Tensor:
+    if conv is None:
+        return sublayer(x, *where)
+    kernels = conv.kernels(x)
+    return conv(sublayer(conv(x, kernels, 0), *where), kernels, 1)

@@ -1,0 +1,1 @@
+"""Train a drafter on answers that the target writes itself. Never imports sglang."""

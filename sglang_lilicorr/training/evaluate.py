@@ -1,0 +1,44 @@
+"""Tokens per verify of the greedy chain, replayed against answers that the target has written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.training.drafter import Draft, Drafter
+from sglang_lilicorr.training.generate import Answer
+
+
+@torch.no_grad()
+def replay(drafter: Drafter, answers: Sequence[Answer]) -> tuple[int, int]:
+    """The tokens after each answer's first, and the verify steps that a server needs for them."""
+    device = drafter.tap_scale.device
+    contexts = [drafter.context(answer.taps) for answer in answers]
+    texts = [answer.tokens.tolist() for answer in answers]
+    anchors = [answer.start for answer in answers]
+    steps = 0
+    while live := [i for i, text in enumerate(texts) if anchors[i] < len(text) - 1]:
+        draft = drafter(
+            [contexts[i] for i in live],
+            torch.tensor([anchors[i] for i in live], device=device).split(1),
+            torch.tensor([texts[i][anchors[i]] for i in live], device=device),
+            drafter.config.num_slots,
+        )
+        steps += len(live)
+        for i, chain in zip(live, _greedy_chain(draft).tolist(), strict=True):
+            anchors[i] += 1
+            for drafted, true in zip(chain, texts[i][anchors[i] :], strict=False):
+                if drafted != true:
+                    break
+                anchors[i] += 1
+    return sum(len(answer.tokens) - 1 - answer.start for answer in answers), steps
+
+
+def _greedy_chain(draft: Draft) -> Tensor:
+    successors = draft.scores.argmax(-1)
+    picks = [successors[:, 0, :1]]
+    for slot in range(1, successors.shape[1]):
+        picks.append(successors[:, slot].gather(1, picks[-1]))
+    return draft.tokens.gather(2, torch.stack(picks, dim=1))[..., 0]

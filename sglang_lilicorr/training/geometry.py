@@ -1,0 +1,120 @@
+"""A drafter's shape: chosen from the target's size, or taken over from an existing drafter."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.target import Target
+
+
+class _Size(NamedTuple):
+    block: int
+    layers: int
+    taps: int
+    head_dim: int
+    max_kv_heads: int
+    mlp_ratio: float
+    head_width: int
+    head_layers: int
+
+
+# By the least number of parameters in the target. The last row is the LiLiCorr paper's.
+_SIZES = {
+    0: _Size(8, 2, 3, 64, 16, 16 / 9, 128, 1),
+    1e9: _Size(8, 3, 3, 128, 8, 3, 512, 1),
+    3e9: _Size(16, 5, 5, 128, 8, 3, 1024, 2),
+}
+
+
+def choose_config(
+    target: Target, init: DrafterConfig | None, block_size: int | None, convolutions: bool
+) -> DrafterConfig:
+    parameters = sum(parameter.numel() for parameter in target.model.parameters())
+    size = _SIZES[max(least for least in _SIZES if least <= parameters)]
+    vocab, width = target.model.get_output_embeddings().weight.shape
+    if width != target.config.hidden_size:
+        raise LiLiCorrError(
+            f"The target's LM head is {width} wide and its layers {target.config.hidden_size}. "
+            "The DFlash format has one width for both, so it cannot draft for this target."
+        )
+    config = init or _backbone(target, size, vocab)
+    _check_fit(config, target, vocab)
+    if block_size and block_size != config.block_size:
+        if config.head:
+            raise LiLiCorrError(
+                f"The --init drafter's head is built for blocks of {config.block_size}. "
+                "Leave out --block-size; a server can still draft shorter blocks."
+            )
+        config = replace(config, block_size=block_size)
+    if convolutions and not config.conv_kernel_size:
+        config = replace(config, conv_kernel_size=2, conv_group_size=math.gcd(width, 32))
+    return config if config.head else replace(config, head=_head(min(size.head_width, width), size))
+
+
+def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
+    width, depth = target.config.hidden_size, len(target.layers)
+    heads = max(1, width // size.head_dim)
+    # SGLang taps the stream on its way into the next layer, so the last layer has no tap.
+    last = max(0, depth - 2)
+    first = min(2, last // size.taps)
+    taps = {round(first + (last - first) * i / (size.taps - 1)) for i in range(size.taps)}
+    return DrafterConfig(
+        block_size=size.block,
+        hidden_size=width,
+        intermediate_size=64 * math.ceil(round(width * size.mlp_ratio) / 64),
+        num_hidden_layers=size.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=max(n for n in range(1, size.max_kv_heads + 1) if heads % n == 0),
+        head_dim=size.head_dim,
+        vocab_size=vocab,
+        max_position_embeddings=getattr(target.config, "max_position_embeddings", None) or 32768,
+        rms_norm_eps=1e-6,
+        rope_theta=1e6,
+        mask_token_id=_mask_token(target, vocab),
+        target_layer_ids=tuple(sorted(taps)),
+        num_target_layers=depth,
+        is_causal=False,
+        head=None,
+    )
+
+
+def _head(width: int, size: _Size) -> HeadConfig:
+    return HeadConfig(
+        candidate_topk=8,
+        hidden_size=width,
+        num_layers=size.head_layers,
+        num_heads=math.gcd(width, 4 if width <= 256 else 8),
+        mlp_ratio=2.0,
+        factor_dim=width,
+        vector_eps=1e-4,
+        logit_scale=8.0,
+    )
+
+
+def _mask_token(target: Target, vocab: int) -> int:
+    """A token that answers do not contain: a spare special one, else the vocabulary's last."""
+    tokenizer = target.tokenizer
+    named = tokenizer.get_vocab().get("<|MASK|>")  # Stock insists on this one where it exists.
+    used = {*target.encode([{"role": "user", "content": "a"}]), *target.stop_tokens}
+    spare = [i for i, t in tokenizer.added_tokens_decoder.items() if t.special and i not in used]
+    choices = [named, *sorted(spare, reverse=True), len(tokenizer) - 1, vocab - 1]
+    return next(token for token in choices if token is not None and token < vocab)
+
+
+def _check_fit(config: DrafterConfig, target: Target, vocab: int) -> None:
+    depth = len(target.layers)
+    needed_depth = config.num_target_layers or max(depth, config.target_layer_ids[-1] + 1)
+    for what, wanted, found in (
+        ("hidden size", config.hidden_size, target.config.hidden_size),
+        ("vocabulary size", config.vocab_size, vocab),
+        ("layer count", needed_depth, depth),
+    ):
+        if wanted != found:
+            raise LiLiCorrError(
+                f"The --init drafter is for a target with {what} {wanted}, but this one's is "
+                f"{found}. Give a drafter of the same base model, or leave out --init."
+            )

@@ -1,0 +1,77 @@
+"""The loss of arXiv 2608.20530, with a share of each cross-entropy taken against the target."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sglang_lilicorr.training.drafter import Draft
+
+HEAD_WEIGHT = 0.25
+PENALTY_WEIGHT = 0.25
+
+
+class Labels(NamedTuple):
+    tokens: Tensor  # [N, S]: what the target wrote
+    present: Tensor  # [N, S]: false past the answer's end
+    top_ids: Tensor  # [N, S, k]: the target's likeliest tokens there, best first
+    top_log_probs: Tensor  # [N, S, k]
+
+
+def slot_decay(block_size: int) -> float:
+    """The line through the paper's 4 at a block of 8 and 7 at 16."""
+    return 1 + 3 * block_size / 8
+
+
+def drafter_loss(
+    draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None = None
+) -> Tensor:
+    """`distill` 0 is the paper's loss. `columns` maps tokens into a shortlist's `log_probs`.
+
+    With no `decay`, a slot weighs what it adds to the accepted length (D-PACE, arXiv 2605.18810).
+    """
+    backbone = _backbone_loss(draft, labels, decay, distill, columns)
+    return backbone + _head_loss(draft, labels, distill)
+
+
+def _backbone_loss(
+    draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None
+) -> Tensor:
+    ids = torch.cat([labels.tokens[..., None], labels.top_ids], dim=-1)
+    places = ids if columns is None else columns[ids]
+    soft = labels.top_log_probs.masked_fill(places[..., 1:] < 0, -1e4).softmax(-1)
+    wanted = F.pad(distill * soft, (1, 0), value=1 - distill)
+    log_probs = draft.log_probs.gather(-1, places.clamp(min=0))
+    losses = -(wanted * log_probs).sum(-1)
+    if decay is None:
+        reached = ((1 + log_probs[..., 0].detach().exp()) / 2 * labels.present).cumprod(-1)
+        return _mean(losses, reached.flip(-1).cumsum(-1).flip(-1))
+    slots = torch.arange(losses.shape[1], device=losses.device)
+    return _mean(losses, labels.present * torch.exp(-slots / decay))
+
+
+def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
+    hits = draft.tokens == labels.tokens[..., None]
+    true = hits.long().argmax(-1, keepdim=True)
+    # Teacher forcing: at each slot, the row that leaves the true token of the slot before.
+    rows = F.pad(true[:, :-1], (0, 0, 1, 0))[..., None].expand(-1, -1, -1, hits.shape[-1])
+    log_probs = draft.scores.gather(2, rows)[:, :, 0].log_softmax(-1)
+
+    # A candidate outside the target's stored top k counts as the least of them.
+    listed = draft.tokens[..., None] == labels.top_ids[..., None, :]
+    least = labels.top_log_probs[..., None, -1:]
+    teacher = labels.top_log_probs[..., None, :].where(listed, least).amax(-1)
+
+    cross_entropy = -log_probs.gather(-1, true)[..., 0]
+    divergence = (teacher.softmax(-1) * (teacher.log_softmax(-1) - log_probs)).sum(-1)
+    penalty = (log_probs.exp() * (teacher.gather(-1, true) - teacher).relu()).sum(-1)
+    losses = HEAD_WEIGHT * cross_entropy.lerp(divergence, distill) + PENALTY_WEIGHT * penalty
+    reachable = hits.any(-1).long().cumprod(-1)
+    return _mean(losses, reachable * labels.present.all(-1, keepdim=True))
+
+
+def _mean(losses: Tensor, weights: Tensor) -> Tensor:
+    return (losses * weights).sum() / weights.sum().clamp(min=1)

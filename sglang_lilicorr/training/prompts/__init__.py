@@ -1,0 +1,48 @@
+"""Prompts from files as people save them, and from data sets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.prompts import files, tables
+from sglang_lilicorr.training.prompts.data_sets import read_data_set
+from sglang_lilicorr.training.prompts.records import BadRecord, Conversation, to_conversation
+
+__all__ = ["Conversation", "read_prompts"]
+
+_READERS: dict[str, Callable[[Path, str | None], Iterator[files.Located]]] = {
+    ".jsonl": files.json_lines,
+    ".ndjson": files.json_lines,
+    ".json": files.json_document,
+    ".csv": tables.rows,
+    ".tsv": tables.rows,
+    ".txt": files.text_lines,
+}
+
+
+def read_prompts(source: str, field: str | None = None) -> Iterator[Conversation]:
+    """Each prompt of a file, a data set's folder or a Hub data set, up to its last user turn."""
+    path = Path(source).expanduser()
+    is_file = path.is_file() or (path.suffix.lower() in _READERS and not path.is_dir())
+    found = False
+    for conversation in _read_file(path, field) if is_file else read_data_set(source, field):
+        found = True
+        yield conversation
+    if not found:
+        raise LiLiCorrError(f"{source} holds no prompts. Add some, or leave out --prompts.")
+
+
+def _read_file(path: Path, field: str | None) -> Iterator[Conversation]:
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise LiLiCorrError(
+            f"{path}: the name does not tell the format. Save it as {', '.join(_READERS)}, or "
+            "name the folder of a data set."
+        )
+    for line, record in reader(path, field):
+        try:
+            yield to_conversation(record, field)
+        except BadRecord as error:
+            raise files.at_line(path, line, str(error)) from None

@@ -1,0 +1,126 @@
+"""Text and JSON files to records, each with the line on which it starts."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.prompts.records import fold, is_message, prompt_fields
+
+Located = tuple[int, Any]
+
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_SPACE = re.compile(r"\s*")
+
+
+def at_line(path: Path, line: int, message: str) -> LiLiCorrError:
+    return LiLiCorrError(f"{path}, line {line}: {message}")
+
+
+def lines(path: Path) -> Iterator[str]:
+    """The lines of a Unicode file, each ending in a line feed whatever the file uses."""
+    number = 0
+    try:
+        with path.open("rb") as raw:
+            start = raw.read(4)
+        encoding = next((name for name, mark in _MARKS.items() if start.startswith(mark)), "utf-8")
+        with path.open(encoding=encoding, errors="surrogateescape") as text:
+            for number, line in enumerate(text, 1):
+                if _NOT_TEXT.search(line):
+                    raise at_line(path, number, "this is not UTF-8. Save the file as UTF-8.")
+                yield line.lstrip("\ufeff")  # Files that were joined have a mark on later lines.
+    except UnicodeError as error:
+        raise at_line(path, number + 1, f"{error}. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise LiLiCorrError(f"{path} cannot be read ({error.strerror}). Check --prompts.") from None
+
+
+def text_lines(path: Path, field: str | None) -> Iterator[Located]:
+    for number, line in enumerate(lines(path), 1):
+        if line.lstrip().startswith('{"') and line.rstrip().endswith("}") and number == 1:
+            raise at_line(path, number, "this is JSON, not a prompt. Rename the file to .jsonl.")
+        if line.strip():
+            yield number, line
+
+
+def json_lines(path: Path, field: str | None) -> Iterator[Located]:
+    if next((line.strip() for line in lines(path) if line.strip()), "") in ("[", "{"):
+        yield from json_document(path, field)  # It is indented, so a record spans lines.
+        return
+    for number, line in enumerate(lines(path), 1):
+        yield from _values(path, line.rstrip(), number, field)
+
+
+def json_document(path: Path, field: str | None) -> Iterator[Located]:
+    return _values(path, "".join(lines(path)).rstrip(), 1, field)
+
+
+def _values(path: Path, text: str, first_line: int, field: str | None) -> Iterator[Located]:
+    """The records in a run of JSON values: each value, or the items of a list that it is or has."""
+    decoder, line, counted = json.JSONDecoder(object_pairs_hook=_members), first_line, 0
+
+    def skip(index: int) -> int:
+        return match.end() if (match := _SPACE.match(text, index)) else index
+
+    def line_of(index: int) -> int:
+        nonlocal line, counted
+        line, counted = line + text.count("\n", counted, index), index
+        return line
+
+    def items(index: int) -> Iterator[tuple[int, Any]]:
+        """Where each item of a list starts, or each key and value of an object. It is valid."""
+        index = skip(index + 1)
+        while text[index] not in "]}":
+            item, end = decoder.raw_decode(text, index)
+            yield index, item
+            end = skip(end)
+            index = skip(end + 1) if text[end] in ",:" else end
+
+    at = skip(0)
+    while at < len(text):
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            message = f"this is not valid JSON ({error.msg}: column {error.colno}). Repair it."
+            raise at_line(path, first_line + error.lineno - 1, message) from None
+        if _is_record_list(value):
+            yield from ((line_of(index), item) for index, item in items(at))
+        elif _is_wrapper(value, field):
+            inner = next(index for index, item in items(at) if _is_record_list(item))
+            yield from ((line_of(index), item) for index, item in items(inner))
+        else:
+            yield line_of(at), value
+        at = skip(end)
+
+
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keeps both of a repeated key, so that a repeated prompt field is seen as ambiguous."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        members[f"{key} " if key in members else key] = value
+    return members
+
+
+def _is_record_list(value: Any) -> bool:
+    return isinstance(value, list) and not (value and is_message(value[0]))
+
+
+def _is_wrapper(value: Any, field: str | None) -> bool:
+    """Such as {"data": [...]} or {"prompts": [...]}."""
+    if not isinstance(value, dict):
+        return False
+    lists = [fold(key) for key, member in value.items() if _is_record_list(member)]
+    return (
+        len(lists) == 1
+        and lists[0] in ("data", "prompts", "rows", "items", "examples")
+        and prompt_fields(value, field) in ([], lists)
+    )

@@ -1,0 +1,60 @@
+"""Prompts that the target writes itself, by continuing its chat template's empty user turn."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.generate import generate
+from sglang_lilicorr.training.target import Target
+
+MAX_TOKENS = 64
+TOP_K = 200
+# The first word decides the kind of task, and at temperature 1 a few words take most of the mass.
+FIRST_TOP_K = 100
+FIRST_TEMPERATURE = 2.5
+_MARK = "<<the user's words>>"
+
+
+def write_prompts(target: Target, count: int, generator: torch.Generator) -> list[str]:
+    """Sample up to `count` prompts. A target with no chat template writes openings of texts."""
+    opening = _opening(target)
+    logits, _, _ = target.forward(torch.tensor([opening], device=target.device), ())
+    top = logits[0].cpu().topk(min(FIRST_TOP_K, logits.shape[-1]))
+    odds = (top.values / FIRST_TEMPERATURE).softmax(-1)
+    firsts = top.indices[torch.multinomial(odds, count, replacement=True, generator=generator)]
+    openings = [[*opening, first] for first in firsts.tolist()]
+    limit = min(MAX_TOKENS, target.max_length // 4)
+    prompts = []
+    for turn in generate(
+        target, openings, (), limit, temperature=1.0, top_k=TOP_K, generator=generator
+    ):
+        tokens = turn.tokens[len(opening) :].tolist()
+        text = target.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        if tokens[-1] not in target.stop_tokens:
+            text = _whole_sentences(text)
+        if text:
+            prompts.append(text)
+    return prompts
+
+
+def _opening(target: Target) -> list[int]:
+    tokenizer = target.tokenizer
+    if tokenizer.chat_template:
+        before = target.render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
+        if tokens := tokenizer.encode(before, add_special_tokens=False):
+            return list(tokens)
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return [token]
+    raise LiLiCorrError(
+        "The target has no chat template and no start or end token, so it cannot write prompts "
+        "itself. Give some with --prompts."
+    )
+
+
+def _whole_sentences(text: str) -> str:
+    match = re.match(r".*[.?!。？！](?=\s|$)", text, flags=re.DOTALL)  # noqa: RUF001
+    return match.group() if match else text

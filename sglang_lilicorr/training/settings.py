@@ -1,0 +1,62 @@
+"""What a run is asked to do. Each field is the `lilicorr train` option of the same name."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from sglang_lilicorr.errors import LiLiCorrError
+
+DEFAULT_MINUTES = 60.0
+DATA_SHARE = 0.45
+"""The most of a time budget that goes to writing answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model_path: str
+    output: Path
+    prompts: tuple[str, ...] = ()
+    prompt_field: str | None = None
+    self_written: float | None = None
+    init: str | None = None
+    convolutions: bool = False
+    block_size: int | None = None
+    minutes: float | None = None
+    tokens: int | None = None
+    epochs: float = 6.0
+    max_new_tokens: int = 192
+    temperature: float = 0.0
+    batch_size: int = 96
+    learning_rate: float | None = None
+    seed: int = 0
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("minutes", "tokens", "epochs", "batch_size", "learning_rate"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise LiLiCorrError(f"{option(name)} must be above 0, not {value}.")
+        least_values = {"block_size": 2, "max_new_tokens": 2, "temperature": 0, "seed": 0}
+        for name, least in least_values.items():
+            if (value := getattr(self, name)) is not None and not least <= value < 1 << 31:
+                raise LiLiCorrError(f"{option(name)} must be from {least} to 2^31, not {value}.")
+        if self.prompts and not 0 <= self.written_share < 1:
+            raise LiLiCorrError(
+                f"--self-written is a share from 0 to below 1, not {self.self_written}. For "
+                "self-written prompts alone, leave out --prompts."
+            )
+        if not self.prompts and self.written_share != 1:
+            raise LiLiCorrError("--self-written below 1 needs --prompts for the rest.")
+
+    @property
+    def written_share(self) -> float:
+        return float(not self.prompts) if self.self_written is None else self.self_written
+
+    @property
+    def seconds(self) -> float:
+        return 60 * (self.minutes or (math.inf if self.tokens else DEFAULT_MINUTES))
+
+
+def option(field: str) -> str:
+    return "--" + field.replace("_", "-")

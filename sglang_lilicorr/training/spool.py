@@ -1,0 +1,39 @@
+"""The user's prompts, copied to disk once and then read in a shuffled order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from sglang_lilicorr.checkpoint.replace import replacing
+from sglang_lilicorr.training.prompts import Conversation
+
+
+class Spool:
+    """Holds eight bytes of each prompt in memory: where its line starts."""
+
+    def __init__(self, path: Path, seed: int) -> None:
+        self._path = path
+        with path.open("rb") as lines:
+            sizes = np.fromiter((len(line) for line in lines), dtype=np.int64)
+        self._offsets = np.random.default_rng(seed).permutation(sizes.cumsum() - sizes)
+
+    @staticmethod
+    def write(path: Path, conversations: Iterable[Conversation]) -> None:
+        with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as lines:
+            for conversation in conversations:
+                lines.write(json.dumps(conversation) + "\n")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def read(self, start: int, stop: int) -> list[Conversation]:
+        conversations = []
+        with self._path.open("rb") as lines:
+            for offset in self._offsets[start:stop]:
+                lines.seek(offset)
+                conversations.append(json.loads(lines.readline()))
+        return conversations

@@ -1,0 +1,107 @@
+"""The frozen target: any causal language model that transformers loads."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.prompts import Conversation
+
+
+class Target:
+    """A model and its tokenizer, with the residual stream tapped after chosen layers."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.tokenizer = tokenizer
+        self.config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.layers = _decoder_layers(model, self.config.num_hidden_layers)
+        self.max_length: int = getattr(self.config, "max_position_embeddings", None) or 1 << 30
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next(
+            (name for name in ("cache_params", "past_key_values") if name in self._arguments), None
+        )
+        stops = getattr(model.generation_config, "eos_token_id", None)
+        stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]
+        self.stop_tokens: frozenset[int] = frozenset(t for t in stops if t is not None)
+
+    @classmethod
+    def load(cls, path: str, device: torch.device, trust_remote_code: bool = False) -> Target:
+        """Load a folder or Hub id: float32 on a CPU, the checkpoint's own type elsewhere."""
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+            model = AutoModelForCausalLM.from_pretrained(
+                path, dtype=dtype, device_map={"": device}, trust_remote_code=trust_remote_code
+            )
+        except (OSError, ValueError) as error:
+            raise LiLiCorrError(
+                f"Cannot load {path} as a causal language model with a tokenizer. Give "
+                f"--model-path a model folder or a Hub id. transformers says: {error}"
+            ) from error
+        return cls(model, tokenizer)
+
+    def encode(self, messages: Conversation) -> list[int]:
+        """The tokens that a server would prefill for this conversation."""
+        if not self.tokenizer.chat_template:
+            return list(self.tokenizer.encode("\n\n".join(m["content"] for m in messages)))
+        return list(self.tokenizer.encode(self.render(messages), add_special_tokens=False))
+
+    def render(self, messages: Conversation) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise LiLiCorrError(
+                f"The target's chat template refuses the prompt {messages!r:.200} ({error}). "
+                "Change or remove that prompt."
+            ) from None
+        return str(text)
+
+    @torch.no_grad()
+    def forward(
+        self, tokens: torch.Tensor, layer_ids: Sequence[int], cache: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor, Any]:
+        """Last logits `[N, V]`, taps `[N, T, len(layer_ids) * H]` and the cache, if it has one."""
+        seen: dict[nn.Module, torch.Tensor] = {}
+
+        def keep(layer: nn.Module, _inputs: Any, output: Any) -> None:
+            seen[layer] = output[0] if isinstance(output, tuple | list) else output
+
+        options: dict[str, Any] = {}
+        if self._cache_name:
+            options |= {self._cache_name: cache, "use_cache": True}
+        if "logits_to_keep" in self._arguments:
+            options["logits_to_keep"] = 1
+        hooks = [self.layers[index].register_forward_hook(keep) for index in layer_ids]
+        try:
+            output = self.model(input_ids=tokens, **options)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        taps = [seen[self.layers[index]] for index in layer_ids]
+        return (
+            output.logits[:, -1].float(),
+            torch.cat(taps, dim=-1) if taps else tokens.new_empty(*tokens.shape, 0),
+            output.get(self._cache_name) if self._cache_name else None,
+        )
+
+
+def _decoder_layers(model: Any, count: int) -> nn.ModuleList:
+    for root in (model.get_decoder(), model):
+        for module in root.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return module
+    raise LiLiCorrError(
+        f"{type(model).__name__} has no list of its {count} decoder layers, so its residual "
+        "stream cannot be tapped. A drafter needs a target with one module for each layer."
+    )
