@@ -1,0 +1,3 @@
+from sglang_lilicorr.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""The output folder is never another's, and a run is never resumed wrongly."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.folder import RunFolder
+from sglang_lilicorr.training.run import train
+from tests.training.tiny import quick_settings
+
+
+def contents(folder):
+    files = (p for p in folder.rglob("*") if p.is_file() and p.name != "lock")
+    return {path: path.read_bytes() for path in files}
+
+
+@pytest.fixture
+def finished(tiny_path, tmp_path):
+    (tmp_path / "p.txt").write_text("\n".join(f"w{i}" for i in range(12)))
+    settings = quick_settings(tiny_path, tmp_path / "out", prompts=(str(tmp_path / "p.txt"),))
+    train(settings)
+    return settings
+
+
+def refused(settings, message):
+    before = contents(settings.output)
+    with pytest.raises(LiLiCorrError, match=message):
+        train(settings)
+    return contents(settings.output) == before
+
+
+@pytest.mark.parametrize("name", ["config.json", ".hidden"])
+def test_a_foreign_folder_is_left_alone(tiny_path, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert refused(quick_settings(tiny_path, tmp_path), "was not made by `lilicorr train`")
+    assert refused(quick_settings(tiny_path, tmp_path / name), "was not made by")
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_other_settings_do_not_resume_but_a_larger_budget_does(finished, tmp_path):
+    assert refused(replace(finished, seed=1), "began with --seed 0, not 1")
+    steps = train(finished).steps
+    assert train(replace(finished, epochs=5.0)).steps > steps
+    (tmp_path / "p.txt").write_text("w1\nw2")
+    assert refused(finished, "began with --prompts")
+
+
+def test_a_second_command_is_kept_out(finished):
+    with RunFolder(finished.output).claimed():
+        assert refused(finished, "Another `lilicorr train` is running")
+
+
+def test_a_damaged_newer_or_tidied_run_is_not_overwritten(finished):
+    folder, marker = RunFolder(finished.output), finished.output / "lilicorr-run.json"
+    folder.state.write_bytes(folder.state.read_bytes()[:1000])
+    assert refused(finished, "state.pt is damaged")
+    shutil.rmtree(folder.work)
+    assert refused(finished, "give it to --init")
+    marker.write_text(json.dumps({"format": 2}))
+    assert refused(finished, "gives format 2")
+
+
+def test_a_mistake_before_any_work_does_not_tie_the_folder(tiny_path, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(LiLiCorrError, match="Cannot load"):
+        train(quick_settings(str(tmp_path / "empty"), tmp_path / "out"))
+    assert train(quick_settings(tiny_path, tmp_path / "out")).steps > 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"minutes": 0}, {"epochs": float("nan")}, {"block_size": 1}, {"self_written": 0.5}],
+    ids=str,
+)
+def test_a_senseless_option_is_named(tmp_path, changes):
+    with pytest.raises(LiLiCorrError, match="--" + next(iter(changes)).replace("_", "-")):
+        quick_settings("unused", tmp_path, **changes)

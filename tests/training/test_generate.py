@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from sglang_lilicorr.training.generate import LOOP_TOKENS, generate
+from sglang_lilicorr.training.self_prompts import write_prompts
+from tests.training.tiny import tiny_target
+
+PROMPTS = [[0, 5, 6, 9], [0, 5, 6, 10, 11, 12, 13, 14], [0, 5, 6, 20, 21], [0, 5, 6, 30, 31, 32]]
+KINDS = {
+    "llama": {"num_key_value_heads": 1},
+    "gpt2": {},
+    "gemma3_text": {"sliding_window": 4, "head_dim": 16},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 8, "num_experts_per_tok": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba": {},
+    "openai-gpt": {},  # It has no cache at all.
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_records_what_one_plain_forward_gives(kind):
+    target = tiny_target(kind, **KINDS[kind])
+    seen = []
+    answers = generate(target, PROMPTS, (0, 2), 9)
+    target.layers[2].register_forward_hook(lambda _m, _i, out: seen.append(out))
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        start = answer.start
+        assert answer.tokens[:start].tolist() == prompt
+        assert len(answer.tokens) == start + 9 or answer.tokens[-1] == 1
+        log_probs = target.model(answer.tokens[None]).logits[0, start - 1 : -1].log_softmax(-1)
+        assert answer.tokens[start:].tolist() == log_probs.argmax(-1).tolist()
+        stored = log_probs.gather(1, answer.top_ids[start:].long())
+        torch.testing.assert_close(answer.top_log_probs[start:].float(), stored, atol=1e-2, rtol=0)
+        stream = (seen[-1] if torch.is_tensor(seen[-1]) else seen[-1][0])[0]
+        torch.testing.assert_close(answer.taps[:-1, 32:].float(), stream[:-1], atol=1e-3, rtol=1e-2)
+
+
+def test_an_answer_that_loops_is_ended():
+    target = tiny_target(initializer_range=0.001, tie_word_embeddings=True)  # It echoes its input.
+    (answer,) = generate(target, [[0, 9]], (0,), 200)
+    assert answer.tokens[2:].tolist() == [9] * (LOOP_TOKENS + 1)
+
+
+def test_no_answer_outgrows_the_targets_positions():
+    (answer,) = generate(tiny_target("gpt2", max_position_embeddings=8), [[0, 9, 10]], (0,), 50)
+    assert len(answer.tokens) == 8
+
+
+@pytest.mark.parametrize("changes", [{}, {"template": None}])
+def test_the_target_writes_varied_prompts_from_its_seed(changes):
+    target = tiny_target(**changes)
+    first, again = (write_prompts(target, 8, torch.Generator().manual_seed(1)) for _ in range(2))
+    assert first == again
+    assert len(set(first)) >= 7
+    assert not any("<s>" in prompt or "</s>" in prompt for prompt in first)

@@ -1,0 +1,150 @@
+"""Whole runs on a tiny target, in this process."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sglang_lilicorr.checkpoint.export import export_drafter
+from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training import answers, step
+from sglang_lilicorr.training.answers import stage_cost
+from sglang_lilicorr.training.batches import Samples, hold_out
+from sglang_lilicorr.training.drafter import Drafter, training_lattice
+from sglang_lilicorr.training.evaluate import replay
+from sglang_lilicorr.training.folder import RunFolder
+from sglang_lilicorr.training.run import train
+from sglang_lilicorr.training.shards import list_entries
+from tests.training.tiny import quick_settings, save_target, tiny_target
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_path, tmp_path_factory):
+    output = tmp_path_factory.mktemp("run") / "drafter"
+    options = {"tokens": 12_000, "epochs": 3.0, "batch_size": 64, "convolutions": True}
+    settings = quick_settings(tiny_path, output, **options)
+    return settings, train(settings)
+
+
+def held_out_acceptance(drafter_folder, run_folder, target):
+    config, tensors = load_drafter(drafter_folder)
+    _, held_out = hold_out(list_entries(RunFolder(run_folder).shards))
+    tokens, verifies = replay(Drafter(config, target, tensors), [e.read() for e in held_out])
+    return tokens / verifies
+
+
+def test_the_export_is_the_drafter_that_was_trained(trained):
+    settings, history = trained
+    assert history.acceptance[-1][1] > 1.3
+    exported = held_out_acceptance(settings.output, settings.output, tiny_target())
+    assert exported == pytest.approx(history.acceptance[-1][1], rel=0.03)
+    raw = json.loads((settings.output / "config.json").read_text())
+    assert (raw["architectures"], raw["is_causal"]) == (["LiLiCorrDraftModel"], False)
+    assert raw["dflash_config"]["mask_token_id"] == 2
+    assert (settings.output / "training.png").read_bytes().startswith(b"\x89PNG")
+    assert 12_000 <= stage_cost(settings.output / "run").tokens < 12_000 + 64
+
+
+def test_a_draft_does_not_see_what_follows_its_seed(trained):
+    target = tiny_target()
+    config, tensors = load_drafter(trained[0].output)
+    drafter = Drafter(config, target, tensors)
+    base, later, earlier = (
+        training_lattice(drafter, target, tokens, 3).log_probs
+        for tokens in ([0, 9, 10, 11, 12], [0, 9, 10, 11, 40], [0, 9, 40, 11, 12])
+    )
+    assert base.equal(later)
+    assert not base.allclose(earlier, atol=1e-2)
+
+
+def test_an_epoch_anchors_each_training_token_once_and_no_held_out_one(trained):
+    entries, held_out = hold_out(list_entries(RunFolder(trained[0].output).shards))
+    assert not {entry.key for entry in entries} & {entry.key for entry in held_out}
+    long = replace(entries[0], length=100, start=10)  # It spans several samples.
+    samples = Samples([long], seed=0)
+    anchors = [samples[samples.per_epoch + n].anchors for n in range(samples.per_epoch)]
+    assert len(anchors) == 3
+    assert sorted(torch.cat(anchors).tolist()) == list(range(10, 99))
+
+
+def test_init_wins_back_most_of_what_a_changed_target_cost(trained, tmp_path):
+    settings, history = trained
+    tuned = tiny_target()
+    for layer in tuned.layers:
+        layer.mlp.down_proj.weight += 0.06 * torch.randn_like(layer.mlp.down_proj.weight)
+    path = save_target(tuned, tmp_path / "tuned")
+    changes = {"model_path": path, "output": tmp_path / "out", "init": str(settings.output)}
+    adapted = train(replace(settings, epochs=2.0, **changes)).acceptance
+    before, dropped, after = history.acceptance[-1][1], adapted[0][1], adapted[-1][1]
+    assert adapted[0][0] == 0
+    assert before - dropped > 0.15
+    assert after - dropped > 0.5 * (before - dropped)
+
+
+def test_init_adds_a_head_and_convolutions_to_plain_dflash(trained, tiny_path, tmp_path):
+    config, tensors = load_drafter(trained[0].output)
+    plain = {n: t for n, t in tensors.items() if "lilicorr." not in n and "_conv." not in n}
+    bare = replace(config, head=None, conv_kernel_size=0, conv_group_size=0)
+    export_drafter(tmp_path / "plain", bare, plain)
+    options = {"init": str(tmp_path / "plain"), "convolutions": True, "learning_rate": 1e-7}
+    train(quick_settings(tiny_path, tmp_path / "out", **options))
+    grown, weights = load_drafter(tmp_path / "out")
+    assert grown == config
+    torch.testing.assert_close({name: weights[name] for name in plain}, plain)
+
+
+def test_init_refuses_another_models_drafter(trained, tmp_path):
+    path = save_target(tiny_target(num_hidden_layers=3), tmp_path / "other")
+    with pytest.raises(LiLiCorrError, match="layer count 4, but this one's is 3"):
+        train(quick_settings(path, tmp_path / "out", init=str(trained[0].output)))
+
+
+def test_a_shortlist_trains_about_as_well_as_the_whole_vocabulary(trained, tmp_path, monkeypatch):
+    settings, history = trained
+    shutil.copytree(settings.output, tmp_path / "out")
+    RunFolder(tmp_path / "out").state.unlink()
+    monkeypatch.setattr(step, "SHORTLIST_SIZE", 24)
+    monkeypatch.setattr(step, "TEACHER_FLOOR", -2.5)
+    sampled = train(replace(settings, output=tmp_path / "out"))
+    assert sampled.losses != history.losses
+    assert sampled.acceptance[-1][1] > 0.9 * history.acceptance[-1][1]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mamba"])
+def test_other_architectures_train_from_a_prompt_file(kind, tmp_path, capsys):
+    path = save_target(tiny_target(kind, template=None, num_hidden_layers=2), tmp_path / kind)
+    prompts = [f"w{i} w{i + 1}" for i in range(12)] + ["w1 " * 300]
+    (tmp_path / "p.txt").write_text("\n".join(prompts))
+    train(quick_settings(path, tmp_path / "out", prompts=(str(tmp_path / "p.txt"),)))
+    assert load_drafter(tmp_path / "out")[0].target_layer_ids == (0,)
+    entries = list_entries(RunFolder(tmp_path / "out").shards)
+    assert {entry.start for entry in entries} == {2}
+    assert len(entries) >= 10
+    assert "1 prompts were too long" in capsys.readouterr().out
+
+
+def test_a_time_budget_ends_both_stages(tiny_path, tmp_path):
+    history = train(quick_settings(tiny_path, tmp_path, tokens=None, epochs=1e9, minutes=0.08))
+    assert 0.55 * 4.8 <= history.seconds < 30
+    assert 0.4 * 4.8 <= stage_cost(tmp_path / "run").seconds < 30
+
+
+def test_answers_in_progress_survive_an_interruption(tiny_path, tmp_path, monkeypatch):
+    def write_then_stop(path, so_far, cost):
+        write(path, so_far, cost)
+        if cost.tokens >= 24:
+            raise KeyboardInterrupt
+
+    write = answers.write_shard
+    monkeypatch.setattr(answers, "SAVE_SECONDS", 0.0)
+    monkeypatch.setattr(answers, "write_shard", write_then_stop)
+    with pytest.raises(KeyboardInterrupt):
+        train(quick_settings(tiny_path, tmp_path))
+    monkeypatch.undo()
+    kept = list_entries(RunFolder(tmp_path).shards)
+    assert kept
+    train(quick_settings(tiny_path, tmp_path))
+    assert set(kept) < set(list_entries(RunFolder(tmp_path).shards))
