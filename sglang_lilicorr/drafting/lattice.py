@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -11,12 +10,6 @@ class Lattice(NamedTuple):
     """[N, S, K]: the candidates of each slot."""
     log_probs: Tensor
     """[N, S, K, K]: log P(candidate j at slot s | candidate i at slot s-1)."""
-
-
-def top_candidates(logits: Tensor, topk: int) -> tuple[Tensor, Tensor]:
-    """The best `topk` ids of each row, and their full-vocabulary log-probabilities."""
-    log_probs, ids = torch.log_softmax(logits, dim=-1, dtype=torch.float32).topk(topk)
-    return ids, log_probs
 
 
 def from_scores(tokens: Tensor, marginals: Tensor, scores: Tensor) -> Lattice:

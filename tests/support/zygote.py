@@ -10,7 +10,9 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 
+import psutil
 import torch
 
 
@@ -51,6 +53,10 @@ def main():
             traceback.print_exc()
         finally:
             os._exit(1)
+    # Input also ends when the tests are killed, and no server may outlive them.
+    for server in psutil.Process().children():
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
