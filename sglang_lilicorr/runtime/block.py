@@ -69,6 +69,14 @@ class Window:
             return self.reserved_host_lengths
         return self.exact_host_lengths + extra
 
+    def moves(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the KV of the paths `nodes` [N, D] belongs, and where it is. The seeds' stays.
+
+        SGLang's kernel ignores strides, and a single column would flatten to a strided view.
+        """
+        to, source = self.slots[:, 1 : nodes.shape[1]], self.slots.gather(1, nodes[:, 1:])
+        return to.contiguous().flatten(), source.flatten()
+
     def plan(self, runner: Any, width: int) -> Any:
         """SGLang's plan for a forward that writes the first `width` slots."""
         return runner.kv_index_translator.plan(

@@ -42,7 +42,10 @@ def _relay_no_hidden_states(_original: Original) -> bool:
 
 
 def _refuse_inexact_requests(original: Original, req: Any, enable_overlap: bool) -> str | None:
-    return why_refused(req) or original(req, enable_overlap)
+    """Under overlap scheduling a refused request still joins one step, so it is disarmed."""
+    if reason := why_refused(req):
+        req.custom_logit_processor = None
+    return reason or original(req, enable_overlap)
 
 
 def _stop_at_the_earliest(original: Original, req: Any, new_accepted_len: int = 1) -> None:

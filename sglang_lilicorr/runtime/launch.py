@@ -19,7 +19,7 @@ from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.refusals import check_launch
 from sglang_lilicorr.runtime.shape import DraftShape, resolve_shape
 from sglang_lilicorr.runtime.staging import stage
-from sglang_lilicorr.runtime.targets import check_fit, why_no_tree
+from sglang_lilicorr.runtime.targets import check_fit, check_shards, why_no_tree
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ def plan(server_args: Any) -> None:
         )
     target = model_config_of(server_args)
     check_fit(config, target)
+    check_shards(config, args.tp_size)
     read_tensors(folder, config)  # Refuse now, not after the target has loaded.
     shape = resolve_shape(
         width=args.speculative_num_draft_tokens,
@@ -54,6 +55,8 @@ def plan(server_args: Any) -> None:
         speculative_draft_model_quantization=None,
         speculative_draft_load_format="safetensors",
     )
+    if args.enable_memory_saver:  # Weight updates restore only the target after a release.
+        _declare(server_args, enable_draft_weights_cpu_backup=True)
     _declare_shape(server_args, shape)
 
 

@@ -88,6 +88,8 @@ def check_launch(args: Any) -> None:
         refused.append("SGLANG_USE_CPU_ENGINE")
     if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
         refused.append("SGLANG_SIMULATE_ACC_LEN")
+    if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():  # It would leave no room to sample a tree.
+        refused.append("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING=1")
     if refused:
         raise LiLiCorrError(
             f"{ALGORITHM} does not support {', '.join(refused)}. "

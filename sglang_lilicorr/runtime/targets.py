@@ -32,6 +32,15 @@ def check_fit(drafter: DrafterConfig, target: Any) -> None:
         )
 
 
+def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
+    heads, kv_heads = drafter.num_attention_heads, drafter.num_key_value_heads
+    if heads % tp_size or (kv_heads % tp_size and tp_size % kv_heads):
+        raise LiLiCorrError(
+            f"--tp-size {tp_size} cannot split the drafter's {heads} query heads and {kv_heads} KV "
+            "heads evenly. Use another --tp-size, or another drafter."
+        )
+
+
 def why_no_tree(target: Any, backend: str | None) -> str | None:
     """The reason that this target needs a chain. `backend` is None until SGLang has chosen."""
     if mambaish_config(target) is not None:

@@ -88,10 +88,7 @@ class Verifier:
         starts = torch.arange(0, requests * width, width, device=path.nodes.device)
         index = path.nodes + starts.unsqueeze(1)
         if self.shape.is_tree:
-            self.runner.token_to_kv_pool.move_kv_cache(
-                window.slots[:, 1 : self.shape.block].flatten(),
-                window.slots.gather(1, path.nodes[:, 1:]).flatten(),
-            )
+            self.runner.token_to_kv_pool.move_kv_cache(*window.moves(path.nodes))
         else:
             commit_mamba_states_after_verify(
                 self.worker, batch, path.lengths.int(), index.int(), width

@@ -28,6 +28,7 @@ _SIZES = {
     1e9: _Size(8, 3, 3, 128, 8, 3, 512, 1),
     3e9: _Size(16, 5, 5, 128, 8, 3, 1024, 2),
 }
+_MAX_SHARDS = 8
 
 
 def choose_config(
@@ -57,7 +58,8 @@ def choose_config(
 
 def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
     width, depth = target.config.hidden_size, len(target.layers)
-    heads = max(1, width // size.head_dim)
+    target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_SHARDS
+    heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
     # SGLang taps the stream on its way into the next layer, so the last layer has no tap.
     last = max(0, depth - 2)
     first = min(2, last // size.taps)
@@ -68,7 +70,7 @@ def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
         intermediate_size=64 * math.ceil(round(width * size.mlp_ratio) / 64),
         num_hidden_layers=size.layers,
         num_attention_heads=heads,
-        num_key_value_heads=max(n for n in range(1, size.max_kv_heads + 1) if heads % n == 0),
+        num_key_value_heads=kv_heads,
         head_dim=size.head_dim,
         vocab_size=vocab,
         max_position_embeddings=getattr(target.config, "max_position_embeddings", None) or 32768,
@@ -80,6 +82,13 @@ def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
         is_causal=False,
         head=None,
     )
+
+
+def head_counts(least: int, max_kv_heads: int, target_heads: int) -> tuple[int, int]:
+    """Query and KV heads that split over 2, 4 or 8 GPUs wherever the target's do."""
+    shards = math.gcd(target_heads, _MAX_SHARDS)
+    heads = shards * max(1, math.ceil(least / shards))
+    return heads, max(n for n in range(shards, max_kv_heads + 1, shards) if heads % n == 0)
 
 
 def _head(width: int, size: _Size) -> HeadConfig:

@@ -101,6 +101,29 @@ def test_a_drafter_that_does_not_fit(change, message, resolve):
         resolve(drafter=replace(tiny.drafter_config(), **change))
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 1), (6, 3)])
+def test_heads_that_tensor_parallelism_cannot_split(heads, kv_heads, resolve):
+    drafter = replace(
+        tiny.drafter_config(), num_attention_heads=heads, num_key_value_heads=kv_heads
+    )
+    with pytest.raises(LiLiCorrError, match=f"--tp-size 2 cannot split the drafter's {heads}"):
+        resolve("--tp-size 2", drafter=drafter)
+
+
+def test_the_drafter_outlives_a_memory_release(resolve):
+    assert resolve("--enable-memory-saver").enable_draft_weights_cpu_backup
+    assert not resolve().enable_draft_weights_cpu_backup
+
+
+@pytest.mark.parametrize(
+    "name", ["SGLANG_SIMULATE_ACC_LEN", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"]
+)
+def test_variables_refused_by_name(name, resolve, monkeypatch):
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(LiLiCorrError, match=name):
+        resolve()
+
+
 def test_a_missing_tensor_stops_the_launch(resolve):
     tensors = tiny.random_tensors(tiny.drafter_config())
     del tensors["fc.weight"]

@@ -26,8 +26,9 @@ REPLAYED = "--cuda-graph-bs-decode 1 2 4 --chunked-prefill-size 64"
 EAGER = "--disable-cuda-graph --disable-overlap-schedule"
 TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
 CHAIN = "--speculative-algorithm LILICORR --speculative-eagle-topk 1"
+OPT_INS = "--enable-custom-logit-processor --enable-return-hidden-states"
 SERVERS = {
-    "tree replayed": (f"{TREE} {REPLAYED}", ["steps", "seeded_requests"]),
+    "tree replayed": (f"{TREE} {REPLAYED} {OPT_INS}", ["steps", "seeded_requests"]),
     "tree eager": (f"{TREE} {EAGER} --page-size 16", ["steps", "lattices"]),
     "chain replayed": (f"{CHAIN} {REPLAYED}", []),
     "chain eager": (f"{CHAIN} {EAGER}", []),

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
 from tests.support.servers import logprobs
 
@@ -69,6 +70,14 @@ def test_logit_bias_and_top_logprobs(name, server, cases):
         ({"temperature": 1.0, "sampling_seed": 1}, "seed"),
         ({"beam_width": 2}, "[Bb]eam"),
         ({"extra": {"return_sampling_mask": True}}, "return_sampling_mask"),
+        ({"extra": {"return_hidden_states": True}}, "return_hidden_states"),
+        (
+            {
+                "extra": {"custom_logit_processor": DisallowedTokensLogitsProcessor.to_str()},
+                "custom_params": {"token_ids": [5]},
+            },
+            "custom_logit_processor",
+        ),
     ],
 )
 def test_refused_by_name(options, named, server, cases):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from scipy.stats import kstest
+from scipy.stats import kstest, norm
 
 from tests.support.reference import answer_logits, answer_logprobs
 from tests.support.servers import logprobs, rounds
@@ -13,8 +13,9 @@ SIGNIFICANCE = 1e-3
 def fit(draws, temperature, top_k=None, top_p=1.0, min_p=0.0):
     """The p-value that each (logits, token) is a draw from these settings.
 
-    With tokens ranked by probability, the mass above a fair draw plus a uniform share of its own
-    is uniform. Favouring or avoiding drafted tokens, which are the likely ones, skews it.
+    Favouring or avoiding drafted tokens, which are the likely ones, fails two tests. With tokens
+    ranked by probability, the mass above a fair draw plus a uniform share of its own is uniform.
+    And the draws' total surprise is normal about their total entropy.
     """
     logits, drawn = (torch.cat(part) for part in zip(*draws, strict=True))
     probs, order = (logits / temperature).softmax(-1).sort(descending=True)
@@ -26,7 +27,10 @@ def fit(draws, temperature, top_k=None, top_p=1.0, min_p=0.0):
     if not own.all():
         return 0.0
     share = torch.rand(len(own), generator=torch.Generator().manual_seed(0))
-    return kstest(through - share * own, "uniform").pvalue
+    entropy = -probs.xlogy(probs).sum(-1)
+    variance = probs.sqrt().xlogy(probs).square().sum(-1) - entropy**2
+    deviations = (own.log() + entropy).sum() / variance.sum().sqrt()
+    return 2 * min(kstest(through - share * own, "uniform").pvalue, 2 * norm.sf(deviations.abs()))
 
 
 @pytest.mark.parametrize(
