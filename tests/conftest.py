@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -15,9 +17,20 @@ def _shared(name):
     return SHARED / name
 
 
+def pytest_addoption(parser):
+    text = "the SmolLM2 drafter that the serving tests use (default: the bundled one)"
+    parser.addoption("--drafter", type=Path, default=bundled_drafter(DEMO_TARGET), help=text)
+
+
+@pytest.fixture(scope="session")
+def trained_drafter(request):
+    """A random one would hide every wiring fault."""
+    return request.config.getoption("--drafter").resolve()
+
+
 @pytest.fixture(scope="session")
 def starter():
-    """A trained drafter for SmolLM2. A random one would hide every wiring fault."""
+    """A drafter for SmolLM2 that other code trained."""
     return _shared("drafters/smollm2-135m-starter")
 
 
@@ -29,8 +42,6 @@ def real_configs():
 @pytest.fixture(scope="session")
 def smollm():
     from huggingface_hub import snapshot_download
-
-    from sglang_lilicorr.bundled import DEMO_TARGET
 
     patterns = ["*.json", "*.txt", "*.safetensors"]
     return snapshot_download(DEMO_TARGET, allow_patterns=patterns, ignore_patterns=["*/*"])

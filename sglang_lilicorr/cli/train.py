@@ -57,7 +57,8 @@ def train(
     ] = False,
 ) -> None:
     """Train a drafter on the target's own answers. Run the same command again to resume."""
-    settings = Settings(**locals() | {"prompts": tuple(prompts or ())})
+    options: dict[str, Any] = locals() | {"prompts": tuple(prompts or ())}
+    settings = Settings(**options)
 
     from sglang_lilicorr.training import run
 

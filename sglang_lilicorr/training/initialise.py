@@ -34,6 +34,6 @@ def initialise(drafter: Drafter, target: Target, entries: Sequence[Entry], fresh
     size = target.model.get_input_embeddings()(entries[0].field("tokens").to(fc.device)).std()
     for name, parameter in drafter.backbone.named_parameters():
         if name.endswith(STREAM_WRITERS):
-            parameter *= (3 * size).clamp(max=1)
+            parameter.mul_((3 * size).clamp(max=1))
         elif name.endswith("base_kernel"):
             parameter[0, 1] = 0.5  # The first slot sees the seed from the first step.

@@ -62,7 +62,9 @@ class Stepper:
         slots = self.drafter.config.num_slots
         if self._device.type == "cpu" and number % (8 if progress < POLISH_FROM else 2):
             slots = max(1, slots // 2)
-        mine = range(first_sample + self._rank, first_sample + self.samples_per_step, self._world)
+        # In runs, so that 1, 2 or 4 processes put the same samples into one forward.
+        count = self.samples_per_step // self._world
+        mine = range(first_sample + self._rank * count, first_sample + (self._rank + 1) * count)
         total = torch.zeros((), device=self._device)
         for at in range(0, len(mine), SAMPLES_PER_FORWARD):
             chunk = mine[at : at + SAMPLES_PER_FORWARD]

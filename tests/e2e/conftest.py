@@ -45,10 +45,10 @@ def zygote(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def serve(zygote, smollm, starter):
-    """Starts a server of SmolLM2, with the starter drafter if the flags speculate."""
+def serve(zygote, smollm, trained_drafter):
+    """Starts a server of SmolLM2, with a drafter if the flags speculate."""
 
-    def start(flags, probes=(), drafter=starter, parent=zygote):
+    def start(flags, probes=(), drafter=trained_drafter, parent=zygote):
         draft = ["--speculative-draft-model-path", drafter] if "speculative" in flags else []
         common = "--dtype float32 --max-total-tokens 2048 --skip-server-warmup"
         return parent.serve("--model-path", Path(smollm), common, flags, *draft, probes=probes)
@@ -93,6 +93,6 @@ def alone(server, cases):
 @pytest.fixture(scope="session")
 def interpreter_zygote(tmp_path_factory):
     """For servers that run SGLang's own Triton kernels on the CPU."""
-    process = Zygote(tmp_path_factory, TRITON_INTERPRET="1")
+    process = Zygote(tmp_path_factory, TRITON_INTERPRET="1", SGLANG_MAMBA_CONV_DTYPE="float32")
     yield process
     process.close()

@@ -15,9 +15,9 @@ from tests.support.servers import Server
 
 
 @pytest.fixture(scope="class")
-def launched(starter):
+def launched(trained_drafter):
     args = ["--model-path", DEMO_TARGET, "--speculative-algorithm", "LILICORR"]
-    with running_server([*args, "--speculative-draft-model-path", str(starter)]) as url:
+    with running_server([*args, "--speculative-draft-model-path", str(trained_drafter)]) as url:
         yield Server(url)
 
 

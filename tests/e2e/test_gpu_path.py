@@ -1,5 +1,7 @@
 """The path that a GPU takes, shown on a CPU: captured masks, Triton's attention, no host sync."""
 
+from itertools import takewhile
+
 import pytest
 
 from tests.support.reference import answer_logprobs
@@ -37,13 +39,22 @@ def test_that_check_fails_if_the_graph_drops_the_mask(serve, model, cases):
         assert faulty.generate(cases[0].prompt, 40)["output_ids"] != cases[0].answer
 
 
+def before_a_later_sibling(server, prompt):
+    """`prompt`, continued so far that its first step accepts a later sibling."""
+    with server.recording("steps") as steps:
+        answer = server.generate(prompt, 32)["output_ids"]
+    earlier = takewhile(lambda step: not took_a_later_sibling(step), steps)
+    return prompt + answer[: sum(len(step["path"]) for step in earlier)]
+
+
 def test_sglangs_triton_backend_reads_the_captured_mask(
-    serve, interpreter_zygote, model, tokenizer
+    server, serve, interpreter_zygote, model, tokenizer
 ):
     flags = f"{TREE} --attention-backend triton --cuda-graph-bs-decode 1 --context-length 64"
-    prompt = tokenizer.encode("Tom has 3 apples and buys 5 more. This means he")
-    with serve(flags, ["steps", "triton_in_graphs"], parent=interpreter_zygote) as server:
-        check_later_siblings(server, model, prompt, 7)
+    opening = tokenizer.encode("Tom has 3 apples and buys 5 more. This means he")
+    prompt = before_a_later_sibling(server("tree replayed"), opening)
+    with serve(flags, ["steps", "triton_in_graphs"], parent=interpreter_zygote) as interpreted:
+        check_later_siblings(interpreted, model, prompt, 5)
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +81,11 @@ def test_a_step_never_syncs_and_its_launches_do_not_grow_with_the_batch(short, c
     with short.recording("launches") as steps:
         answers = short.churn(batch, concurrency=3)
     assert tokens(answers) == [case.answer for case in batch]
-    assert {1, 3} <= {step["requests"] for step in steps}
+    assert {2, 3} <= {step["requests"] for step in steps}
     assert [sync for step in steps for sync in step["syncs"]] == []
     assert {step["launches"]["replay"] for step in steps} == {2}
-    totals = [sum(step["launches"].values()) for step in steps]
-    assert max(totals) - min(totals) <= 16  # Padding the graphs' inputs takes a few.
+    # A lone request takes fewer: it needs no padding, and its slices no copies.
+    assert len({sum(step["launches"].values()) for step in steps if step["requests"] > 1}) == 1
 
 
 def test_neighbours_run_to_the_context_limit(short, server, cases):

@@ -69,7 +69,7 @@ def test_two_processes_train_like_one(tiny_path, tmp_path):
     shutil.copytree(settings.output, tmp_path / "one")
     RunFolder(tmp_path / "one").state.unlink()
     one = train(replace(settings, output=tmp_path / "one", tokens=1))
-    assert two.losses == pytest.approx(one.losses, rel=0.02)
+    assert two.losses == pytest.approx(one.losses, rel=2e-3)
     assert two.losses[-1] < 0.97 * two.losses[0]
     # And it can go on from the state that two left.
     assert train(replace(settings, epochs=2.5)).steps > two.steps

@@ -71,17 +71,22 @@ def test_an_epoch_anchors_each_training_token_once_and_no_held_out_one(trained):
 
 
 def test_init_wins_back_most_of_what_a_changed_target_cost(trained, tmp_path):
-    settings, history = trained
+    """Noise makes this target harder to predict, so the mark is a new drafter trained for longer.
+
+    benchmarks/finetune_recovery.py measures a real fine-tune against the acceptance before it.
+    """
+    settings, _ = trained
     tuned = tiny_target()
     for layer in tuned.layers:
         layer.mlp.down_proj.weight += 0.06 * torch.randn_like(layer.mlp.down_proj.weight)
     path = save_target(tuned, tmp_path / "tuned")
     changes = {"model_path": path, "output": tmp_path / "out", "init": str(settings.output)}
     adapted = train(replace(settings, epochs=2.0, **changes)).acceptance
-    before, dropped, after = history.acceptance[-1][1], adapted[0][1], adapted[-1][1]
+    new = train(replace(settings, model_path=path, output=tmp_path / "new")).acceptance
+    mark, dropped, after = new[-1][1], adapted[0][1], adapted[-1][1]
     assert adapted[0][0] == 0
-    assert before - dropped > 0.15
-    assert after - dropped > 0.5 * (before - dropped)
+    assert mark - dropped > 0.15
+    assert after - dropped > 0.5 * (mark - dropped)
 
 
 def test_init_adds_a_head_and_convolutions_to_plain_dflash(trained, tiny_path, tmp_path):
