@@ -93,6 +93,6 @@ def alone(server, cases):
 @pytest.fixture(scope="session")
 def interpreter_zygote(tmp_path_factory):
     """For servers that run SGLang's own Triton kernels on the CPU."""
-    process = Zygote(tmp_path_factory, TRITON_INTERPRET="1", SGLANG_MAMBA_CONV_DTYPE="float32")
+    process = Zygote(tmp_path_factory, TRITON_INTERPRET="1")
     yield process
     process.close()

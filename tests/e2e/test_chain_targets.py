@@ -61,4 +61,5 @@ def test_gets_an_exact_chain_and_one_log_line(
     assert answer["output_ids"] == expected
     assert rounds([answer]) == [5]  # Every fifth draft is wrong.
     wanted = reference.answer_logprobs(model, prompt, expected)
-    assert logprobs(answer) == pytest.approx(wanted, abs=1e-3)
+    # SGLang keeps convolution states in bfloat16, and commits no other type on a CPU.
+    assert logprobs(answer) == pytest.approx(wanted, abs=0.03 if kind == "lfm2" else 1e-3)

@@ -21,8 +21,8 @@ class Server:
     def __init__(self, url, folder=None):
         self.url, self.folder = url, folder
 
-    def post(self, route, stream=False, **body):
-        return local_session().post(self.url + route, json=body, stream=stream, timeout=600)
+    def post(self, route, **body):
+        return local_session().post(self.url + route, json=body, timeout=600)
 
     def request(self, ids, max_new_tokens, extra=None, **sampling):
         sampling = {"temperature": 0, "max_new_tokens": max_new_tokens, **sampling}
