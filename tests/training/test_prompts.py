@@ -69,6 +69,8 @@ def test_every_way_to_save_gives_the_same_prompts(tmp_path, name, saved):
         ("a.jsonl", '{"body": "b"}\n', 1, "among 'body'"),
         ("a.jsonl", '"a"\n{"prompt": 7}\n', 2, "must be text"),
         ("a.jsonl", '{"prompt": " "}\n', 1, "empty"),
+        ("a.jsonl", '{"id": 1, "prompt": null}\n', 1, "empty"),
+        ("a.jsonl", "{}\n", 1, "empty"),
         ("a.jsonl", jsonl([{"role": "assistant", "content": "a"}]), 1, "no user message"),
         ("a.jsonl", jsonl([{"role": "narrator", "content": "a"}]), 1, "'narrator'"),
         ("a.jsonl", jsonl([user([{"type": "image_url"}])]), 1, "not text"),

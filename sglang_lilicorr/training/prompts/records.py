@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     "tool": "tool",
 }
+_EMPTY = "the prompt is empty. Fill it in, or remove the record."
 
 
 class BadRecord(Exception):
@@ -55,7 +56,10 @@ def is_message(value: Any) -> bool:
 def to_conversation(record: Any, field: str | None) -> Conversation:
     if not isinstance(record, Mapping):
         return _turns(record)
-    name = choose_field([key for key, value in record.items() if value is not None], field)
+    filled = [key for key, value in record.items() if value is not None]
+    if not record or (prompt_fields(record, field) and not prompt_fields(filled, field)):
+        raise BadRecord(_EMPTY)
+    name = choose_field(filled if prompt_fields(filled, field) else list(record), field)
     values = {fold(key): value for key, value in record.items() if value is not None}
     turns = _turns(values[name])
     if name == "instruction" and (extra := _text(values.get("input", ""))):
@@ -80,7 +84,7 @@ def _turns(value: Any) -> Conversation:
         for role, message in zip(roles[:end], value, strict=False)
     ]
     if not turns[-1]["content"]:
-        raise BadRecord("the prompt is empty. Fill it in, or remove the record.")
+        raise BadRecord(_EMPTY)
     return turns
 
 
