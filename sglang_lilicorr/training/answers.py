@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -47,35 +49,34 @@ class AnswerWriter:
         self._layer_ids, self._folder = layer_ids, folder
         self._rank, self._world = rank, world
         self._mark = (time.monotonic(), time.process_time())
+        self._size = settings.batch_size * BATCHES_IN_POOL
+        self._given_in_pool = max(1, round(self._size * (1 - settings.written_share)))
+        self._busy = world  # The processes that have a pool in this round.
 
     def run(self, keep_going: Callable[[Cost], bool]) -> None:
         """Write shards while `keep_going`, which is told the whole stage's cost so far."""
-        for number in itertools.count(self._rank, self._world):
-            if not keep_going(stage_cost(self._folder)) or not (pool := self._pool(number)):
+        pools = math.ceil(len(self._spool) / self._given_in_pool) or sys.maxsize
+        for number in range(self._rank, pools, self._world):
+            if not keep_going(stage_cost(self._folder)):
                 return
-            for index, batch in enumerate(pool["batches"]):
+            self._busy = min(self._world, pools - number + self._rank)
+            for index, batch in enumerate(self._pool(number)["batches"]):
                 path = self._folder / "shards" / f"{number:06d}-{index:03d}.safetensors"
                 if not path.exists() and keep_going(stage_cost(self._folder)):
                     self._answer(batch, path, keep_going)
 
-    def _pool(self, number: int) -> dict[str, list[list[list[int]]]] | None:
+    def _pool(self, number: int) -> dict[str, list[list[list[int]]]]:
         path = self._folder / "pools" / f"{number:06d}.json"
         if path.exists():
             return dict(json.loads(path.read_text()))
-        settings, size = self._settings, self._settings.batch_size * BATCHES_IN_POOL
-        share = max(1, round(size * (1 - settings.written_share)))
+        share, at_once = self._given_in_pool, 2 * self._settings.batch_size
         given = self._spool.read(number * share, (number + 1) * share)
-        if not given and not settings.written_share:
-            return None
+        wanted = round((self._size - share) * len(given) / share) if given else self._size
         self._restart_clock()
         written: list[str] = []
         generator = self._generator(number)
-        for done in range(
-            len(given), size if settings.written_share else 0, 2 * settings.batch_size
-        ):
-            written += write_prompts(
-                self._target, min(size - done, 2 * settings.batch_size), generator
-            )
+        for done in range(0, wanted, at_once):
+            written += write_prompts(self._target, min(wanted - done, at_once), generator)
         if not given and not written:
             raise LiLiCorrError("The target writes only empty prompts. Give some with --prompts.")
         own = [[{"role": "user", "content": text}] for text in dict.fromkeys(written)]
@@ -115,7 +116,7 @@ class AnswerWriter:
                 write_shard(path, so_far(), self._cost(tokens))
                 saved = time.monotonic()
             own = self._cost(tokens)  # The other processes are about as far.
-            return keep_going(before + Cost(tokens * self._world, own.seconds * self._world))
+            return keep_going(before + Cost(tokens * self._busy, own.seconds * self._busy))
 
         settings = self._settings
         answers = generate(
@@ -137,7 +138,7 @@ class AnswerWriter:
 
     def _cost(self, tokens: int) -> Cost:
         wall, cpu = self._mark
-        return Cost(tokens, (time.monotonic() - wall) / self._world, time.process_time() - cpu)
+        return Cost(tokens, (time.monotonic() - wall) / self._busy, time.process_time() - cpu)
 
 
 def stage_cost(folder: Path) -> Cost:

@@ -77,8 +77,13 @@ class RunFolder:
                 )
         return True
 
-    def bind_drafter(self, config: DrafterConfig) -> None:
+    def bind_models(self, config: DrafterConfig, target_fingerprint: str) -> None:
         marker, public = self._read_marker(), public_config(config)
+        if marker.setdefault("target", target_fingerprint) != target_fingerprint:
+            raise LiLiCorrError(
+                f"The target's weights have changed since the run in {self.path} began, so its "
+                "answers are another model's. Put them back, or give another --output."
+            )
         if marker.setdefault("drafter", public) != public:
             raise LiLiCorrError(
                 f"The target or the --init drafter has changed shape since the run in {self.path} "

@@ -20,6 +20,7 @@ from sglang_lilicorr.training.state import History, load_state, save_state
 from sglang_lilicorr.training.step import Stepper
 
 MEASUREMENTS = 6
+_STEPPING_PER_SAVING = 5  # A large drafter's state takes long to write.
 
 
 class Trainer:
@@ -42,7 +43,8 @@ class Trainer:
         if measure_first and not history.acceptance:
             self._measure()
             self._tick(counts=False)
-        progress, saved = max(history.seconds / seconds, history.samples / samples), history.seconds
+        progress = max(history.seconds / seconds, history.samples / samples)
+        save_at = history.seconds + SAVE_SECONDS
         with self._report.bar("Training") as update:
             while progress < 1:
                 loss = stepper.step(history.steps, history.samples, progress)
@@ -59,9 +61,9 @@ class Trainer:
                 update(progress, f"step {history.steps}, loss {loss:.3f}")
                 if measuring := progress >= 1 or int(progress * MEASUREMENTS) > mark:
                     self._measure()
-                if measuring or history.seconds - saved > SAVE_SECONDS:
-                    self._save()
-                    saved = history.seconds
+                if measuring or history.seconds > save_at:
+                    pause = max(SAVE_SECONDS, _STEPPING_PER_SAVING * self._save())
+                    save_at = history.seconds + pause
         if not history.acceptance or history.acceptance[-1][0] != history.steps:
             self._measure()  # The budget was lowered to less than what was already spent.
 
@@ -79,11 +81,15 @@ class Trainer:
         self.history.acceptance.append((steps, accepted))
         self._report.say(f"Step {steps}: {accepted:.3f} tokens per verify on held-out answers.")
 
-    def _save(self) -> None:
+    def _save(self) -> float:
+        """Returns the seconds that it took."""
         self._tick()
-        optimizer = self._stepper.optimizer_state()
+        start, optimizer = self.history.seconds, self._stepper.optimizer_state()
         if self._group.is_main_process:
             save_state(self._path, self.history, self._stepper.drafter.state_dict(), optimizer)
+        self._group.wait_for_everyone()
+        self._tick()
+        return self.history.seconds - start
 
     def _sum(self, *values: float) -> list[float]:
         total = torch.tensor(values, dtype=torch.float32, device=self._group.device)

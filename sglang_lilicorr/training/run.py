@@ -21,6 +21,7 @@ from sglang_lilicorr.training.initialise import initialise
 from sglang_lilicorr.training.loop import Trainer
 from sglang_lilicorr.training.prompts import read_prompts
 from sglang_lilicorr.training.report import Report, plot
+from sglang_lilicorr.training.servable import is_servable
 from sglang_lilicorr.training.settings import DATA_SHARE, Settings
 from sglang_lilicorr.training.shards import Cost, list_entries
 from sglang_lilicorr.training.spool import Spool
@@ -44,7 +45,12 @@ def train(settings: Settings) -> History:
         target = Target.load(settings.model_path, group.device, settings.trust_remote_code)
         config = choose_config(target, init_config, settings.block_size, settings.convolutions)
         if group.is_main_process:
-            folder.bind_drafter(config)
+            folder.bind_models(config, target.fingerprint())
+        if not is_servable(target.architecture):
+            report.say(
+                f"Warning: SGLang cannot tap the layers of {target.architecture}, so it will not "
+                "serve this drafter. Stop now, unless the drafter is for another engine."
+            )
         group.wait_for_everyone()
 
         if not folder.state.exists():  # The data is closed once training has been saved.

@@ -44,6 +44,8 @@ class Stepper:
         self._device = drafter.tap_scale.device
         shared = dist.is_initialized()
         self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
+        # NCCL would stage the whole optimiser state on a GPU.
+        self._hosts = dist.new_group(backend="gloo") if self._world > 1 else None
         self.samples_per_step = self._world * math.ceil(SAMPLES_PER_STEP / self._world)
         config = drafter.config
         self._sampler = None
@@ -87,12 +89,12 @@ class Stepper:
         return float(total)
 
     def optimizer_state(self) -> dict[int, Any]:
-        """Every process's share, by tensor, so that a run may resume on other devices."""
+        """In the first process: all shares, by tensor, so that other devices may resume."""
         state = self._optimizer.state
         own = {i: _moved(state[p], "cpu") for i, p in enumerate(self._parameters) if p in state}
         shares = [own] * self._world
         if self._world > 1:
-            dist.all_gather_object(shares, own)
+            dist.gather_object(own, None if self._rank else shares, 0, self._hosts)
         return {index: value for share in shares for index, value in share.items()}
 
     def load_optimizer_state(self, saved: dict[int, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +39,11 @@ class Target:
         """Load a folder or Hub id: float32 on a CPU, the checkpoint's own type elsewhere."""
         dtype = torch.float32 if device.type == "cpu" else "auto"
         try:
-            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(
+                path,
+                trust_remote_code=trust_remote_code,
+                mistral_format=False,  # That backend lacks chat templates and added tokens.
+            )
             model = AutoModelForCausalLM.from_pretrained(
                 path, dtype=dtype, device_map={"": device}, trust_remote_code=trust_remote_code
             )
@@ -48,6 +53,16 @@ class Target:
                 f"--model-path a model folder or a Hub id. transformers says: {error}"
             ) from error
         return cls(model, tokenizer)
+
+    @property
+    def architecture(self) -> str:
+        return (self.model.config.architectures or [type(self.model).__name__])[0]
+
+    def fingerprint(self) -> str:
+        """Of a sample of each weight, the same whether it was loaded in 16 bits or 32."""
+        samples = (p.flatten()[:: p.numel() // 61 + 1] for p in self.model.parameters())
+        values = torch.cat([sample.bfloat16() for sample in samples]).float().cpu()
+        return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
 
     def encode(self, messages: Conversation) -> list[int]:
         """The tokens that a server would prefill for this conversation."""
@@ -88,7 +103,13 @@ class Target:
         finally:
             for hook in hooks:
                 hook.remove()
-        taps = [seen[self.layers[index]] for index in layer_ids]
+        taps = [seen.get(self.layers[index], torch.empty(0)) for index in layer_ids]
+        for index, tap in zip(layer_ids, taps, strict=True):
+            if tap.shape != (*tokens.shape, self.config.hidden_size):
+                raise LiLiCorrError(
+                    f"Layer {index} of {self.architecture} does not give one hidden state for "
+                    "each token of text. A drafter needs a target with one plain residual stream."
+                )
         return (
             output.logits[:, -1].float(),
             torch.cat(taps, dim=-1) if taps else tokens.new_empty(*tokens.shape, 0),

@@ -5,14 +5,13 @@ import torch
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.training.drafter import Drafter, training_lattice
 from sglang_lilicorr.training.target import Target
+from tests.support import reference, tiny
 
 
-def test_the_training_forward_gives_the_served_lattice(server, trained_drafter, smollm, cases):
-    ours, case = server("tree eager"), cases[0]
-    with ours.recording("steps") as steps, ours.recording("lattices") as lattices:
-        ours.generate(case.prompt, 16)
-    target = Target.load(smollm, torch.device("cpu"))
-    config, tensors = load_drafter(trained_drafter)
+def check_lattices(server, folder, target, case):
+    with server.recording("steps") as steps, server.recording("lattices") as lattices:
+        assert server.generate(case.prompt, 16)["output_ids"] == case.answer[:16]
+    config, tensors = load_drafter(folder)
     drafter = Drafter(config, target, tensors)
     anchor = len(case.prompt)
     assert len(steps) > 2
@@ -23,3 +22,25 @@ def test_the_training_forward_gives_the_served_lattice(server, trained_drafter, 
             torch.tensor(log_probs), expected.log_probs[0], atol=2e-3, rtol=0
         )
         anchor += len(step["path"])
+
+
+def test_the_training_forward_gives_the_served_lattice(
+    server, trained_drafter, model, tokenizer, cases
+):
+    check_lattices(server("tree eager"), trained_drafter, Target(model, tokenizer), cases[0])
+
+
+def test_so_it_does_for_qwen2_which_stock_cannot_tap(zygote, tokenizer, tmp_path):
+    model = tiny.save_target("qwen2", tmp_path / "target")
+    drafter = tiny.save_drafter(tmp_path / "drafter", tiny.drafter_config())
+    with zygote.serve(
+        "--model-path",
+        tmp_path / "target",
+        "--speculative-algorithm LILICORR --speculative-draft-model-path",
+        drafter,
+        "--dtype float32 --skip-tokenizer-init --skip-server-warmup --max-total-tokens 512",
+        "--disable-cuda-graph --disable-overlap-schedule",
+        probes=["steps", "lattices"],
+    ) as server:
+        case = reference.greedy(model, list(range(10, 22)), 20)
+        check_lattices(server, drafter, Target(model, tokenizer), case)

@@ -27,6 +27,7 @@ COMMON = {
 }
 TARGETS = {
     "llama": {},
+    "qwen2": {},
     "lfm2": {
         "layer_types": ["conv", "full_attention", "conv", "conv"],
         "block_auto_adjust_ff_dim": False,

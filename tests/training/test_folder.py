@@ -9,7 +9,8 @@ import pytest
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.run import train
-from tests.training.tiny import quick_settings
+from sglang_lilicorr.training.target import Target
+from tests.training.tiny import quick_settings, save_target, tiny_target
 
 
 def contents(folder):
@@ -46,6 +47,16 @@ def test_other_settings_do_not_resume_but_a_larger_budget_does(finished, tmp_pat
     assert train(replace(finished, epochs=5.0)).steps > steps
     (tmp_path / "p.txt").write_text("w1\nw2")
     assert refused(finished, "began with --prompts")
+
+
+def test_new_weights_in_the_targets_folder_do_not_resume(tmp_path):
+    target = tiny_target()
+    settings = quick_settings(save_target(target, tmp_path / "target"), tmp_path / "out")
+    train(settings)
+    target.layers[1].self_attn.q_proj.weight += 0.01
+    save_target(target, tmp_path / "target")
+    assert refused(settings, "weights have changed")
+    assert target.fingerprint() == Target(target.model.bfloat16(), target.tokenizer).fingerprint()
 
 
 def test_a_second_command_is_kept_out(finished):

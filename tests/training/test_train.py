@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training import answers, step
+from sglang_lilicorr.training import answers, loop, step
 from sglang_lilicorr.training.answers import stage_cost
 from sglang_lilicorr.training.batches import Samples, hold_out
 from sglang_lilicorr.training.drafter import Drafter, training_lattice
@@ -18,6 +19,7 @@ from sglang_lilicorr.training.evaluate import replay
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.run import train
 from sglang_lilicorr.training.shards import list_entries
+from sglang_lilicorr.training.spool import Spool
 from tests.training.tiny import quick_settings, save_target, tiny_target
 
 
@@ -128,7 +130,42 @@ def test_other_architectures_train_from_a_prompt_file(kind, tmp_path, capsys):
     entries = list_entries(RunFolder(tmp_path / "out").shards)
     assert {entry.start for entry in entries} == {2}
     assert len(entries) >= 10
-    assert "1 prompts were too long" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "1 prompts were too long" in said
+    assert "will not serve this drafter" in said
+
+
+def test_a_layer_that_text_skips_is_named():
+    target = tiny_target()
+    target.config.num_hidden_layers = 2
+    with pytest.raises(LiLiCorrError, match="Layer 2 of LlamaForCausalLM"):
+        target.forward(torch.tensor([[0, 9]]), (0, 2))
+
+
+def test_self_written_prompts_keep_their_share(tiny_path, tmp_path):
+    (tmp_path / "p.txt").write_text("\n".join(f"w{i}" for i in range(20)))
+    options = {"prompts": (str(tmp_path / "p.txt"),), "self_written": 0.5, "tokens": 5000}
+    train(quick_settings(tiny_path, tmp_path / "out", **options))
+    assert 32 <= len(list_entries(RunFolder(tmp_path / "out").shards)) <= 40
+
+
+def test_a_process_that_works_alone_counts_all_of_its_time(tiny_path, tmp_path):
+    Spool.write(tmp_path / "spool", [[{"role": "user", "content": f"w{i}"}] for i in range(30)])
+    settings = quick_settings(tiny_path, tmp_path, prompts=("spool",))
+    spool = Spool(tmp_path / "spool", seed=0)
+    writer = answers.AnswerWriter(tiny_target(), spool, settings, (0,), tmp_path, rank=0, world=8)
+    start = time.monotonic()
+    writer.run(lambda cost: True)
+    assert stage_cost(tmp_path).seconds > (time.monotonic() - start) / 4
+
+
+def test_slow_saves_do_not_follow_every_step(tiny_path, tmp_path, monkeypatch):
+    saves = []
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0.0)
+    monkeypatch.setattr(loop, "MEASUREMENTS", 1)
+    monkeypatch.setattr(loop, "save_state", lambda *args: saves.append(time.sleep(1)))
+    history = train(quick_settings(tiny_path, tmp_path, epochs=8.0))
+    assert 2 <= len(saves) < history.steps / 2
 
 
 def test_a_time_budget_ends_both_stages(tiny_path, tmp_path):

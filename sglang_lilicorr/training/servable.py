@@ -1,0 +1,21 @@
+"""The targets that SGLang can tap for a drafter. Importing it to ask would take a minute."""
+
+_BY_SUFFIX = {
+    "ForCausalLM": """
+        Beam DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 Glm4MoeLite GlmMoeDsa GptOss IQuestCoder
+        InternLM3 KimiK3Linear Laguna Lfm2 Lfm2Moe Llama Llama4 Mellum MiMoV2 MiMoV2Flash Ministral3
+        Mistral MistralLarge3 MuseGlimmer Nanbeige NemotronH NemotronHPuzzle Phi3 Qwen2 Qwen3
+        Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe TeleFLM
+    """,
+    "ForConditionalGeneration": """
+        Cosmos3 Gemma4 Gemma4Unified Glm5Next Inkling InternS1Pro InternS2Mobius InternS2Preview
+        KimiK25 KimiK3 Lfm2Vl MiniMaxM3Sparse MuseGlimmer MuseSpark Qwen3VL Qwen3VLMoe Qwen3_5
+        Qwen3_5Moe Qwen4Exp
+    """,
+    "": "NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2 NemotronH_Omni_Reasoning_V3",
+}
+_SERVABLE = {name + suffix for suffix, names in _BY_SUFFIX.items() for name in names.split()}
+
+
+def is_servable(architecture: str) -> bool:
+    return architecture in _SERVABLE

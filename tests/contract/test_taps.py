@@ -1,0 +1,36 @@
+"""Which targets SGLang can tap for a drafter."""
+
+import re
+
+import pytest
+import torch
+from sglang.srt.plugins import load_plugins
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.servable import is_servable
+
+
+@pytest.fixture(autouse=True)
+def platform():
+    load_plugins()
+
+
+def test_training_knows_the_targets_that_can_be_served():
+    from sglang.srt.models.registry import ModelRegistry
+
+    drafts_and_encoders = re.compile("Eagle|NextN|MTP|Assistant|Bidirectional")
+    names = {n for n in ModelRegistry.get_supported_archs() if not drafts_and_encoders.search(n)}
+    tapped = {
+        name
+        for name in names
+        if hasattr(ModelRegistry.resolve_model_cls([name])[0], "set_dflash_layers_to_capture")
+    }
+    assert set(filter(is_servable, names)) == tapped | {"Qwen2ForCausalLM"}
+
+
+def test_any_other_is_refused_by_name():
+    from sglang_lilicorr.runtime.hooks import HOOKS
+
+    (hook,) = (hook for name, hook in HOOKS.items() if name.endswith("hidden_state_capture"))
+    with pytest.raises(LiLiCorrError, match="Identity does not hand out the hidden states"):
+        hook(None, model=torch.nn.Identity(), dflash_use_aux_hidden_state=True)
