@@ -21,6 +21,8 @@ from sglang_lilicorr.training.step import Stepper
 
 MEASUREMENTS = 6
 _STEPPING_PER_SAVING = 5  # A large drafter's state takes long to write.
+_STEPPING_PER_MEASURING = 20  # On a CPU, a measurement runs the whole LM head and steps do not.
+_QUICK_SECONDS = 5.0
 
 
 class Trainer:
@@ -29,7 +31,7 @@ class Trainer:
     ) -> None:
         self._stepper, self._held_out, self._path = stepper, held_out, state_path
         self._report, self._group = report, PartialState()
-        self.history = History()
+        self.history, self._measure_at = History(), 0.0
         if state_path.exists():
             self.history, weights, optimizer = load_state(state_path)
             stepper.drafter.load_state_dict(weights)
@@ -59,7 +61,8 @@ class Trainer:
                 mark = int(progress * MEASUREMENTS)
                 progress = max(history.seconds / seconds, history.samples / samples)
                 update(progress, f"step {history.steps}, loss {loss:.3f}")
-                if measuring := progress >= 1 or int(progress * MEASUREMENTS) > mark:
+                due = int(progress * MEASUREMENTS) > mark and history.seconds >= self._measure_at
+                if measuring := progress >= 1 or due:
                     self._measure()
                 if measuring or history.seconds > save_at:
                     pause = max(SAVE_SECONDS, _STEPPING_PER_SAVING * self._save())
@@ -75,8 +78,12 @@ class Trainer:
         self.history.cpu_seconds += cpu
 
     def _measure(self) -> None:
-        mine = self._held_out[self._group.process_index :: self._group.num_processes]
-        tokens, verifies = self._sum(*replay(self._stepper.drafter, [e.read() for e in mine]))
+        world, start = self._group.num_processes, time.monotonic()
+        mine = self._held_out[self._group.process_index :: world]
+        counts = replay(self._stepper.drafter, [entry.read() for entry in mine])
+        tokens, verifies, seconds = self._sum(*counts, (time.monotonic() - start) / world)
+        if seconds > _QUICK_SECONDS:
+            self._measure_at = self.history.seconds + _STEPPING_PER_MEASURING * seconds
         steps, accepted = self.history.steps, tokens / verifies
         self.history.acceptance.append((steps, accepted))
         self._report.say(f"Step {steps}: {accepted:.3f} tokens per verify on held-out answers.")
