@@ -1,1 +1,17 @@
-"""Unmasking rules for diffusion language models. Imports torch only."""
+"""Unmasking rules for diffusion language models, and the registry that names them."""
+
+from dllm_algorithms import (  # noqa: F401 (importing a rule registers it)
+    credit,
+    entropy_bounded,
+    factor,
+    frechet,
+    hierarchical,
+    joint_threshold,
+    low_confidence,
+    top_k,
+)
+from dllm_algorithms.options import RuleError, option
+from dllm_algorithms.registry import create, names, register
+from dllm_algorithms.rule import Reveal, Rule, Step
+
+__all__ = ["Reveal", "Rule", "RuleError", "Step", "create", "names", "option", "register"]

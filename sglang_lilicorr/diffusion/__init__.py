@@ -1,0 +1,1 @@
+"""Block diffusion decoding, from a forward's logits to the next step's blocks."""

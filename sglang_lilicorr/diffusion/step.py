@@ -1,0 +1,101 @@
+"""One unmasking step for a batch of blocks, whatever their rules. The host waits once."""
+
+from collections.abc import Sequence
+from itertools import groupby, islice
+
+import torch
+from torch import Tensor
+
+from dllm_algorithms import Rule, Step
+from sglang_lilicorr.diffusion import logprobs
+from sglang_lilicorr.diffusion.block import Block
+from sglang_lilicorr.diffusion.sampling import draw
+from sglang_lilicorr.diffusion.transfer import upload
+from sglang_lilicorr.kernels.logit_stats import logit_stats
+
+_GIVEN, _MASKED, _REVEALED = range(3)
+
+
+def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int) -> None:
+    """Write into `blocks` what their rules choose. `logits` [N, B, V] is changed too.
+
+    Neighbours with equal rules share their launches.
+    """
+    results, first = [], 0
+    for rule, equal in groupby(blocks, lambda block: block.choices.rule):
+        group = list(equal)
+        results.append(_decide(rule, group, logits[first : first + len(group)], mask_id))
+        first += len(group)
+    written = torch.cat(results)
+    packs = [
+        logprobs.pack(logits[row], written[row].clamp(min=0), mask_id, wanted)
+        for row, block in enumerate(blocks)
+        if (wanted := block.choices.logprobs) is not None
+    ]
+    values = iter(torch.cat([part.flatten() for part in (written.float(), *packs)]).tolist())
+
+    size, widths = written.shape[1], (pack.shape[1] for pack in packs)
+    for block in blocks:
+        block.write({at: int(token) for at, token in enumerate(islice(values, size)) if token >= 0})
+    for block in blocks:
+        if (wanted := block.choices.logprobs) is not None:
+            width = next(widths)
+            for place, step in enumerate(block.written_at):
+                row = list(islice(values, width))
+                if step == block.steps:
+                    block.logprobs[place] = logprobs.unpack(row, wanted)
+
+
+def _decide(rule: Rule, blocks: Sequence[Block], logits: Tensor, mask_id: int) -> Tensor:
+    """[N, B]: the token to write at each position, or -1."""
+    tokens, states, sampled = upload([_describe(b) for b in blocks], logits.device).unbind(1)
+    for own, block in zip(logits, blocks, strict=True):
+        if block.choices.bias is not None:
+            biased, amounts = block.choices.bias
+            own.index_add_(1, biased, amounts.expand(len(own), -1))
+    if (offsets := rule.logit_offsets(tokens)) is not None:
+        logits.scatter_add_(2, offsets[0].unsqueeze(2), offsets[1].unsqueeze(2))
+    stats = logit_stats(logits.flatten(0, 1), mask_id)
+    top, confidence, margin, entropy, peak, total = (stat.view_as(tokens) for stat in stats)
+
+    def probability(ids: Tensor) -> Tensor:
+        return (logits.gather(2, ids) - peak.unsqueeze(2)).exp() / total.unsqueeze(2)
+
+    picks = top
+    if any(block.choices.sampling for block in blocks):
+        picks = top.clone()
+        for row, block in enumerate(blocks):
+            if sampling := block.choices.sampling:
+                picks[row] = draw(logits[row], mask_id, sampling, (block.start, block.steps))
+        drawn = probability(picks.unsqueeze(2)).squeeze(2)
+        confidence = torch.where(sampled.bool(), drawn, confidence)
+
+    size = tokens.shape[1]
+    memory = logits.new_zeros(len(blocks), size, rule.memory_size(size))
+    if memory.numel():
+        pairs = zip(memory, blocks, strict=True)
+        memory = torch.stack([blank if b.memory is None else b.memory for blank, b in pairs])
+    step = Step(
+        tokens=tokens,
+        masked=states == _MASKED,
+        editable=states == _REVEALED,
+        picks=picks,
+        top=top,
+        confidence=confidence,
+        margin=margin,
+        entropy=entropy,
+        sampled=sampled.bool(),
+        memory=memory,
+        probability=probability,
+    )
+    writes, chosen, memory = rule.decide(step)
+    if memory.numel():
+        for block, own in zip(blocks, memory, strict=True):
+            block.memory = own
+    return torch.where(writes, torch.where(chosen == mask_id, picks, chosen), -1)
+
+
+def _describe(block: Block) -> list[list[int]]:
+    states = [_REVEALED if step else _MASKED for step in block.written_at]
+    states[: block.given] = [_GIVEN] * block.given
+    return [block.tokens, states, [block.choices.sampling is not None] * len(states)]

@@ -1,0 +1,1 @@
+"""Hot functions as Triton kernels, each with a twin in plain torch."""

@@ -1,0 +1,137 @@
+"""Every rule, batched and mixed, against its naive definition."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dllm_algorithms
+from dllm_algorithms import Reveal, Rule, RuleError, create, register, registry
+from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
+from sglang_lilicorr.diffusion.sampling import draw
+from sglang_lilicorr.diffusion.step import advance
+from tests.support.naive_rules import NaiveBlock
+
+VOCABULARY, MASK = 7, 0
+SHARE = st.sampled_from([0.05, 0.3, 0.55, 0.8, 0.97])
+SCORE = st.sampled_from(["confidence", "margin", "entropy"])
+OPTIONS = {
+    "low_confidence": {"threshold": SHARE},
+    "top_k": {"count": st.integers(1, 9), "rank_by": SCORE},
+    "factor": {"factor": st.sampled_from([0, 0.3, 1.5, 3])},
+    "frechet": {"delta": SHARE},
+    "entropy_bounded": {"gamma": st.sampled_from([0, 0.5, 1.7, 4]), "rank_by": SCORE},
+    "hierarchical": {"low": SHARE, "high": SHARE},
+    "credit": {
+        "threshold": SHARE,
+        "alpha": st.sampled_from([0, 2, 6]),
+        "beta": SHARE,
+        "gamma": SHARE,
+    },
+    "joint_threshold": {
+        "threshold": SHARE,
+        "edit_threshold": SHARE,
+        "max_post_edit_steps": st.integers(0, 3),
+        "penalty_lambda": st.sampled_from([0, 1.5]),
+    },
+}
+
+
+def rules(name):
+    return st.tuples(st.just(name), st.fixed_dictionaries({}, optional=OPTIONS[name]))
+
+
+def test_every_rule_and_option_is_covered():
+    declared = {name: {f.name for f in fields(create(name))} for name in dllm_algorithms.names()}
+    assert declared == {name: set(options) for name, options in OPTIONS.items()}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@settings(max_examples=30)
+@given(data=st.data(), size=st.integers(1, 8), seed=st.integers(0, 10**6))
+def test_a_rule_equals_its_definition(name, data, size, seed):
+    own, other = data.draw(rules(name)), data.draw(st.sampled_from(list(OPTIONS)).flatmap(rules))
+    torch.manual_seed(seed)
+    pairs = []
+    for index, (rule, options) in enumerate([own, own, own, other]):
+        prompt = torch.randint(VOCABULARY, (int(torch.randint(size, ())) * (index % 2),)).tolist()
+        choices = Choices(create(rule, options), Sampling(seed) if index == 2 else None)
+        block = Block.after(prompt, size, MASK, choices)
+        pairs.append(
+            (block, NaiveBlock(rule, options, prompt, size, MASK), torch.randn(size, 7) * 2)
+        )
+    while pairs:
+        logits = torch.stack([base + torch.randn_like(base) for *_, base in pairs])
+        moments, seen = [(0, block.steps) for block, *_ in pairs], logits.clone()
+        advance([block for block, *_ in pairs], seen, MASK)
+        for row, (block, naive, _) in enumerate(pairs):
+            sampling = block.choices.sampling
+            draws = sampling and draw(seen[row], MASK, sampling, moments[row]).tolist()
+            written = naive.step(logits[row], draws)
+            assert (block.tokens, block.is_done) == (naive.tokens, naive.done)
+            assert {at for at, s in enumerate(block.written_at) if s == block.steps} == set(written)
+        pairs = [pair for pair in pairs if not pair[0].is_done]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("value", [0, torch.nan, -torch.inf, torch.inf])
+@pytest.mark.parametrize("sampling", [None, Sampling(1, top_p=0.5)])
+def test_a_block_ends_without_masks_whatever_the_logits(name, value, sampling):
+    block = Block.after([], 4, MASK, Choices(create(name), sampling))
+    for _ in range(4):
+        advance([block], torch.full((1, 4, VOCABULARY), float(value)), MASK)
+    assert block.is_full
+    assert set(block.tokens) <= set(range(1, VOCABULARY))
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_rules", dict(registry._rules))
+
+
+def test_a_careless_rule_cannot_touch_the_prompt_rewrite_or_write_the_mask(own_registry):
+    @register("careless")
+    class Careless(Rule):
+        def choose(self, step):
+            return Reveal(step.masked.cumsum(1) <= 1, torch.full_like(step.tokens, MASK))
+
+    block = Block.after([MASK, 3], 4, MASK, Choices(create("careless")))
+    for favourite in (1, 2):
+        advance([block], torch.eye(VOCABULARY)[favourite].repeat(1, 4, 1), MASK)
+    assert block.tokens == [MASK, 3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("lowconfidence", {}, "The rules are: credit, entropy_bounded, factor"),
+        ("low_confidence", {"treshold": 0.5}, "no option 'treshold'. Its options are: threshold"),
+        ("low_confidence", {"threshold": 1.5}, "a number from 0 to 1"),
+        ("low_confidence", {"threshold": "0.5"}, "a number from 0 to 1"),
+        ("low_confidence", {"threshold": True}, "a number from 0 to 1"),
+        ("low_confidence", {"threshold": float("nan")}, "a number from 0 to 1"),
+        ("top_k", {"count": 1.0}, "a whole number of 1 or more"),
+        ("top_k", {"count": 10**30}, "a whole number of 1 or more"),
+        ("top_k", {"rank_by": ["c"]}, "one of confidence, margin, entropy"),
+        ("joint_threshold", {"edits": False}, "no option 'edits'"),
+    ],
+)
+def test_a_bad_rule_or_option_gets_the_valid_choices(name, options, message):
+    with pytest.raises(RuleError, match=message):
+        create(name, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "message"),
+    [
+        ("Mine", {"choose": print}, "lower-case"),
+        ("credit", {"choose": print}, "has a rule credit already"),
+        ("mine", {}, "with `choose`"),
+        ("mine", {"choose": print, "__annotations__": {"size": int}}, "size needs a default"),
+    ],
+)
+def test_an_ill_formed_rule_is_not_registered(name, body, message, own_registry):
+    with pytest.raises(RuleError, match=message):
+        register(name)(type("Mine", (Rule,), body))
