@@ -9,8 +9,10 @@ def register() -> None:
         return
     from sglang_lilicorr.runtime import algorithm
     from sglang_lilicorr.runtime.cpu import activation
+    from sglang_lilicorr.runtime.dllm import selection
 
     algorithm.register()
+    selection.register()
     activation.register()
 
 

@@ -20,6 +20,8 @@ def _shared(name):
 def pytest_addoption(parser):
     text = "the SmolLM2 drafter that the serving tests use (default: the bundled one)"
     parser.addoption("--drafter", type=Path, default=bundled_drafter(DEMO_TARGET), help=text)
+    text = "a model from benchmarks/dllm_train.py (default: train one briefly)"
+    parser.addoption("--diffusion-model", type=Path, help=text)
 
 
 @pytest.fixture(scope="session")

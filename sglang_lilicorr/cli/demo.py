@@ -1,17 +1,16 @@
 """`lilicorr demo`: the bundled drafter in the real server, with its accepted tokens in colour."""
 
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import requests
 import typer
 from rich.console import Console
 
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.server import local_session, running_server
+from sglang_lilicorr.cli.demo_dllm import show_unmasking
+from sglang_lilicorr.cli.server import running_server, stream
 from sglang_lilicorr.errors import LiLiCorrError
 
 _PROMPTS = (
@@ -34,9 +33,22 @@ class _Totals:
 def demo(
     prompts: Annotated[list[str] | None, typer.Argument(help="Your own questions.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 128,
+    dllm: Annotated[bool, typer.Option("--dllm", help="Watch a diffusion model unmask.")] = False,
+    model_path: Annotated[
+        str | None, typer.Option(help="With --dllm: the model. Default: a small one, trained once.")
+    ] = None,
+    dllm_algorithm: Annotated[
+        str | None, typer.Option(help="With --dllm: the rule. Default: low_confidence.")
+    ] = None,
 ) -> None:
     """Serve a small model with the bundled drafter, and watch its drafts being accepted."""
     console = Console(highlight=False, soft_wrap=True)
+    if dllm:
+        rule = dllm_algorithm or "low_confidence"
+        show_unmasking(console, prompts or (), model_path, rule, max_new_tokens)
+        return
+    if model_path or dllm_algorithm:
+        raise LiLiCorrError("--model-path and --dllm-algorithm need --dllm. Add it, or drop them.")
     console.print(f"Starting SGLang with {DEMO_TARGET}. This takes a minute or two.")
     totals = _Totals()
     with running_server(
@@ -51,27 +63,12 @@ def demo(
             chat = tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
-            _show(console, tokenizer, _stream(url, chat, max_new_tokens), totals)
+            _show(console, tokenizer, stream(url, chat, {"max_new_tokens": max_new_tokens}), totals)
     if totals.verifies:
         console.print(
             f"\n[bold]{totals.tokens / totals.verifies:.2f}[/] tokens per verify, "
             f"[bold]{totals.tokens / totals.seconds:.1f}[/] tokens a second"
         )
-
-
-def _stream(url: str, text: str, max_new_tokens: int) -> Iterator[dict[str, Any]]:
-    sampling = {"temperature": 0, "max_new_tokens": max_new_tokens}
-    request = {"text": text, "sampling_params": sampling, "stream": True}
-    try:
-        with local_session().post(f"{url}/generate", json=request, stream=True) as response:
-            for line in response.iter_lines(chunk_size=None):
-                if line and line != b"data: [DONE]":
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise LiLiCorrError(f"The server refused: {event['error']['message']}")
-                    yield event
-    except requests.RequestException as error:
-        raise LiLiCorrError(f"The server stopped answering: {error}") from None
 
 
 def _show(

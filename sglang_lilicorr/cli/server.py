@@ -1,5 +1,6 @@
 """A real SGLang server as a subprocess. A failing engine would kill a process that hosted it."""
 
+import json
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import requests
 
@@ -58,3 +60,18 @@ def running_server(args: Sequence[str]) -> Iterator[str]:
             process.wait()
             for end, handler in zip(endings, handlers, strict=True):
                 signal.signal(end, handler)
+
+
+def stream(url: str, text: str, sampling: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The events of a greedy answer. Each holds all of it so far."""
+    request = {"text": text, "sampling_params": {"temperature": 0} | sampling, "stream": True}
+    try:
+        with local_session().post(f"{url}/generate", json=request, stream=True) as response:
+            for line in response.iter_lines(chunk_size=None):
+                if line and line != b"data: [DONE]":
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise LiLiCorrError(f"The server refused: {event['error']['message']}")
+                    yield event
+    except requests.RequestException as error:
+        raise LiLiCorrError(f"The server stopped answering: {error}") from None

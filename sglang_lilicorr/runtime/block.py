@@ -31,7 +31,7 @@ class BlockForward:
         if self.graphs is not None and self.graphs.captured_req_width != self.width:
             raise RuntimeError(
                 f"SGLang captured {self.graphs.captured_req_width} tokens a request, "
-                f"but LILICORR runs {self.width}."
+                f"but our forwards have {self.width}."
             )
 
 

@@ -16,20 +16,32 @@ def is_supported() -> bool:
 
 
 def refuse_when_selected() -> None:
-    """Under another SGLang, make selecting our algorithm fail with the reason."""
-    message = (
-        f"{ALGORITHM} needs SGLang {SUPPORTED_SGLANG}, but {version('sglang')} is installed. "
-        f"Run: pip install sglang=={SUPPORTED_SGLANG}"
-    )
+    """Under another SGLang, make selecting one of our algorithms fail with the reason."""
     # SGLang swallows a plugin's Exception, and this path needs none of its interfaces.
-    words = [word.upper() for argument in sys.argv for word in argument.split("=", 1)]
-    if ("--SPECULATIVE-ALGORITHM", ALGORITHM) in pairwise(words):
-        raise SystemExit(message)
+    words = [word for argument in sys.argv for word in argument.split("=", 1)]
+    for flag, value in pairwise(words):
+        if flag == "--speculative-algorithm" and value.upper() == ALGORITHM:
+            raise SystemExit(_message(ALGORITHM))
+        if flag == "--dllm-algorithm" and value in _rule_names():
+            raise SystemExit(_message(value))
 
     def refuse(_server_args: Any) -> NoReturn:
-        raise LiLiCorrError(message)
+        raise LiLiCorrError(_message(ALGORITHM))
 
     # For `sglang.Engine` and for configuration files.
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
     SpeculativeAlgorithm.register(ALGORITHM, validate_server_args=refuse)(refuse)
+
+
+def _rule_names() -> list[str]:
+    import dllm_algorithms
+
+    return dllm_algorithms.names()
+
+
+def _message(algorithm: str) -> str:
+    return (
+        f"{algorithm} needs SGLang {SUPPORTED_SGLANG}, but {version('sglang')} is installed. "
+        f"Run: pip install sglang=={SUPPORTED_SGLANG}"
+    )

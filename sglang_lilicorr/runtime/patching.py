@@ -12,6 +12,11 @@ Hooks = Mapping[str, Callable[..., Any]]
 _SOURCE = HookSource("lilicorr", "sglang-lilicorr")
 
 
+def instead(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook that never calls the original."""
+    return lambda _original, *args, **kwargs: replacement(*args, **kwargs)
+
+
 def install(hooks: Hooks) -> None:
     for target, hook in hooks.items():
         original = pkgutil.resolve_name(target)

@@ -1,4 +1,4 @@
-"""What LILICORR refuses, by name, rather than serve inexactly."""
+"""What we refuse, by name, rather than serve inexactly. Most of it holds for diffusion too."""
 
 from typing import Any
 
@@ -25,7 +25,6 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "enable_pdmux": _OFF,
     "use_ray": _OFF,
     "disaggregation_mode": ("null",),
-    "dllm_algorithm": _OFF,
     "enable_lora": _OFF,
     "lora_paths": (None, []),
     "enable_hierarchical_cache": _OFF,
@@ -44,6 +43,9 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "enable_strict_thinking": _OFF,
     "enable_return_routed_experts": _OFF,
     "enable_return_indexer_topk": _OFF,
+}
+_SPECULATIVE: dict[str, tuple[Any, ...]] = {
+    "dllm_algorithm": _OFF,
     "enable_multi_layer_eagle": _OFF,
     "decrypted_draft_config_file": _OFF,
     "speculative_adaptive": _OFF,
@@ -71,21 +73,32 @@ _SAMPLING: dict[str, Any] = {
 _REQUEST = ("custom_logit_processor", "return_hidden_states", "return_sampling_mask")
 
 
-def check_launch(args: Any) -> None:
+def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
     refused = [
         "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
-        for name, served in _LAUNCH.items()
+        for name, served in (_LAUNCH | more).items()
         if (value := getattr(args, name)) not in served
     ]
+    if args.device not in ("cuda", "cpu"):
+        refused.append(f"--device {args.device}")
+    if is_cpu():
+        refused.append("SGLANG_USE_CPU_ENGINE")
+    return refused
+
+
+def refused_options(req: Any) -> list[str]:
+    params = req.sampling_params
+    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
+    return names + [name for name in _REQUEST if getattr(req, name)]
+
+
+def check_launch(args: Any) -> None:
+    refused = refused_flags(args, _SPECULATIVE)
     # Without this mark, the draft's quantisation is only a copy of the target's flag.
     if args._speculative_draft_quantization_explicitly_set and (
         args.speculative_draft_model_quantization
     ):
         refused.append("--speculative-draft-model-quantization")
-    if args.device not in ("cuda", "cpu"):
-        refused.append(f"--device {args.device}")
-    if is_cpu():
-        refused.append("SGLANG_USE_CPU_ENGINE")
     if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
         refused.append("SGLANG_SIMULATE_ACC_LEN")
     if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():  # It would leave no room to sample a tree.
@@ -99,9 +112,7 @@ def check_launch(args: Any) -> None:
 
 def why_refused(req: Any) -> str | None:
     """The message for a request that we cannot serve exactly."""
-    params = req.sampling_params
-    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
-    names += [name for name in _REQUEST if getattr(req, name)]
+    params, names = req.sampling_params, refused_options(req)
     if params.sampling_seed is not None and params.top_k != 1:
         names.append("a seed at a temperature above 0")
     if not names:

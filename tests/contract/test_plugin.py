@@ -76,6 +76,12 @@ try:
     SpeculativeAlgorithm.from_string("LILICORR").validate_server_args(None)
 except ValueError as error:
     print(error)
+sys.argv += ["--dllm-algorithm", "credit"]
+try:
+    plugin.register()
+except SystemExit as error:
+    print(error)
+del sys.argv[-2:]
 sys.argv += ["--speculative-algorithm=lilicorr"]
 plugin.register()
 """
@@ -83,6 +89,7 @@ plugin.register()
     message = f"LILICORR needs SGLang {compat.SUPPORTED_SGLANG}, but 1.0.1 is installed"
     assert "cpu platform: None" in result.stdout
     assert message in result.stdout
+    assert message.replace("LILICORR", "credit") in result.stdout
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith(message)
 

@@ -170,3 +170,49 @@ def seeded_requests(_folder):
         return original(worker, batch, publish)
 
     patching.install({RUNTIME + "worker.LiLiCorrWorker._prefill": hook})
+
+
+def forwards(folder):
+    """Each forward of a diffusion model, as stock's algorithms count none."""
+
+    def hook(original, runner, forward_batch, **kwargs):
+        _append(folder, "forwards", forward_batch.batch_size)
+        return original(runner, forward_batch, **kwargs)
+
+    patching.install({"sglang.srt.model_executor.model_runner.ModelRunner.forward": hook})
+
+
+def dllm_syncs(folder):
+    """Each diffusion step's host syncs, from the rows to the written tokens."""
+    step = None
+
+    def note_host_lengths(original, *args):
+        batch = original(*args)
+        step.host.append(batch.seq_lens_cpu)
+        return batch
+
+    def hook(original, denoiser, reqs):
+        nonlocal step
+        step = _Step([denoiser._forward.graphs.buffers.seq_lens_cpu])
+        with _Exports(step), step:
+            replayed = original(denoiser, reqs)
+        _append(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
+        return replayed
+
+    def replay(original, *args):
+        return kernel(original)(*args)
+
+    patching.install(
+        {
+            RUNTIME + "dllm.denoiser.Denoiser._step": hook,
+            RUNTIME + "dllm.denoiser.forward_batch_of": note_host_lengths,
+            RUNTIME + "cpu.graph_backend.ReplayBackend.replay": replay,
+        }
+    )
+
+
+def no_reserve(_folder):
+    """Admits requests as if each would end at once."""
+    from sglang_lilicorr.runtime.dllm import admission
+
+    admission.CLIP_MAX_NEW_TOKENS = 0

@@ -119,3 +119,39 @@ def quantized(tensors):
             parts, values[name] = to_nvfp4(tensor)
             stored |= {name + suffix: part for suffix, part in parts.items()}
     return stored, values
+
+
+def save_llada2(folder):
+    """A dense layer, then one with experts. transformers has no class for this family."""
+    own = {
+        "architectures": ["LLaDA2MoeModelLM"],
+        "vocab_size": 157_184,  # Stock fixes the mask at 156,895.
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+        "first_k_dense_replace": 1,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "num_shared_experts": 1,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "embedding_dropout": 0.0,
+        "use_bias": False,
+        "use_qkv_bias": False,
+        "use_qk_norm": False,
+    }
+    config = transformers.Qwen3Config().to_diff_dict() | COMMON | own | {"layer_types": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {"model.word_embeddings": (157_184, 64), "lm_head": (157_184, 64)}
+    shapes["model.layers.1.mlp.gate"] = (4, 64)
+    for layer in ("model.layers.0.", "model.layers.1."):
+        shapes[layer + "attention.query_key_value"] = (128, 64)
+        shapes[layer + "attention.dense"] = (64, 64)
+    mlps = {f"model.layers.1.mlp.experts.{n}.": 32 for n in range(4)} | {"model.layers.0.mlp.": 128}
+    mlps["model.layers.1.mlp.shared_experts."] = 32
+    for mlp, inner in mlps.items():
+        shapes |= {mlp + "gate_proj": (inner, 64), mlp + "up_proj": (inner, 64)}
+        shapes[mlp + "down_proj"] = (64, inner)
+    torch.manual_seed(0)
+    tensors = {f"{name}.weight": torch.randn(shape) * 0.2 for name, shape in shapes.items()}
+    tensors["lm_head.weight"] *= 10  # Some positions are then confident.
+    save_file(tensors, folder / "model.safetensors")

@@ -17,12 +17,9 @@ from sglang_lilicorr.runtime import patching
 from sglang_lilicorr.runtime.cpu import memory
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 from sglang_lilicorr.runtime.cpu.attention_backend import PortableAttnBackend
+from sglang_lilicorr.runtime.patching import instead
 
 Original = Callable[..., Any]
-
-
-def _instead(replacement: Original) -> Original:
-    return lambda _original, *args, **kwargs: replacement(*args, **kwargs)
 
 
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
@@ -58,23 +55,23 @@ _SRT = "sglang.srt."
 _GRAPHS = _SRT + "model_executor.runner.decode_cuda_graph_runner."
 HOOKS: patching.Hooks = {
     # These launch Triton or sgl_kernel.
-    _SRT + "mem_cache.allocation.assign_req_to_token_pool_func": _instead(memory.write_slots),
-    _SRT + "mem_cache.allocation.get_last_loc": _instead(get_last_loc_torch),
+    _SRT + "mem_cache.allocation.assign_req_to_token_pool_func": instead(memory.write_slots),
+    _SRT + "mem_cache.allocation.get_last_loc": instead(get_last_loc_torch),
     _SRT + "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _move_kv_in_torch,
-    _SRT + "distributed.bootstrap._init_cpu_threads_env": _instead(_nothing),
+    _SRT + "distributed.bootstrap._init_cpu_threads_env": instead(_nothing),
     _SRT + "model_executor.model_runner.ModelRunner._extend_forward_kwargs": _keep_embedding_dtype,
     # SGLang's graph runner, over our replay backend.
     _SRT + "model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph": (
         _capture_without_compiling
     ),
     _GRAPHS + "DecodeCudaGraphRunner.__init__": _build_without_compiling,
-    _SRT + "model_executor.forward_batch_info.ForwardMode.is_cpu_graph": _instead(
+    _SRT + "model_executor.forward_batch_info.ForwardMode.is_cpu_graph": instead(
         lambda mode: mode.is_cuda_graph()
     ),
     # A CPU has no streams.
-    _GRAPHS + "graph_capture": _instead(lambda stream: nullcontext(SimpleNamespace(stream=None))),
-    _GRAPHS + "get_or_create_global_graph_capture_stream": _instead(_nothing),
-    _GRAPHS + "DecodeCudaGraphRunner._record_in_graph_metadata_prep_done": _instead(_nothing),
+    _GRAPHS + "graph_capture": instead(lambda stream: nullcontext(SimpleNamespace(stream=None))),
+    _GRAPHS + "get_or_create_global_graph_capture_stream": instead(_nothing),
+    _GRAPHS + "DecodeCudaGraphRunner._record_in_graph_metadata_prep_done": instead(_nothing),
 }
 
 

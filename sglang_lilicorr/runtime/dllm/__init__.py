@@ -1,0 +1,1 @@
+"""Our unmasking rules inside SGLang's diffusion scheduler."""

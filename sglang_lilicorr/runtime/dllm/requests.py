@@ -1,0 +1,101 @@
+"""What a request asks for: each option is honoured, or named in a refusal."""
+
+import math
+from typing import Any
+
+import torch
+from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
+
+import dllm_algorithms
+from sglang_lilicorr.diffusion.block import Choices, Sampling, WantedLogprobs
+from sglang_lilicorr.diffusion.transfer import upload
+from sglang_lilicorr.runtime.refusals import refused_options
+
+RULE_KEY = "dllm_algorithm"
+STEPS_KEY = "return_dllm_steps"
+_ALSO_REFUSED = ("input_embeds", "positional_embed_overrides", "session")
+
+
+def why_refused(req: Any) -> str | None:
+    params, vocabulary = req.sampling_params, range(req.vocab_size)
+    names = refused_options(req)
+    names += [name for name in _ALSO_REFUSED if getattr(req, name) is not None]
+    if req.logprob.token_ids_logprob and params.max_new_tokens == 0:
+        names.append("scoring a prompt")
+    if names:
+        return (
+            f"A diffusion model reveals a block's tokens in no fixed order, and cannot honour "
+            f"{', '.join(names)}. Leave that out of the request. If the request did not set it, it "
+            "comes from the model's generation_config.json, which --sampling-defaults openai turns "
+            "off."
+        )
+    if not all(token in vocabulary for token in req.logprob.token_ids_logprob or ()):
+        return f"token_ids_logprob must hold token ids below {len(vocabulary)}."
+    if not 0 <= req.logprob.top_logprobs_num < len(vocabulary):
+        return f"top_logprobs_num must be from 0 to {len(vocabulary) - 1}."
+    if not all(map(_is_bias, (params.logit_bias or {}).values())):
+        return "Each logit_bias must be a number below 1e30."
+    if type(_own_params(req).get(STEPS_KEY, False)) is not bool:
+        return f"custom_params: {STEPS_KEY} must be true or false."
+    try:
+        _rule(req)
+    except dllm_algorithms.RuleError as error:
+        return f"custom_params: {error} {RULE_KEY} and {STEPS_KEY} are valid keys too."
+    return None
+
+
+def why_refused_later(req: Any) -> str | None:
+    """SGLang fills in `logprob_start_len` only after it has let us check the request."""
+    if req.return_logprob and 0 <= req.logprob_start_len < len(req.origin_input_ids):
+        return (
+            "A diffusion model has no logprobs for a prompt's tokens. Leave out logprob_start_len "
+            "or echo, to get those of the answer."
+        )
+    return None
+
+
+def choices_of(req: Any, spare_seed: int, device: str) -> Choices:
+    """Of a request that was not refused."""
+    params, sampling, bias, logprobs = req.sampling_params, None, None, None
+    if params.top_k != 1:
+        sampling = Sampling(
+            seed=spare_seed if params.sampling_seed is None else params.sampling_seed,
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k < req.vocab_size else None,
+            top_p=params.top_p,
+            min_p=params.min_p,
+        )
+    if params.logit_bias:
+        tokens = upload([int(token) for token in params.logit_bias], device)
+        bias = tokens, upload(list(params.logit_bias.values()), device, torch.float32)
+    if req.return_logprob:
+        scaled = sampling and not SGLANG_RETURN_ORIGINAL_LOGPROB  # As in plain decoding.
+        logprobs = WantedLogprobs(
+            top=req.logprob.top_logprobs_num,
+            tokens=req.logprob.token_ids_logprob or (),
+            temperature=params.temperature if scaled else 1.0,
+        )
+    return Choices(_rule(req), sampling, bias, logprobs)
+
+
+def wants_steps(req: Any) -> bool:
+    return bool(_own_params(req).get(STEPS_KEY))
+
+
+def _rule(req: Any) -> dllm_algorithms.Rule:
+    """The server's options hold for its own rule, unless the request gives others."""
+    server, options = req.dllm_config, _own_params(req)
+    options.pop(STEPS_KEY, None)
+    name = options.pop(RULE_KEY, server.algorithm)
+    inherited = server.algorithm_config if name == server.algorithm else {}
+    return dllm_algorithms.create(name, inherited | options)
+
+
+def _own_params(req: Any) -> dict[str, Any]:
+    """SGLang keeps keys of its own there, which begin with two underscores."""
+    given = req.sampling_params.custom_params or {}
+    return {key: value for key, value in given.items() if not key.startswith("__")}
+
+
+def _is_bias(value: Any) -> bool:
+    return isinstance(value, int | float) and -math.inf <= value < 1e30

@@ -1,0 +1,96 @@
+"""Block-diffusion training of a small Qwen3 on the tasks."""
+
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.optimizer import Soap
+from sglang_lilicorr.training.report import Report
+from sglang_lilicorr.training.small_diffusion import tasks
+from sglang_lilicorr.training.small_diffusion.export import (
+    BLOCK,
+    FILLER,
+    MASK,
+    SERVED_VOCABULARY,
+    export,
+)
+
+STEPS = 1200
+_BATCH, _RATE, _WARM_UP, _WIDTH = 32, 4e-3, 30, 96
+
+
+def train_small_model(folder: Path, steps: int = STEPS, seed: int = 0) -> None:
+    if folder.is_file() or (folder / "model.safetensors").exists():
+        raise LiLiCorrError(f"{folder} is taken, and is left alone. Name a new folder.")
+    torch.manual_seed(seed)
+    model, source = _new_model(), random.Random(seed)
+    optimizer = Soap(model.parameters(), _RATE, weight_decay=0.05, max_side=4 * _WIDTH)
+    with Report(quiet=False).bar("Training a small diffusion model") as update:
+        for step in range(steps):
+            loss = _loss(model, tasks.problems(_BATCH, source))
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            share = min((step + 1) / _WARM_UP, 1, 3 * (1 - step / steps))
+            optimizer.param_groups[0]["lr"] = _RATE * share
+            optimizer.step()
+            optimizer.zero_grad()
+            update((step + 1) / steps, f"loss {loss.item():.3f}")
+    export(model, folder)
+
+
+def _new_model() -> Any:
+    config = Qwen3Config(
+        vocab_size=FILLER + 1,
+        hidden_size=_WIDTH,
+        intermediate_size=2 * _WIDTH,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        head_dim=32,
+        max_position_embeddings=2048,
+        rope_theta=10000.0,
+        tie_word_embeddings=False,  # SGLang fails to load a tied SDAR on one device.
+        initializer_range=0.06,
+        eos_token_id=0,
+    )
+    return Qwen3ForCausalLM(config)
+
+
+def _loss(model: Any, problems: list[tasks.Problem]) -> Tensor:
+    """A clean copy, then a noised copy of the answer at the same positions.
+
+    Every block sees itself and the clean blocks before it.
+    """
+    clean = torch.tensor([problem.prompt_ids + problem.answer_ids for problem in problems])
+    clean = F.pad(clean, (0, -clean.shape[1] % BLOCK), value=tasks.TOKENS.index(tasks.END))
+    start, length = len(problems[0].prompt_ids), clean.shape[1]
+    answers = clean[:, start:]
+    # Each block loses 1 to 4 tokens: a uniform rate and its weight 1/t, with less variance.
+    ranks = torch.rand(answers.shape).unflatten(1, (-1, BLOCK)).argsort(2)
+    counts = torch.randint(1, BLOCK + 1, (*ranks.shape[:2], 1))
+    hidden = ranks < counts
+    weights = (hidden / counts).flatten(1)
+
+    context = length - BLOCK  # Nothing reads the last clean block.
+    positions = torch.cat([torch.arange(context), torch.arange(start, length)])
+    block, noised = positions // BLOCK, torch.arange(len(positions)) >= context
+    sees = (block[:, None] == block) & (noised[:, None] == noised)
+    sees |= (block[:, None] > block) & ~noised
+    logits = model(
+        torch.cat([clean[:, :context], answers.masked_fill(hidden.flatten(1), MASK)], dim=1),
+        position_ids=positions[None],
+        attention_mask=sees[None, None],
+        logits_to_keep=length - start,
+        use_cache=False,
+    ).logits
+    copies = torch.zeros(FILLER + 1)
+    copies[FILLER] = math.log(SERVED_VOCABULARY - FILLER)  # The filler stands for all its copies.
+    losses = F.cross_entropy((logits + copies).mT, answers, reduction="none")
+    return (losses * weights).sum() / weights.sum()

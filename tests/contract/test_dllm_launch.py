@@ -1,0 +1,113 @@
+"""A diffusion server's launch arguments, through SGLang's own resolution."""
+
+import json
+
+import pytest
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.dllm.config import DllmConfig
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast, Qwen3Config
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.dllm import launch, selection
+from sglang_lilicorr.runtime.dllm.config import FAMILIES
+
+
+@pytest.fixture
+def resolve(tmp_path_factory, monkeypatch):
+    load_plugins()
+    monkeypatch.setenv(selection._SELECTED, "")  # So that it is restored.
+
+    def run(flags="low_confidence", yaml=None, mask_token=None, **config):
+        folder = tmp_path_factory.mktemp("model")
+        base = Qwen3Config(num_hidden_layers=1, vocab_size=157_184).to_diff_dict()
+        config = base | {"architectures": ["SDARForCausalLM"]} | config
+        (folder / "config.json").write_text(json.dumps(config))
+        core = Tokenizer(models.WordLevel({"a": 0, "b": 1, "<mask>": 2}, "a"))
+        PreTrainedTokenizerFast(tokenizer_object=core, mask_token=mask_token).save_pretrained(
+            folder
+        )
+        args = ["--model-path", str(folder), "--dllm-algorithm", *flags.split()]
+        if yaml is not None:
+            (folder / "rule.yaml").write_text(yaml)
+            args += ["--dllm-algorithm-config", str(folder / "rule.yaml")]
+        server_args = prepare_server_args(args)
+        if "--device cuda" in flags:  # Only our own step can run here.
+            launch.plan(server_args)
+            return resolving_view(server_args), None
+        server_args.resolve_once()
+        return resolving_view(server_args), DllmConfig.from_server_args(server_args)
+
+    return run
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_last_resort_is_stocks_table_and_stock_is_untouched(family, resolve):
+    _, ours = resolve(architectures=[family])
+    _, stock = resolve("LowConfidence", "treshold: 1", architectures=[family], mask_token_id=5)
+    assert (ours.block_size, ours.mask_id) == (stock.block_size, stock.mask_id)
+    assert stock.max_running_requests == 1
+    assert ours.max_running_requests == {4: 64, 32: 16}[ours.block_size]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"mask_token": "<mask>", "yaml": ""}, (4, 2)),
+        ({"mask_token": "<mask>", "mask_token_id": 0, "block_size": 16}, (16, 0)),
+        ({"mask_id": 9, "block_length": 8}, (8, 9)),
+        ({"mask_token_id": 0, "block_size": 16, "yaml": "block_size: 8\nmask_id: 7"}, (8, 7)),
+    ],
+)
+def test_the_yaml_comes_first_and_the_checkpoint_next(given, expected, resolve):
+    args, config = resolve(**given)
+    assert (config.block_size, config.mask_id) == expected
+    assert args.page_size == config.block_size
+
+
+@pytest.mark.parametrize("backend", ["portable", "triton", "flashinfer"])
+def test_a_chosen_backend_is_kept_and_one_that_costs_forwards_is_named(
+    backend, resolve, capfd, caplog
+):
+    args, _ = resolve(f"credit --attention-backend {backend}")
+    assert args.attention_backend == backend
+    log = caplog.text + capfd.readouterr().err
+    assert ("costs a forward" in log) == (backend == "flashinfer")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"flags": "lowconfidence"}, "low_confidence, top_k; or stock SGLang's .*LowConfidence"),
+        ({"yaml": "treshold: 0.5"}, "no option 'treshold'.*: threshold.*block_size and mask_id"),
+        ({"yaml": "threshold: 95"}, "threshold must be a number from 0 to 1"),
+        ({"yaml": "block_size: 0"}, "block_size must be a whole number from 1 to 1024"),
+        ({"vocab_size": 100}, r"from 0 to 99, not 151669 \(the default for SDAR"),
+        ({"mask_token_id": "7"}, "mask_token_id in config.json"),
+        ({"expert_capacity": 8, "block_size": 32, "yaml": "block_size: 4"}, "blocks of 32"),
+        ({"architectures": ["Qwen3ForCausalLM"]}, "serves SDARForCausalLM.*not Qwen3"),
+        ({"flags": "credit --enable-lora"}, "--enable-lora"),
+        ({"flags": "credit --speculative-algorithm DFLASH"}, "--speculative-algorithm DFLASH"),
+        ({"flags": "credit --device cuda", "mask_id": 1, "block_size": 6}, "a power of two"),
+        ({"flags": "credit --page-size 3"}, "--page-size 3"),
+    ],
+)
+def test_a_bad_launch_is_refused_with_the_valid_choices(given, message, resolve):
+    with pytest.raises(LiLiCorrError, match=message):
+        resolve(**given)
+
+
+@pytest.mark.parametrize(
+    ("flags", "block", "rows"),
+    [
+        ("--max-running-requests 1", 4, 128),
+        ("--max-running-requests 100", 4, 200),
+        ("", 32, 32),
+        ("--cuda-graph-max-bs-decode 8", 4, 8),
+    ],
+)
+def test_a_gpu_gets_triton_and_graphs_for_all_rows(flags, block, rows, resolve):
+    args, _ = resolve(f"credit --device cuda {flags}", mask_id=1, block_size=block)
+    assert (args.attention_backend, args.cuda_graph_max_bs_decode) == ("triton", rows)
