@@ -45,7 +45,7 @@ class Stepper:
         shared = dist.is_initialized()
         self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
         # NCCL would stage the whole optimiser state on a GPU.
-        self._hosts = dist.new_group(backend="gloo") if self._world > 1 else None
+        self._hosts: Any = dist.new_group(backend="gloo") if self._world > 1 else None
         self.samples_per_step = self._world * math.ceil(SAMPLES_PER_STEP / self._world)
         config = drafter.config
         self._sampler = None

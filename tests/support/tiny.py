@@ -134,6 +134,10 @@ def save_llada2(folder):
         "num_shared_experts": 1,
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
+        "score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "n_group": 2,
+        "topk_group": 1,
         "embedding_dropout": 0.0,
         "use_bias": False,
         "use_qkv_bias": False,
@@ -153,5 +157,6 @@ def save_llada2(folder):
         shapes[mlp + "down_proj"] = (64, inner)
     torch.manual_seed(0)
     tensors = {f"{name}.weight": torch.randn(shape) * 0.2 for name, shape in shapes.items()}
+    tensors["model.layers.1.mlp.gate.expert_bias"] = torch.zeros(4)
     tensors["lm_head.weight"] *= 10  # Some positions are then confident.
     save_file(tensors, folder / "model.safetensors")

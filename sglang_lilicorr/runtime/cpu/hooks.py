@@ -17,6 +17,7 @@ from sglang_lilicorr.runtime import patching
 from sglang_lilicorr.runtime.cpu import memory
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 from sglang_lilicorr.runtime.cpu.attention_backend import PortableAttnBackend
+from sglang_lilicorr.runtime.cpu.recorder import kernel
 from sglang_lilicorr.runtime.patching import instead
 
 Original = Callable[..., Any]
@@ -36,6 +37,16 @@ def _keep_embedding_dtype(original: Original, runner: Any, forward_batch: Any, *
     if forward_batch.input_embeds is not None and forward_batch.replace_embeds is None:
         kwargs["input_embeds"] = forward_batch.input_embeds.to(runner.dtype)
     return kwargs
+
+
+def _run_experts_as_a_kernel(original: Original, layer: Any, x: Any, topk: Any, config: Any) -> Any:
+    """SGLang's torch version counts each expert's tokens on the host, which no graph may do."""
+
+    @kernel
+    def run_experts(x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor) -> Any:
+        return original(layer, x, (weights, experts, None), config)
+
+    return run_experts(x, topk.topk_weights, topk.topk_ids)
 
 
 def _capture_without_compiling(original: Original, *, model_runner: Any) -> Any:
@@ -64,6 +75,7 @@ HOOKS: patching.Hooks = {
     _SRT + "model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph": (
         _capture_without_compiling
     ),
+    _SRT + "layers.moe.fused_moe_native.moe_forward_native": _run_experts_as_a_kernel,
     _GRAPHS + "DecodeCudaGraphRunner.__init__": _build_without_compiling,
     _SRT + "model_executor.forward_batch_info.ForwardMode.is_cpu_graph": instead(
         lambda mode: mode.is_cuda_graph()

@@ -40,7 +40,8 @@ def share_out(reqs: Sequence[Any], limit: int, each: int) -> tuple[list[Row], li
 
     The shortest backlog goes first, so a long prompt holds up nobody's decoding.
     """
-    stepping, storing = [], []
+    stepping: list[Row] = []
+    storing: list[Row] = []
     for req in sorted(reqs, key=lambda r: progress_of(r).block.start - progress_of(r).stored):
         block, stored = progress_of(req).block, progress_of(req).stored
         size, room = len(block.tokens), min(each, limit - len(stepping) - len(storing))
