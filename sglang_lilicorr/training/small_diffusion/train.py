@@ -22,7 +22,7 @@ from sglang_lilicorr.training.small_diffusion.export import (
     export,
 )
 
-STEPS = 1200
+STEPS = 600
 _BATCH, _RATE, _WARM_UP, _WIDTH = 32, 4e-3, 30, 96
 
 
