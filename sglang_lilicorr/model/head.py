@@ -110,7 +110,7 @@ class LiLiCorrHead(nn.Module):
             nodes = layer(nodes, bias)
         h = self.output_norm(nodes).unflatten(1, (slots, topk))
 
-        u = self.anchor_norm(self.context_proj(anchor))[:, None, None]
+        u = self.anchor_norm(self.context_proj(anchor).to(anchor.dtype))[:, None, None]
         g = F.silu(self.factor_input_proj(torch.cat([h, u.expand_as(h), h * u], dim=-1)))
         start = self._unit(self.anchor_out_head(u)).expand(-1, -1, topk, -1)
         leaving = torch.cat([start, self._unit(self.out_head(g[:, :-1]))], dim=1)

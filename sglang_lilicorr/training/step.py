@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 from sglang_lilicorr.training.batches import Sample, Samples, block_labels
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.initialise import STREAM_WRITERS
@@ -42,6 +43,8 @@ class Stepper:
         self.drafter, self.samples = drafter, Samples(entries, seed)
         self._peak, self._seed = learning_rate, seed
         self._device = drafter.tap_scale.device
+        kind = self._device.type
+        self._mixed = kind == "cuda" or (kind == "cpu" and has_fast_bfloat16())
         shared = dist.is_initialized()
         self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
         # NCCL would stage the whole optimiser state on a GPU.
@@ -106,7 +109,7 @@ class Stepper:
         labels, device = block_labels(samples, slots), self._device
         shortlist = self._shortlist(labels, stream)
         seeds = torch.cat([answer.tokens[anchors] for answer, anchors, _ in samples]).to(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._mixed):
             contexts = [self.drafter.context(a.taps[: len(at)], at) for a, _, at in samples]
             anchors = [sample.anchors.to(device) for sample in samples]
             draft = self.drafter(contexts, anchors, seeds, slots, shortlist)

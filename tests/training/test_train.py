@@ -50,6 +50,20 @@ def test_the_export_is_the_drafter_that_was_trained(trained):
     assert 12_000 <= stage_cost(settings.output / "run").tokens < 12_000 + 64
 
 
+@pytest.mark.filterwarnings("error:Mismatch dtype")
+def test_bfloat16_products_train_like_float32_ones(tiny_path, tmp_path, monkeypatch):
+    def losses(fast):
+        monkeypatch.setattr(step, "has_fast_bfloat16", lambda: fast)
+        options = {"tokens": 1500, "epochs": 2.0, "convolutions": True}
+        return train(quick_settings(tiny_path, tmp_path / str(fast), **options)).losses
+
+    if torch.cuda.is_available():
+        pytest.skip("a GPU always multiplies in bfloat16")
+    mixed, full = losses(True), losses(False)
+    assert mixed != full
+    assert mixed == pytest.approx(full, rel=0.02)
+
+
 def test_a_draft_does_not_see_what_follows_its_seed(trained):
     target = tiny_target()
     config, tensors = load_drafter(trained[0].output)

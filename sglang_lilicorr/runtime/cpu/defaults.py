@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import _HOOKS, register_resolution_hook
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 
@@ -22,11 +22,6 @@ def register() -> None:
 
 def is_registered() -> bool:
     return _apply in _HOOKS.get(_STEP, ())
-
-
-def has_fast_bfloat16() -> bool:
-    features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
 def _apply(server_args: Any, previous: Any) -> None:
