@@ -43,8 +43,8 @@ def steps_taken(url: str) -> int:
 
 
 def main(model_path: str, plot: Path = Path("docs/dllm-rules.png"), count: int = 200) -> None:
-    questions, figure = problems(count, random.Random(1)), Figure((7, 4.5), layout="constrained")
-    axes = figure.subplots()
+    questions, figure = problems(count, random.Random(1)), Figure((10, 4.5), layout="constrained")
+    whole, close = figure.subplots(1, 2)
     args = ["--model-path", model_path, "--dtype", "float32", "--dllm-algorithm", "low_confidence"]
     with running_server(args) as url:
         for rule, sweep in SWEEPS.items():
@@ -53,15 +53,15 @@ def main(model_path: str, plot: Path = Path("docs/dllm-rules.png"), count: int =
                 print(
                     f"{rule:16} {speed:.2f} tokens a forward {accuracy:5.1f}% {options}", flush=True
                 )
-            (line,) = axes.plot(*zip(*sorted(points), strict=True), ".-", label=rule, alpha=0.8)
-            axes.plot(*points[0], "o", color=line.get_color(), markersize=9, fillstyle="none")
-    axes.set(
-        title=f"The small model: sorting and running sums, block {BLOCK}, {count} prompts",
-        xlabel="Tokens a forward (rings mark the defaults)",
-        ylabel="Exact match, %",
-    )
-    axes.grid(alpha=0.3)
-    axes.legend()
+            for axes in (whole, close):
+                (line,) = axes.plot(*zip(*sorted(points), strict=True), ".-", label=rule, alpha=0.8)
+                axes.plot(*points[0], "o", color=line.get_color(), markersize=9, fillstyle="none")
+                axes.grid(alpha=0.3)
+    figure.suptitle(f"The small model: sorting and running sums, block {BLOCK}, {count} prompts")
+    figure.supxlabel("Tokens a forward (rings mark the defaults)")
+    whole.set(ylabel="Exact match, %")
+    whole.legend()
+    close.set(xlim=(2.5, 4.1), ylim=(85, 100), title="The upper right corner")
     figure.savefig(plot, dpi=110)
 
 

@@ -20,12 +20,13 @@ def server(dllm):
 
 
 def test_a_seed_gives_one_answer_in_any_batch_and_no_seed_gives_many(dllm, prompts):
-    def sample(name, seed):
-        options = {"temperature": 2, "top_p": 0.9, "min_p": 0.05, "sampling_seed": seed}
-        return ask(dllm(name), prompts[0][:10], 8, **options)["output_ids"]
+    def sample(server, seed):
+        # Hot enough that the filters keep many tokens, however sure the model is.
+        options = {"temperature": 20, "top_k": 8, "top_p": 0.9, "min_p": 0.05}
+        return ask(server, prompts[0][:10], 8, sampling_seed=seed, **options)["output_ids"]
 
-    alone = sample("eager, synchronous", 7)
-    answers = together(sample, [("replayed", seed) for seed in (7, 8, None, None, 7)])
+    alone = sample(dllm("eager, synchronous"), 7)
+    answers = together(sample, [(dllm("replayed"), seed) for seed in (7, 8, None, None, 7)])
     assert answers[0] == answers[4] == alone
     assert len(set(map(tuple, answers))) == 4
 
