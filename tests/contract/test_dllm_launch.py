@@ -67,6 +67,11 @@ def test_the_yaml_comes_first_and_the_checkpoint_next(given, expected, resolve):
     assert args.page_size == config.block_size
 
 
+@pytest.mark.parametrize("rule", ["LowConfidence", "JointThreshold", "low_confidence"])
+def test_every_rule_gets_the_cpus_backend_with_no_further_flags(rule, resolve):
+    assert resolve(rule)[0].attention_backend == "portable"
+
+
 @pytest.mark.parametrize("backend", ["portable", "triton", "flashinfer"])
 def test_a_chosen_backend_is_kept_and_one_that_costs_forwards_is_named(
     backend, resolve, capfd, caplog

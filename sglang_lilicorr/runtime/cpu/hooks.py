@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from sglang.srt.arg_groups import choices
+from sglang.srt.dllm.algorithm.base import DllmAlgorithm
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.model_executor.cuda_graph_config import Backend
@@ -93,5 +94,7 @@ def install() -> None:
     register_attention_backend(ATTENTION_BACKEND)(PortableAttnBackend)
     choices.add_attention_backend_choices([ATTENTION_BACKEND])
     choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
+    # With graphs on, SGLang would switch its own diffusion rules to FlashInfer.
+    DllmAlgorithm.supported_attention_backends += (ATTENTION_BACKEND,)
     # Like Triton and FlashInfer, we verify a chain without a mask.
     dflash_utils._DFLASH_VERIFY_SKIP_CUSTOM_MASK_BACKENDS |= {PortableAttnBackend.__name__}
