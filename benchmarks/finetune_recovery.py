@@ -37,7 +37,9 @@ def in_dialect(text: str) -> str:
 def fine_tune(target: Target, prompts: list[Conversation], folder: Path) -> None:
     answers = generate(target, [target.encode(prompt) for prompt in prompts], (), ANSWER_TOKENS)
     model, tokenizer = target.model.requires_grad_(True), target.tokenizer
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    # Twice this rate, held constant, leaves a model that loops, which any drafter predicts.
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(answers))
     for answer in answers:
         text = in_dialect(tokenizer.decode(answer.tokens[answer.start :]))
         reply = torch.tensor(tokenizer.encode(text, add_special_tokens=False))
@@ -46,9 +48,16 @@ def fine_tune(target: Target, prompts: list[Conversation], folder: Path) -> None
         torch.nn.functional.cross_entropy(logits, reply).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
+
+
+def repeated_share(texts: list[list[int]], size: int = 8) -> float:
+    """Of all runs of `size` tokens, those that occur earlier in the same text."""
+    runs = [[tuple(ids[at : at + size]) for at in range(len(ids) - size + 1)] for ids in texts]
+    return 1 - sum(len(set(one)) for one in runs) / sum(map(len, runs))
 
 
 def measure(model_path: str, drafters: list[str], prompts: list[Conversation]) -> list[float]:
@@ -57,7 +66,9 @@ def measure(model_path: str, drafters: list[str], prompts: list[Conversation]) -
     loaded = [load_drafter(drafter) for drafter in drafters]
     encoded = [target.encode(prompt) for prompt in prompts]
     answers = generate(target, encoded, loaded[0][0].target_layer_ids, ANSWER_TOKENS)
-    print(f"{model_path} says: {target.tokenizer.decode(answers[0].tokens[answers[0].start :])!r}")
+    texts = [answer.tokens[answer.start :].tolist() for answer in answers]
+    print(f"{model_path} says: {target.tokenizer.decode(texts[0])!r}")
+    print(f"{repeated_share(texts):.0%} of its runs of 8 tokens are repeats")
     counts = [replay(Drafter(config, target, tensors), answers) for config, tensors in loaded]
     return [tokens / verifies for tokens, verifies in counts]
 
