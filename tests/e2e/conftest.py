@@ -56,7 +56,7 @@ def serve(zygote, smollm, trained_drafter):
     return start
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(serve):
     with ExitStack() as stack:
         yield cache(lambda name: stack.enter_context(serve(*SERVERS[name])))
@@ -82,7 +82,7 @@ def cases(model, tokenizer):
     return [case(*question) for question in QUESTIONS]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def alone(server, cases):
     """A server's answers to the cases, one at a time."""
     return cache(
