@@ -4,18 +4,20 @@ import sys
 
 import typer
 
+from sglang_lilicorr.cli.bench import bench
 from sglang_lilicorr.cli.demo import demo
 from sglang_lilicorr.cli.train import train
 from sglang_lilicorr.errors import LiLiCorrError
 
 app = typer.Typer(
-    help="Train and try LiLiCorr drafters for SGLang.",
+    help="Train, try and measure LiLiCorr drafters for SGLang.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 app.command()(demo)
 app.command()(train)
+app.command(context_settings={"allow_extra_args": True})(bench)
 
 
 def main() -> None:

@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import requests
 
@@ -39,27 +40,47 @@ def wait_until_ready(log: Path, is_running: Callable[[], bool]) -> None:
         time.sleep(0.2)
 
 
+class Launched(NamedTuple):
+    url: str
+    pid: int
+    wait: Callable[[], None]
+    """Returns once the server is ready."""
+
+
 @contextmanager
-def running_server(args: Sequence[str]) -> Iterator[str]:
-    """Launch `sglang.launch_server` with `args` on a free port, and yield its URL."""
+def launched_server(args: Sequence[str], env: Mapping[str, str]) -> Iterator[Launched]:
+    """Launch `sglang.launch_server` with `args` on a free port, and kill it afterwards."""
     port = free_port()
     command = [sys.executable, "-m", "sglang.launch_server", *args, "--port", str(port)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=env,
+            start_new_session=True,
         )
         # In its own session, the server hears neither Ctrl-C nor a closing terminal.
         endings = (signal.SIGTERM, signal.SIGHUP)
         handlers = [signal.signal(end, lambda number, _: sys.exit(128 + number)) for end in endings]
         try:
-            wait_until_ready(Path(log.name), lambda: process.poll() is None)
-            yield f"http://127.0.0.1:{port}"
+            wait = partial(wait_until_ready, Path(log.name), lambda: process.poll() is None)
+            yield Launched(f"http://127.0.0.1:{port}", process.pid, wait)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             for end, handler in zip(endings, handlers, strict=True):
                 signal.signal(end, handler)
+
+
+@contextmanager
+def running_server(args: Sequence[str]) -> Iterator[str]:
+    """The URL of a server that is ready."""
+    with launched_server(args, os.environ) as server:
+        server.wait()
+        yield server.url
 
 
 def stream(url: str, text: str, sampling: dict[str, Any]) -> Iterator[dict[str, Any]]:

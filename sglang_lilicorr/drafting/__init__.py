@@ -1,1 +1,1 @@
-"""Lattice, tree and acceptance: fixed-shape tensor functions that never sync with the host."""
+"""Lattice, lookup, tree, acceptance and width. None of it makes the host wait for a GPU."""

@@ -6,29 +6,55 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree
+from sglang_lilicorr.kernels.accept_triton import accept_triton
+from sglang_lilicorr.kernels.launch import kernel, on_triton
 
 
 class Path(NamedTuple):
+    """All that a commit needs, so that one launch makes it."""
+
     nodes: Tensor
-    """[N, depth + 1]: the accepted node at each depth. Past `lengths`, column j holds j."""
-    lengths: Tensor
-    """[N]: accepted nodes, the seed included, which is also the number of new tokens."""
+    """[N, Q]: the accepted node at each depth; 0 past `lengths`."""
     tokens: Tensor
-    """[N, depth + 1]: the target's token after each of `nodes`."""
+    """[N, Q]: the target's token after each of `nodes`."""
+    sources: Tensor
+    """[N, Q]: the slots that hold the KV of `nodes`. Past `lengths`, each slot is its own."""
+    lengths: Tensor
+    """[N], int32: accepted nodes, the seed included, which is also the number of new tokens."""
+    ends: Tensor
+    """[N]: the committed lengths afterwards."""
+    last: Tensor
+    """[N]: the last accepted node, counted through the whole batch."""
+    seeds: Tensor
+    """[N]: the target's token after it."""
 
 
-def accept(tree: Tree, picks: Tensor, depth: int) -> Path:
+@kernel
+def accept(tree: Tree, picks: Tensor, slots: Tensor, starts: Tensor) -> Path:
     """A node survives if its token is its parent's pick and its parent survives.
 
-    `picks` [N, Q] is the target's own draw after each node. Every token returned is such a draw,
-    so the result is exact at any temperature. Siblings differ, so the survivors form one path.
+    `picks` [N, Q] is the target's own draw after each of the tree's first Q nodes. Every token
+    returned is such a draw, so the result is exact at any temperature. Of equal siblings only the
+    first survives, so the survivors form one path. `slots` [N, Q] hold the nodes' KV, after
+    `starts` committed tokens.
     """
-    wrong = (tree.tokens != picks.gather(1, tree.parents)) & (tree.depths > 0)
-    alive = ~(tree.ancestors & wrong.unsqueeze(1)).any(dim=-1)
+    if on_triton(picks):
+        return Path(*accept_triton(tree, picks, slots, starts))
+    return accept_torch(tree, picks, slots, starts)
 
-    requests, width = picks.shape
-    spare = depth + 1
-    nodes = torch.arange(spare + 1, device=picks.device).repeat(requests, 1)
-    index = torch.arange(width, device=picks.device).expand(requests, -1)
-    nodes = nodes.scatter_(1, torch.where(alive, tree.depths, spare), index)[:, :spare]
-    return Path(nodes, alive.sum(dim=1), picks.gather(1, nodes))
+
+def accept_torch(tree: Tree, picks: Tensor, slots: Tensor, starts: Tensor) -> Path:
+    (requests, width), picks = picks.shape, picks.long()
+    tokens, parents, depths, ancestors = tree.first(width)
+    node = torch.arange(width, device=picks.device)
+    twins = (tokens[..., None] == tokens[:, None]) & (parents[..., None] == parents[:, None])
+    repeats = twins.tril(-1)[..., 1:].any(dim=-1)
+    wrong = ((tokens != picks.gather(1, parents)) | repeats) & (node > 0)
+    alive = ~(ancestors & wrong.unsqueeze(1)).any(dim=-1)
+
+    lengths = alive.sum(dim=1)
+    nodes = torch.zeros_like(picks).scatter_add_(1, depths, node * alive)
+    last = nodes.amax(dim=1) + torch.arange(0, requests * width, width, device=picks.device)
+    sources = slots.gather(1, torch.where(node < lengths.unsqueeze(1), nodes, node))
+    ends, seeds = starts + lengths, picks.flatten()[last]
+    return Path(nodes, picks.gather(1, nodes), sources, lengths.int(), ends, last, seeds)

@@ -20,3 +20,8 @@ def from_scores(tokens: Tensor, marginals: Tensor, scores: Tensor) -> Lattice:
     """
     coverage = marginals.logsumexp(dim=-1).clamp(max=0.0)
     return Lattice(tokens, scores.log_softmax(dim=-1) + coverage[..., None, None])
+
+
+def from_marginals(tokens: Tensor, marginals: Tensor) -> Lattice:
+    """The lattice of a drafter without a head: a slot does not depend on the one before it."""
+    return Lattice(tokens, marginals.unsqueeze(2).expand(-1, -1, tokens.shape[-1], -1))

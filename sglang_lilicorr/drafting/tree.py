@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.drafting.lattice import Lattice
-
-_IMPOSSIBLE = -1e4
+from sglang_lilicorr.kernels.launch import kernel, on_triton
+from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE, grow_triton
 
 
 class Tree(NamedTuple):
@@ -22,21 +22,33 @@ class Tree(NamedTuple):
     ancestors: Tensor
     """[N, Q, Q]; True at (i, j) if j is i or an ancestor of i."""
 
+    def first(self, width: int) -> "Tree":
+        tokens, parents, depths, ancestors = (part[:, :width] for part in self)
+        return Tree(tokens, parents, depths, ancestors[..., :width])
+
 
 def max_width(depth: int, fanout: int) -> int:
     """The number of nodes in the full tree, the seed included."""
     return sum(fanout**level for level in range(depth + 1))
 
 
+@kernel
 def grow(seeds: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
     """The seed and the `width - 1` most probable paths, with at most `fanout` children a node.
 
     The expected accepted length is the sum of the nodes' path probabilities, so this tree is the
-    best of its size. At `fanout` 1 it is the greedy walk.
+    best of its size. Nodes stand in order of probability, so its first nodes are the best tree of
+    theirs. At `fanout` 1 it is the greedy walk.
     """
+    if on_triton(seeds):
+        return Tree(*grow_triton(seeds, *lattice, width, fanout))
+    return grow_torch(seeds, lattice, width, fanout)
+
+
+def grow_torch(seeds: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
     slots, topk = lattice.tokens.shape[1:]
     # No step may raise a path's score, or a child could be taken without its parent.
-    steps = lattice.log_probs.nan_to_num(nan=_IMPOSSIBLE).clamp(_IMPOSSIBLE, 0.0)
+    steps = lattice.log_probs.nan_to_num(nan=IMPOSSIBLE).clamp(IMPOSSIBLE, 0.0)
     steps, successors = steps.topk(min(fanout, topk))
     children = steps.shape[-1]
 
@@ -76,17 +88,3 @@ def ancestors_of(parents: Tensor, depth: int) -> Tensor:
         seen = seen | seen.gather(1, parents.unsqueeze(-1).expand(-1, -1, width))
         parents = parents.gather(1, parents)
     return seen
-
-
-def pack_mask(ancestors: Tensor, lengths: Tensor, total_length: int) -> Tensor:
-    """SGLang's flat attention mask: Q rows of L + Q for each request, one request after another.
-
-    `total_length` is the host's upper bound on `lengths.sum()`; what it adds at the end is unread.
-    """
-    requests, width, _ = ancestors.shape
-    row = lengths + width
-    first = (row.cumsum(0) - row) * width + lengths
-    node = torch.arange(width, device=ancestors.device)
-    cells = first[:, None, None] + row[:, None, None] * node[:, None] + node
-    mask = ancestors.new_ones((total_length + requests * width) * width)
-    return mask.scatter_(0, cells.flatten(), ancestors.flatten())

@@ -1,5 +1,7 @@
 """The LiLiCorr head: scores each step from one slot's candidates to the next slot's."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,14 @@ from torch import Tensor, nn
 from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
 
 _FEATURES = 5
+
+
+class Places(NamedTuple):
+    """What depends only on a candidate's slot and rank."""
+
+    embeds: Tensor
+    features: Tensor
+    attention_bias: Tensor
 
 
 class _MLP(nn.Module):
@@ -97,17 +107,30 @@ class LiLiCorrHead(nn.Module):
         output, and anchor [N, H] the context row before the block. Slot 0 follows the anchor, so
         its rows are equal. S may be less than the trained number of slots.
         """
+        places = self.places(log_probs.shape[1])
+        return self.score(self.token_proj(token_embeds), log_probs, slot_hidden, anchor, places)
+
+    def places(self, slots: int) -> Places:
+        embeds = self.slot_embedding[0, :, :slots] + self.rank_embedding[0]
+        ranks = self._ranks.float()
+        features = [ranks / max(self.config.candidate_topk - 1, 1), (ranks == 0).float()]
+        bias = self._attention_bias(slots * self.config.candidate_topk)
+        return Places(embeds, torch.stack(features, dim=-1), bias)
+
+    def score(
+        self, tokens: Tensor, log_probs: Tensor, slot_hidden: Tensor, anchor: Tensor, places: Places
+    ) -> Tensor:
+        """`forward` without what a server computes once: `token_proj` and `places`."""
         slots, topk = log_probs.shape[1:]
+        features = self._features(log_probs, places).to(slot_hidden.dtype)
         nodes = (
-            self.token_proj(token_embeds)
+            tokens
             + self.pass_hidden_proj(slot_hidden).unsqueeze(2)
-            + self.feature_mlp(self.feature_norm(self._features(log_probs).to(slot_hidden.dtype)))
-            + self.slot_embedding[0, :, :slots]
-            + self.rank_embedding[0]
+            + self.feature_mlp(self.feature_norm(features))
+            + places.embeds
         ).flatten(1, 2)
-        bias = self._attention_bias(slots * topk)
         for layer in self.layers:
-            nodes = layer(nodes, bias)
+            nodes = layer(nodes, places.attention_bias)
         h = self.output_norm(nodes).unflatten(1, (slots, topk))
 
         u = self.anchor_norm(self.context_proj(anchor).to(anchor.dtype))[:, None, None]
@@ -117,12 +140,10 @@ class LiLiCorrHead(nn.Module):
         cosines = leaving @ self._unit(self.in_head(g)).transpose(-1, -2)
         return self.config.logit_scale * cosines.float()
 
-    def _features(self, log_probs: Tensor) -> Tensor:
-        lp = log_probs.float()
-        rank = self._ranks.float().expand_as(lp)
-        gap = lp - lp.amax(dim=-1, keepdim=True)
-        place = rank / max(self.config.candidate_topk - 1, 1)
-        return torch.stack([lp, lp.exp(), gap, place, (rank == 0).float()], dim=-1)
+    def _features(self, log_probs: Tensor, places: Places) -> Tensor:
+        lp = log_probs.float().unsqueeze(-1)
+        gap = lp - lp.amax(dim=2, keepdim=True)
+        return torch.cat([lp, lp.exp(), gap, places.features.expand(*lp.shape[:3], 2)], dim=-1)
 
     def _attention_bias(self, nodes: int) -> Tensor:
         offsets = self._offsets[:nodes, :nodes]

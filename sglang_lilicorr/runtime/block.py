@@ -1,24 +1,39 @@
 """Fixed-width forwards: the one call site, and the KV slots that a step works in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+Tail = Callable[[Any, Any], None]
+"""Takes a forward's logits output and its batch."""
+
 
 class BlockForward:
-    """Runs a model on `width` tokens a request, in its captured graph wherever one fits."""
+    """Runs a model on a few tokens a request, in a captured graph wherever one fits.
 
-    def __init__(self, runner: Any, width: int) -> None:
+    `tail` follows every forward: inside the graphs captured from now on, or else eagerly.
+    """
+
+    def __init__(self, runner: Any, tail: Tail | None = None) -> None:
         self.runner = runner
-        self.width = width
         self.counts = {"replayed": 0, "eager": 0}
+        self._tail = tail
+        if tail is not None:
+            runner.capture_tail_hooks.append(lambda _graphs, out, batch, _tokens: tail(out, batch))
 
     def __call__(self, forward_batch: Any) -> Any:
         output = self.runner.forward(forward_batch)
         self.counts["replayed" if output.can_run_graph else "eager"] += 1
+        if self._tail is not None and not self._ran_with_tail(output, forward_batch):
+            self._tail(output.logits_output, forward_batch)
         return output
+
+    def _ran_with_tail(self, output: Any, forward_batch: Any) -> bool:
+        """A batch too large for these graphs may run in a prefill graph, which has no tail."""
+        return output.can_run_graph and self.graphs and self.graphs.can_run_graph(forward_batch)
 
     @property
     def graphs(self) -> Any:
@@ -26,12 +41,12 @@ class BlockForward:
         graphs = self.runner.decode_cuda_graph_runner
         return None if graphs is self.runner.eager_runner else graphs
 
-    def check_capture(self) -> None:
+    def check_capture(self, width: int) -> None:
         """At any other width, SGLang would silently run every forward eagerly."""
-        if self.graphs is not None and self.graphs.captured_req_width != self.width:
+        if self.graphs is not None and self.graphs.captured_req_width != width:
             raise RuntimeError(
                 f"SGLang captured {self.graphs.captured_req_width} tokens a request, "
-                f"but our forwards have {self.width}."
+                f"but our forwards have {width}."
             )
 
 
@@ -39,8 +54,8 @@ class BlockForward:
 class Window:
     """The reserved KV slots that follow each request's committed tokens.
 
-    They are read once, before any forward: under overlap scheduling, a finished request's row may
-    belong to another request as soon as the verify forward is under way.
+    They are read before any forward: under overlap scheduling, a finished request's row may belong
+    to another request as soon as the verify forward is under way.
     """
 
     rows: Tensor
@@ -48,9 +63,9 @@ class Window:
     lengths: Tensor
     """[N]: committed tokens"""
     positions: Tensor
-    """[N, Q]: length, length + 1, ..."""
+    """[N, W]: length, length + 1, ..."""
     slots: Tensor
-    """[N, Q]"""
+    """[N, W]"""
     exact_host_lengths: Tensor | None
     reserved_host_lengths: Tensor
 
@@ -63,26 +78,22 @@ class Window:
             rows, lengths, positions, slots, batch.seq_lens_cpu, batch.spec_info.nxt_kv_lens_cpu
         )
 
+    @property
+    def width(self) -> int:
+        return self.slots.shape[1]
+
     def host_lengths(self, extra: int) -> Tensor:
         """`lengths + extra` on the host; an upper bound for backends that need no more."""
         if self.exact_host_lengths is None:
             return self.reserved_host_lengths
         return self.exact_host_lengths + extra
 
-    def moves(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """Where the KV of the paths `nodes` [N, D] belongs, and where it is. The seeds' stays.
-
-        SGLang's kernel ignores strides, and a single column would flatten to a strided view.
-        """
-        to, source = self.slots[:, 1 : nodes.shape[1]], self.slots.gather(1, nodes[:, 1:])
-        return to.contiguous().flatten(), source.flatten()
-
-    def plan(self, runner: Any, width: int) -> Any:
-        """SGLang's plan for a forward that writes the first `width` slots."""
+    def plan(self, runner: Any) -> Any:
+        """SGLang's plan for a forward that writes these slots."""
         return runner.kv_index_translator.plan(
             req_pool_indices=self.rows,
             seq_lens=self.lengths,
             seq_lens_cpu=self.host_lengths(0),
-            write_virtual=self.slots[:, :width].flatten(),
-            read_extent=width,
+            write_virtual=self.slots.flatten(),
+            read_extent=self.width,
         )

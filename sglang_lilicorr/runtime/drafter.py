@@ -1,4 +1,4 @@
-"""The draft side of a step: block forward, head and tree, and the state that they read."""
+"""The draft side of a step: block forward, head, lookup and tree."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,16 +20,24 @@ from sglang.srt.speculative.draft_worker_common import (
 from sglang.srt.speculative.spec_utils import draft_pp_context, draft_tp_context
 from torch import Tensor
 
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.drafting.lookup import graft
+from sglang_lilicorr.drafting.rejection import Proposal, sample_chain
 from sglang_lilicorr.drafting.tree import Tree, grow
-from sglang_lilicorr.runtime import draft_model
+from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.runtime import draft_model, ranks
 from sglang_lilicorr.runtime.block import BlockForward, Window
 from sglang_lilicorr.runtime.compat import ALGORITHM
+from sglang_lilicorr.runtime.memory import DraftMemory
 from sglang_lilicorr.runtime.shape import DraftShape
+from sglang_lilicorr.runtime.switches import Switches
 
 
 class Drafter:
     def __init__(self, shape: DraftShape, target: Any, **worker_args: Any) -> None:
         self.shape = shape
+        switches = Switches.read()
+        self.looks_up = shape.is_tree if switches.lookup is None else switches.lookup
         self.layout = resolve_draft_parallel_layout(
             draft_model.LiLiCorrTreeDraftModel.draft_parallel_spec, collapse_cp=True
         )
@@ -42,7 +50,9 @@ class Drafter:
         self.model = self.runner.model
         self.model.set_block_size(shape.block)
         self.model.borrow_from(target.model)
-        self.forward = BlockForward(self.runner, shape.block)
+        if switches.head is not False:
+            self.model.prepare_head(shape.depth)
+        self.forward = BlockForward(self.runner, tail=self._grow)
         self._spec_info = make_draft_block_spec_info(
             draft_token_num=shape.block, device=self.runner.device
         )
@@ -60,35 +70,45 @@ class Drafter:
             yield
 
     def alloc_memory_pool(self, **pools: Any) -> None:
-        """The draft's KV has the target's slot ids, so prefix-cache hits are valid for both."""
         with draft_tp_context(self.layout):
             self.worker.alloc_memory_pool(**pools)
-        rows, width = len(self.runner.req_to_token_pool.req_to_token), self.shape.width
+        self.memory = DraftMemory(self.runner)
+        rows, width = len(self.memory.anchors), self.shape.width
+        slots, topk = self.shape.depth, self.model.lilicorr.config.candidate_topk
+        # A graph's results must land at fixed addresses.
         with torch.device(self.runner.device):
-            # By request, not by batch row: a request keeps its anchor when the batch changes.
-            self._anchors = torch.zeros(
-                rows, self.model.config.hidden_size, dtype=self.runner.dtype
-            )
-            # A graph's results must land at fixed addresses.
             tokens, parents, depths = torch.zeros(3, rows, width, dtype=torch.long)
             ancestors = torch.zeros(rows, width, width, dtype=torch.bool)
+            candidates = torch.zeros(rows, slots, topk + self.looks_up, dtype=torch.long)
+            steps = torch.zeros(*candidates.shape, candidates.shape[-1], dtype=torch.float32)
         self._tree = Tree(tokens, parents, depths, ancestors)
+        self._lattice = Lattice(candidates, steps)
 
     def init_attention_backends(self) -> None:
         with self._set_up():
             self.worker.init_attention_backends()
 
     def init_cuda_graphs(self) -> None:
-        self.runner.capture_tail_hooks.append(
-            lambda _graphs, output, forward_batch, _tokens: self._grow(output, forward_batch)
-        )
         with self._set_up():
             self.worker.init_cuda_graphs()
-        self.forward.check_capture()
+        self.forward.check_capture(self.shape.block)
 
-    def propose(self, window: Window, seeds: Tensor) -> Tree:
-        """The tree after each request's seed. It is valid until the next call."""
-        requests, block = len(seeds), self.shape.block
+    def propose(self, batch: Any, mode: Mode) -> tuple[Tree, Proposal | None]:
+        """A tree after each request's seed, at least as wide as `mode`, valid until the next."""
+        seeds = batch.spec_info.bonus_tokens
+        requests = len(seeds)
+        tree = Tree(*(part[:requests] for part in self._tree))
+        if mode.width == 1:
+            return tree.first(1)._replace(tokens=seeds.unsqueeze(1)), None
+        self._draft(Window.of(batch, self.shape.block), seeds)
+        if not mode.sampled:
+            return tree, None
+        lattice = Lattice(*(part[:requests] for part in self._lattice))
+        uniforms = ranks.agree(torch.rand_like(lattice.log_probs[:, : mode.width - 1, 0]))
+        return sample_chain(seeds, lattice, mode.width, batch.sampling_info.temperatures, uniforms)
+
+    def _draft(self, window: Window, seeds: Tensor) -> None:
+        requests, block = window.slots.shape
         input_ids = seeds.new_full((requests, block), self.model.drafter_config.mask_token_id)
         input_ids[:, 0] = seeds
         host_lengths = window.host_lengths(block)
@@ -96,7 +116,7 @@ class Drafter:
             forward_mode=ForwardMode.TARGET_VERIFY,
             batch_size=requests,
             input_ids=input_ids.flatten(),
-            positions=window.positions[:, :block].flatten(),
+            positions=window.positions.flatten(),
             req_pool_indices=window.rows,
             seq_lens=window.lengths,
             seq_lens_cpu=host_lengths,
@@ -110,28 +130,30 @@ class Drafter:
         if enable_num_token_non_padded():
             count = seeds.new_full((), requests * block, dtype=torch.int32)
             forward_batch.num_token_non_padded = count
-        window.plan(self.runner, block).bind(forward_batch, self.runner.kv_index_translator)
+        window.plan(self.runner).bind(forward_batch, self.runner.kv_index_translator)
         with draft_tp_context(self.layout):
-            output = self.forward(forward_batch)
-            if not output.can_run_graph:
-                self._grow(output.logits_output, forward_batch)
-        return Tree(*(part[:requests] for part in self._tree))
+            self.forward(forward_batch)
 
     @torch.no_grad()
     def _grow(self, output: Any, forward_batch: Any) -> None:
-        """Head and tree. This is the tail of the captured graph, or follows an eager forward."""
+        """The tail of the draft's forward: head, lookup and the widest tree."""
         requests, block = forward_batch.batch_size, self.shape.block
         slot_hidden = output.hidden_states.unflatten(0, (requests, block))[:, 1:]
-        lattice = self.model.lattice(slot_hidden, self._anchors[forward_batch.req_pool_indices])
+        anchors = self.memory.anchors[forward_batch.req_pool_indices]
+        lattice = Lattice(*map(ranks.agree, self.model.lattice(slot_hidden, anchors)))
+        if self.looks_up:
+            lattice = graft(lattice, self.memory.look_up(forward_batch, self.shape.width - 1))
         seeds = forward_batch.input_ids[::block]
         tree = grow(seeds, lattice, self.shape.width, self.shape.fanout)
-        for buffer, part in zip(self._tree, tree, strict=True):
-            buffer[:requests].copy_(part)
+        for buffer, part in zip((*self._tree, *self._lattice), (*tree, *lattice), strict=True):
+            buffer[:requests].copy_(part[:, : buffer.shape[1]])
 
-    def commit(
-        self, taps: Tensor, positions: Tensor, slots: Tensor, rows: Tensor, last: Tensor
-    ) -> None:
-        """Add flat `taps` to the context. `last` indexes the final one of each request's."""
+    def absorb(self, output: Any, forward_batch: Any) -> None:
+        """The tail of the target's forward: every node enters the memory, and its taps become its
+        context row. So a commit only moves slots, and the memory is whole after a pause."""
+        parts = forward_batch.input_ids, forward_batch.positions, forward_batch.out_cache_loc
+        output.hidden_states = self.write(output.hidden_states, *parts)
+
+    def write(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         with draft_tp_context(self.layout):
-            context = self.model.write_context(taps, positions, slots, self.runner.token_to_kv_pool)
-        self._anchors[rows] = context[last]
+            return self.memory.write(taps[: len(slots)], tokens, positions, slots)

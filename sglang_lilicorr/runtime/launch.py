@@ -14,11 +14,13 @@ from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_attenti
 
 from sglang_lilicorr.bundled import bundled_drafter
 from sglang_lilicorr.checkpoint.load import locate, read_config, read_tensors
+from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.refusals import check_launch
 from sglang_lilicorr.runtime.shape import DraftShape, resolve_shape
 from sglang_lilicorr.runtime.staging import stage
+from sglang_lilicorr.runtime.switches import Switches
 from sglang_lilicorr.runtime.targets import check_fit, check_shards, why_no_tree
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ def finish(server_args: Any) -> None:
     args = resolving_view(server_args)
     check_launch(args)
     _declare_shape(server_args, shape_of(args))
+    modes_of(server_args, shape_of(resolving_view(server_args)))  # Refuse a bad variable now.
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
 
@@ -81,6 +84,12 @@ def shape_of(args: Any) -> DraftShape:
     return DraftShape(
         args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
     )
+
+
+def modes_of(server_args: Any, shape: DraftShape) -> list[Mode]:
+    """`server_args` itself keeps the flags as they were given."""
+    is_fixed = server_args.speculative_num_draft_tokens is not None
+    return shape.modes(is_fixed, Switches.read().sampled_chain)
 
 
 def _drafter_folder(args: Any) -> Path:

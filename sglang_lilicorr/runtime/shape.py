@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sglang_lilicorr.drafting.tree import max_width
+from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
 
 _WIDTH = "--speculative-num-draft-tokens"
@@ -13,7 +14,7 @@ _FANOUT = "--speculative-eagle-topk"
 @dataclass(frozen=True)
 class DraftShape:
     width: int
-    """Nodes verified a request, the seed included."""
+    """The most nodes verified a request, the seed included."""
     depth: int
     """Slots drafted."""
     fanout: int
@@ -29,6 +30,20 @@ class DraftShape:
 
     def as_chain(self) -> "DraftShape":
         return DraftShape(self.block, self.depth, 1)
+
+    def modes(self, is_fixed: bool, sampled_chain: bool | None) -> list[Mode]:
+        """What a step can be. With a fixed width, a request's drafts depend on it alone."""
+        widths = [self.width]
+        if self.is_tree and not is_fixed:
+            widths = [1, *(2**n for n in range(2, (self.width - 1).bit_length())), self.width]
+        chains = [Mode(width, sampled=True) for width in widths if 1 < width <= self.block][-1:]
+        if sampled_chain and not chains:
+            raise LiLiCorrError(
+                f"SGLANG_LILICORR_SAMPLED_CHAIN is 1, but a chain of {_DEPTH} {self.depth} is "
+                f"narrower than {self.width} tokens. Leave out the variable, or these flags."
+            )
+        is_offered = len(widths) > 1 if sampled_chain is None else sampled_chain
+        return [*map(Mode, widths), *(chains if is_offered else [])]
 
 
 def resolve_shape(

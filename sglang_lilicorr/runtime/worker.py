@@ -14,12 +14,14 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.utils import async_h2d
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import accept
-from sglang_lilicorr.runtime import hooks, patching
+from sglang_lilicorr.drafting.accept import Path, accept
+from sglang_lilicorr.runtime import hooks, patching, ranks, sampling
 from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.drafter import Drafter
-from sglang_lilicorr.runtime.launch import shape_of
-from sglang_lilicorr.runtime.verifier import Verifier, take_taps
+from sglang_lilicorr.runtime.launch import modes_of, shape_of
+from sglang_lilicorr.runtime.pacer import Pacer
+from sglang_lilicorr.runtime.switches import Switches
+from sglang_lilicorr.runtime.verifier import Verdict, Verifier
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,9 @@ class LiLiCorrWorker(BaseSpecWorker):
         self._target_worker = target_worker
         self.model_runner = target_worker.model_runner
         self.shape = shape_of(get_spec())
-        self.verifier = Verifier(self.shape, target_worker)
+        modes = modes_of(server_args, self.shape)
+        self.widths = [mode.width for mode in modes if not mode.sampled]
+        self.pacer = Pacer(modes, bool(Switches.read().sampled_chain), self.model_runner.device)
         self.drafter = Drafter(
             self.shape,
             self.model_runner,
@@ -41,13 +45,15 @@ class LiLiCorrWorker(BaseSpecWorker):
             gpu_id=gpu_id,
             nccl_port=nccl_port,
         )
+        self.verifier = Verifier(self.shape, target_worker, tail=self.drafter.absorb)
         self._draft_worker = self.drafter.worker
         self.draft_parallel_layout = self.drafter.layout
         logger.info(
-            "LILICORR verifies a %s of %d tokens, up to %d deep.",
+            "LILICORR verifies a %s of %s tokens, from %d drafted slots%s.",
             "tree" if self.shape.is_tree else "chain",
-            self.shape.width,
+            " or ".join(map(str, self.widths)),
             self.shape.depth,
+            " and context lookup" if self.drafter.looks_up else "",
         )
 
     def alloc_memory_pool(self, **pools: Any) -> None:
@@ -60,12 +66,17 @@ class LiLiCorrWorker(BaseSpecWorker):
         self.drafter.init_attention_backends()
 
     def init_cuda_graphs(self) -> None:
-        self.verifier.check_capture()
+        self.verifier.capture(self.widths)
         self.drafter.init_cuda_graphs()
 
     @property
     def spec_v2_attn_backends(self) -> tuple[Any, ...]:
         return self.model_runner.attn_backend, self.drafter.runner.attn_backend
+
+    @property
+    def speculative_num_draft_tokens(self) -> int:
+        """SGLang's gauge of this name reads it."""
+        return self.pacer.usual.width
 
     def weight_update_runners(self) -> list[Any]:
         """Weight updates are the target's. The drafter stays, and the output stays exact."""
@@ -73,6 +84,9 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     def report(self) -> dict[str, Any]:
         return asdict(self.shape) | {
+            "lookup": self.drafter.looks_up,
+            "widths": self.widths,
+            "steps": {str(mode): count for mode, count in sorted(self.pacer.steps.items())},
             "draft_forwards": dict(self.drafter.forward.counts),
             "verify_forwards": dict(self.verifier.forward.counts),
         }
@@ -80,6 +94,7 @@ class LiLiCorrWorker(BaseSpecWorker):
     def forward_batch_generation(
         self, batch: Any, on_publish: Publish | None = None, pp_proxy_tensors: None = None
     ) -> GenerationBatchResult:
+        self.pacer.tick(batch)
         step = self._prefill if batch.forward_mode.is_extend() else self._decode
         return step(batch, on_publish or (lambda _lengths: None))
 
@@ -87,7 +102,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         result = self.target_worker.forward_batch_generation(
             batch, capture_hidden_mode=CaptureHiddenMode.FULL
         )
-        seeds = self.verifier.agree(result.next_token_ids)
+        seeds = ranks.agree(result.next_token_ids)
         result.new_seq_lens = batch.seq_lens
         publish(batch.seq_lens)
 
@@ -98,9 +113,10 @@ class LiLiCorrWorker(BaseSpecWorker):
         positions, _ = compute_position(
             self.model_runner.prefill_attention_backend_str, starts, counts, total
         )
-        taps = take_taps(result.logits_output)[:total]
-        last = counts.cumsum(0) - 1
-        self.drafter.commit(taps, positions, batch.out_cache_loc, batch.req_pool_indices, last)
+        tokens = batch.input_ids.clamp(0, self.model_runner.model_config.vocab_size - 1)  # Images.
+        taps = _take_hidden(result.logits_output)
+        context = self.drafter.write(taps, tokens, positions, batch.out_cache_loc)
+        self.drafter.memory.anchors[batch.req_pool_indices] = context[counts.cumsum(0) - 1]
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=seeds, new_seq_lens=batch.seq_lens
         )
@@ -109,30 +125,37 @@ class LiLiCorrWorker(BaseSpecWorker):
     def _decode(self, batch: Any, publish: Publish) -> GenerationBatchResult:
         # Under overlap scheduling, another stream made this tensor.
         batch.seq_lens.record_stream(torch.get_device_module(batch.device).current_stream())
-        block = self.shape.block
-        window = Window.of(batch, self.shape.width)
+        mode = self.pacer.choose(batch)
+        window = Window.of(batch, mode.width)
 
-        tree = self.drafter.propose(window, batch.spec_info.bonus_tokens)
-        verdict = self.verifier.pick(batch, window, tree)
-        path = accept(tree, verdict.picks, self.shape.depth)
-        taps = self.verifier.commit(batch, window, verdict, path)
-        lengths = window.lengths + path.lengths
-        publish(lengths)
+        tree, proposal = self.drafter.propose(batch, mode)
+        verdict = self.verifier.verify(batch, window, tree)
+        picks = sampling.pick(self.model_runner.sampler, batch, verdict, tree, proposal)
+        path = accept(tree, ranks.agree(picks), window.slots, window.lengths)
+        publish(path.ends)
+        self._commit(batch, window, verdict, path)
 
-        # Rows past a path's end fall in slots that the next block overwrites.
-        last = torch.arange(-1, len(taps) - 1, block, device=taps.device) + path.lengths
-        positions, slots = window.positions[:, :block].flatten(), window.slots[:, :block].flatten()
-        self.drafter.commit(taps, positions, slots, window.rows, last)
-
-        tokens = path.tokens.flatten()
         return GenerationBatchResult(
             logits_output=verdict.output,
-            next_token_ids=tokens,
-            accept_lens=path.lengths.int(),
-            new_seq_lens=lengths,
-            next_draft_input=make_draft_input_v2(bonus_tokens=tokens[last], new_seq_lens=lengths),
+            next_token_ids=path.tokens.flatten(),
+            accept_lens=path.lengths,
+            new_seq_lens=path.ends,
+            next_draft_input=make_draft_input_v2(bonus_tokens=path.seeds, new_seq_lens=path.ends),
             can_run_cuda_graph=verdict.replayed,
-            speculative_num_draft_tokens=self.shape.width,
-            speculative_output_stride=block,
+            speculative_num_draft_tokens=mode.width,
+            speculative_output_stride=mode.width,
             extra_keep_alive_refs=[verdict.forward_batch],
         )
+
+    def _commit(self, batch: Any, window: Window, verdict: Verdict, path: Path) -> None:
+        self.verifier.commit(batch, window, verdict, path)
+        self.drafter.memory.anchors[window.rows] = _take_hidden(verdict.output)[path.last]
+        if self.shape.is_tree and window.width > 1:
+            self.drafter.memory.keep(window, path)
+            self.pacer.saw(path)
+
+
+def _take_hidden(output: Any) -> Tensor:
+    """The hidden states, removed from `output` so that the scheduler does not copy them."""
+    hidden, output.hidden_states = output.hidden_states, None
+    return hidden

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts import Conversation
+from sglang_lilicorr.training.prompts import Conversation, chat
 
 
 class Target:
@@ -65,22 +64,10 @@ class Target:
         return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
 
     def encode(self, messages: Conversation) -> list[int]:
-        """The tokens that a server would prefill for this conversation."""
-        if not self.tokenizer.chat_template:
-            return list(self.tokenizer.encode("\n\n".join(m["content"] for m in messages)))
-        return list(self.tokenizer.encode(self.render(messages), add_special_tokens=False))
+        return chat.encode(self.tokenizer, messages)
 
     def render(self, messages: Conversation) -> str:
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise LiLiCorrError(
-                f"The target's chat template refuses the prompt {messages!r:.200} ({error}). "
-                "Change or remove that prompt."
-            ) from None
-        return str(text)
+        return chat.render(self.tokenizer, messages)
 
     @torch.no_grad()
     def forward(

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_lilicorr.runtime.cpu.recorder import kernel
+from sglang_lilicorr.kernels.launch import kernel
 
 
 class Visibility(NamedTuple):

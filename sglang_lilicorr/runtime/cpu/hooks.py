@@ -14,11 +14,11 @@ from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_flags
 from sglang.srt.speculative import dflash_utils
 
+from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.runtime import patching
 from sglang_lilicorr.runtime.cpu import memory
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 from sglang_lilicorr.runtime.cpu.attention_backend import PortableAttnBackend
-from sglang_lilicorr.runtime.cpu.recorder import kernel
 from sglang_lilicorr.runtime.patching import instead
 
 Original = Callable[..., Any]
@@ -70,6 +70,7 @@ HOOKS: patching.Hooks = {
     _SRT + "mem_cache.allocation.assign_req_to_token_pool_func": instead(memory.write_slots),
     _SRT + "mem_cache.allocation.get_last_loc": instead(get_last_loc_torch),
     _SRT + "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _move_kv_in_torch,
+    _SRT + "mem_cache.memory_pool.move_kv_cache_native": instead(memory.move_kv),
     _SRT + "distributed.bootstrap._init_cpu_threads_env": instead(_nothing),
     _SRT + "model_executor.model_runner.ModelRunner._extend_forward_kwargs": _keep_embedding_dtype,
     # SGLang's graph runner, over our replay backend.

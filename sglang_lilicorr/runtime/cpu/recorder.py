@@ -4,18 +4,15 @@ Like a CUDA graph, a recording freezes which tensors, constants and branches the
 replay sees new input only where it was copied into those very tensors.
 """
 
-import functools
 import operator
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-P = ParamSpec("P")
-R = TypeVar("R")
+from sglang_lilicorr.kernels.launch import LaunchObserver, kernel
 
 _aten = torch.ops.aten
 _LITERALS = (bool, int, float, str, type(None), torch.dtype)
@@ -29,36 +26,6 @@ def needs_the_host(op: Any, args: tuple[Any, ...]) -> bool:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     return op.overloadpacket in _HOST_READS or not tags.isdisjoint(op.tags)
-
-
-def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Record `function` as one step. As a GPU kernel may, it can loop over its inputs' values."""
-
-    @functools.wraps(function)
-    def launch(*args: P.args, **kwargs: P.kwargs) -> R:
-        modes = _get_current_dispatch_mode_stack()
-        if not modes:
-            return function(*args, **kwargs)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            result = function(*args, **kwargs)
-        for mode in modes:
-            if isinstance(mode, LaunchObserver):
-                mode.launched(function, args, kwargs, result)
-        return result
-
-    return launch
-
-
-class LaunchObserver(TorchDispatchMode):
-    """Sees each operator and each `kernel` after it has run."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        self.launched(op, args, kwargs or {}, result)
-        return result
-
-    def launched(self, target: Any, args: Any, kwargs: Any, result: Any) -> None:
-        raise NotImplementedError
 
 
 class _AsOnAGpu(TorchFunctionMode):
@@ -92,7 +59,7 @@ class _Recorder(LaunchObserver):
             tuple(map(self.reference, args)),
             {name: self.reference(value) for name, value in kwargs.items()},
         )
-        if is_operator and isinstance(result, list | tuple):
+        if isinstance(result, tuple) or (is_operator and isinstance(result, list)):
             for i, part in enumerate(result):
                 self._define(part, self.graph.call_function(operator.getitem, (node, i)))
         elif not isinstance(result, _LITERALS):
@@ -118,6 +85,8 @@ class _Recorder(LaunchObserver):
         if id(value) not in self._nodes:
             if type(value) in (list, tuple):
                 return [self.reference(item) for item in value]
+            if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
+                return self.graph.call_function(type(value), tuple(map(self.reference, value)))
             if isinstance(value, Tensor) and _address(value) in self._computed_storage:
                 raise RuntimeError("A tensor inside a graph was made without an operator.")
             with self.graph.inserting_before():

@@ -17,8 +17,8 @@ from sglang_lilicorr.runtime.dllm.rows import STORE_BEFORE_READING, forward_batc
 class Denoiser:
     def __init__(self, runner: Any, config: Any) -> None:
         self._runner, self._config = runner, config
-        self._forward = BlockForward(runner, config.block_size)
-        self._forward.check_capture()
+        self._forward = BlockForward(runner)
+        self._forward.check_capture(config.block_size)
         self._rows = runner.max_running_requests
         self._fused = runner.prefill_attention_backend_str in STORE_BEFORE_READING
         self._steps = 0

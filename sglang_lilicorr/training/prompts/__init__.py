@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from pathlib import Path
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.prompts import files, tables
 from sglang_lilicorr.training.prompts.data_sets import read_data_set
-from sglang_lilicorr.training.prompts.records import BadRecord, Conversation, to_conversation
+from sglang_lilicorr.training.prompts.records import (
+    BadRecord,
+    Conversation,
+    category_of,
+    to_conversation,
+)
 
-__all__ = ["Conversation", "read_prompts"]
+__all__ = ["Conversation", "read_categorised", "read_prompts"]
 
 _READERS: dict[str, Callable[[Path, str | None], Iterator[files.Located]]] = {
     ".jsonl": files.json_lines,
@@ -24,17 +30,25 @@ _READERS: dict[str, Callable[[Path, str | None], Iterator[files.Located]]] = {
 
 def read_prompts(source: str, field: str | None = None) -> Iterator[Conversation]:
     """Each prompt of a file, a data set's folder or a Hub data set, up to its last user turn."""
+    return (conversation for _, conversation in read_categorised(source, field))
+
+
+def read_categorised(source: str, field: str | None) -> Iterator[tuple[str | None, Conversation]]:
+    """Each prompt after its `category`, where a file's record has one."""
     path = Path(source).expanduser()
     is_file = path.is_file() or (path.suffix.lower() in _READERS and not path.is_dir())
     found = False
-    for conversation in _read_file(path, field) if is_file else read_data_set(source, field):
+    prompts = (
+        _read_file(path, field) if is_file else zip(repeat(None), read_data_set(source, field))
+    )
+    for prompt in prompts:
         found = True
-        yield conversation
+        yield prompt
     if not found:
-        raise LiLiCorrError(f"{source} holds no prompts. Add some, or leave out --prompts.")
+        raise LiLiCorrError(f"{source} holds no prompts. Add some, or name another source.")
 
 
-def _read_file(path: Path, field: str | None) -> Iterator[Conversation]:
+def _read_file(path: Path, field: str | None) -> Iterator[tuple[str | None, Conversation]]:
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         raise LiLiCorrError(
@@ -43,6 +57,6 @@ def _read_file(path: Path, field: str | None) -> Iterator[Conversation]:
         )
     for line, record in reader(path, field):
         try:
-            yield to_conversation(record, field)
+            yield category_of(record), to_conversation(record, field)
         except BadRecord as error:
             raise files.at_line(path, line, str(error)) from None

@@ -9,6 +9,7 @@ Conversation = list[dict[str, str]]
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _TEXT_FIELDS = ("prompt", "prompts", "instruction", "question", "problem", "query", "text", "input")
+_TURNS = ("turns",)  # Spec-Bench and MT-Bench: the user's turns, without answers.
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
@@ -33,7 +34,8 @@ def prompt_fields(names: Iterable[object], field: str | None) -> list[str]:
         return [name for name in folded if name == fold(field)]
     if "instruction" in folded:  # Alpaca: the input belongs to the instruction.
         folded = [name for name in folded if name != "input"]
-    return [n for n in folded if n in _CHAT_FIELDS] or [n for n in folded if n in _TEXT_FIELDS]
+    kinds = ([n for n in folded if n in kind] for kind in (_CHAT_FIELDS, _TEXT_FIELDS, _TURNS))
+    return next(filter(None, kinds), [])
 
 
 def choose_field(names: list[Any], field: str | None) -> str:
@@ -49,6 +51,11 @@ def choose_field(names: list[Any], field: str | None) -> str:
     return found[0]
 
 
+def category_of(record: Any) -> str | None:
+    category = _member(record, "category") if isinstance(record, Mapping) else None
+    return None if category is None else fold(category)
+
+
 def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and bool({"role", "from"} & {fold(key) for key in value})
 
@@ -61,7 +68,10 @@ def to_conversation(record: Any, field: str | None) -> Conversation:
         raise BadRecord(_EMPTY)
     name = choose_field(filled if prompt_fields(filled, field) else list(record), field)
     values = {fold(key): value for key, value in record.items() if value is not None}
-    turns = _turns(values[name])
+    value = values[name]
+    if name in _TURNS and isinstance(value, list) and not any(map(is_message, value)):
+        value = value[0] if value else ""
+    turns = _turns(value)
     if name == "instruction" and (extra := _text(values.get("input", ""))):
         turns[-1]["content"] += f"\n\n{extra}"
     if turns[0]["role"] != "system" and (system := _text(values.get("system", ""))):

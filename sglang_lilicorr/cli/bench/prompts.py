@@ -1,0 +1,61 @@
+"""The prompts of a run, by category."""
+
+from typing import Any
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.prompts import Conversation, chat, read_categorised
+
+ALL = "all"
+_MT_BENCH = (
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+)
+
+
+def read_groups(
+    source: str, field: str | None, categories: list[str]
+) -> dict[str, list[Conversation]]:
+    prompts = list(read_categorised(source, field))
+    if not categories:
+        return {ALL: [conversation for _, conversation in prompts]}
+    groups = {}
+    for name in categories:
+        wanted = {name.strip().casefold()}
+        if wanted & {"mt_bench", "mt-bench"}:
+            wanted |= set(_MT_BENCH)
+        groups[name] = [conversation for category, conversation in prompts if category in wanted]
+        if not groups[name]:
+            known = ", ".join(sorted({category for category, _ in prompts if category}))
+            fix = f"Use one of {known}" if known else "It has none; leave out --category"
+            raise LiLiCorrError(f"{source} has no prompt of the category {name!r}. {fix}.")
+    return groups
+
+
+def sample(tokenizer: Any, prompts: list[Conversation], count: int) -> list[list[int]]:
+    """`count` evenly spaced prompts. A repeated one would come from the prefix cache."""
+    if count > len(prompts):
+        raise LiLiCorrError(
+            f"This run needs {count} different prompts, but has {len(prompts)}. Add some, or "
+            "lower --samples or --concurrency; a concurrency above 1 needs twice its number."
+        )
+    return [chat.encode(tokenizer, prompts[i * len(prompts) // count]) for i in range(count)]
+
+
+def load_tokenizer(model_path: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            model_path, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except (OSError, ValueError) as error:
+        raise LiLiCorrError(
+            f"Cannot load a tokenizer from {model_path}. Give --model-path a model folder or a "
+            f"Hub id. transformers says: {error}"
+        ) from None

@@ -1,0 +1,31 @@
+"""A row's best tokens and its log-sum-exp, without a softmax tensor."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sglang_lilicorr.kernels.launch import kernel, on_triton
+from sglang_lilicorr.kernels.top_k_triton import top_k_triton
+
+
+class TopK(NamedTuple):
+    tokens: Tensor
+    """[rows, K], best first."""
+    logits: Tensor
+    """[rows, K], float32."""
+    log_partition: Tensor
+    """[rows, 1], float32: the log-sum-exp of the whole row."""
+
+
+@kernel
+def top_k(logits: Tensor, k: int) -> TopK:
+    return TopK(*top_k_triton(logits, k)) if on_triton(logits) else top_k_torch(logits, k)
+
+
+def top_k_torch(logits: Tensor, k: int) -> TopK:
+    logits = logits.float()
+    values, tokens = logits.topk(k)
+    peak = values[:, :1]
+    # No weight may underflow: on a CPU that is slow.
+    total = (logits - peak).clamp_(min=-80).exp_().sum(1, keepdim=True)
+    return TopK(tokens, values, peak + total.log())

@@ -1,0 +1,39 @@
+"""What the drafter knows of each request: its KV, its tokens and its anchor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.drafting.accept import Path
+from sglang_lilicorr.drafting.lookup import Match, find
+from sglang_lilicorr.runtime.block import Window
+
+
+class DraftMemory:
+    """KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three."""
+
+    def __init__(self, runner: Any) -> None:
+        self._model, self._pool = runner.model, runner.token_to_kv_pool
+        self._slot_table = runner.req_to_token_pool.req_to_token
+        with torch.device(runner.device):
+            self._tokens = torch.zeros(self._pool.size + self._pool.page_size, dtype=torch.long)
+            # By request, not by batch row: a request keeps its anchor when the batch changes.
+            self.anchors = torch.zeros(
+                len(self._slot_table), self._model.config.hidden_size, dtype=runner.dtype
+            )
+
+    def write(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Store what the target has just read and made of it, all flat. Return the context rows."""
+        self._tokens[slots] = tokens
+        return self._model.write_context(taps, positions, slots, self._pool)
+
+    def keep(self, window: Window, path: Path) -> None:
+        """Move the accepted nodes into place."""
+        self._pool.move_kv_cache(window.slots.flatten(), path.sources.flatten())
+        self._tokens[window.slots] = self._tokens[path.sources]
+
+    def look_up(self, block: Any, reach: int) -> Match:
+        """`block` is the draft's forward batch, whose seeds are not committed yet."""
+        self._tokens[block.out_cache_loc] = block.input_ids
+        return find(self._tokens, self._slot_table, block.req_pool_indices, block.seq_lens, reach)
