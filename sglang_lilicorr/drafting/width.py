@@ -10,10 +10,11 @@ _DECAY = 0.99
 """What a step leaves of the weight of earlier acceptance."""
 _TIMINGS = 9
 _TIMING_LIFE = 256
-"""The steps after which a timing gives way to any newer one."""
+"""The steps after which a timing gives way to two newer ones. One alone may be a hiccup."""
 _PROBE_SHARE = 0.01
 """The share of the time that may be lost to trying a worse mode again."""
-_PROBE_GAP = 16
+_SHORTEST_GAP, _LONGEST_GAP = 16, 1024
+"""Steps between two such tries. The upper limit lets a mode outlive one very bad timing."""
 
 
 class Mode(NamedTuple):
@@ -51,7 +52,7 @@ class _Costs:
             return
         timings = self._timings[mode][requests]
         timings.append((step, seconds))
-        while timings[0][0] < step - _TIMING_LIFE:
+        while len(timings) > 2 and timings[0][0] < step - _TIMING_LIFE:
             timings.popleft()
         self._medians[mode][requests] = median_low(seconds for _, seconds in timings)
 
@@ -117,7 +118,7 @@ class WidthPolicy:
         rivals = [mode for mode in modes if mode != best and self._are_neighbours(mode, best)]
         for mode in rivals:
             lost_steps = cost[mode] / cost[best] * (1 - rate[mode] / rate[best])
-            gap = max(_PROBE_GAP, lost_steps * len(rivals) / _PROBE_SHARE)
+            gap = min(max(_SHORTEST_GAP, lost_steps * len(rivals) / _PROBE_SHARE), _LONGEST_GAP)
             if self._step - self._last_run[mode] >= gap:
                 return mode
         return best

@@ -163,3 +163,16 @@ class TestCpuPlatform:
     def test_refused_by_name(self, flag, resolve):
         with pytest.raises(LiLiCorrError, match=flag):
             resolve(flag, algorithm=None)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "flags", "message"),
+    [
+        ("LOOKUP", "off", "", "LOOKUP is 'off'. Set it to 0 or 1"),
+        ("SAMPLED_CHAIN", "1", "--speculative-num-draft-tokens 16", "narrower than 16"),
+    ],
+)
+def test_a_variable_that_cannot_be_honoured(name, value, flags, message, resolve, monkeypatch):
+    monkeypatch.setenv(f"SGLANG_LILICORR_{name}", value)
+    with pytest.raises(LiLiCorrError, match=message):
+        resolve(flags)

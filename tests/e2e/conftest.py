@@ -32,7 +32,7 @@ SERVERS = {
     "tree eager": (f"{TREE} {EAGER} --page-size 16", ["steps", "lattices"]),
     "chain replayed": (f"{CHAIN} {REPLAYED}", []),
     "chain eager": (f"{CHAIN} {EAGER}", []),
-    "stock": (f"--speculative-algorithm DFLASH {REPLAYED}", []),
+    "stock": (f"--speculative-algorithm DFLASH {REPLAYED}", ["stock_launches"]),
     "plain": (REPLAYED, []),
 }
 

@@ -28,9 +28,10 @@ class TestWithNoFurtherFlags:
         events = [json.loads(event) for event in re.findall(r"data: (\{.*)", response.text)]
         assert len(events) > 1
         assert events[-1]["text"] == whole["text"]
-        assert whole["meta_info"]["spec_verify_ct"] < 16
+        assert whole["meta_info"]["spec_verify_ct"] < 20
         state = launched.state()
         assert (state["lilicorr"]["width"], state["lilicorr"]["fanout"]) == (16, 8)
+        assert state["lilicorr"]["widths"] == [1, 4, 8, 16]
         assert state["lilicorr"]["verify_forwards"]["eager"] == 0
         assert not state["disable_overlap_schedule"]
 

@@ -50,11 +50,15 @@ def before_a_later_sibling(server, prompt):
 def test_sglangs_triton_backend_reads_the_captured_mask(
     server, serve, interpreter_zygote, model, tokenizer
 ):
-    flags = f"{TREE} --attention-backend triton --cuda-graph-bs-decode 1 --context-length 64"
+    """Our own kernels run under the interpreter too, and so does a step without a draft."""
+    flags = "--speculative-algorithm LILICORR --attention-backend triton --cuda-graph-bs-decode 1"
+    probes = ["steps", "triton_in_graphs", "scripted_modes", "two_widths"]
     opening = tokenizer.encode("Tom has 3 apples and buys 5 more. This means he")
     prompt = before_a_later_sibling(server("tree replayed"), opening)
-    with serve(flags, ["steps", "triton_in_graphs"], parent=interpreter_zygote) as interpreted:
-        check_later_siblings(interpreted, model, prompt, 5)
+    with serve(f"{flags} --context-length 64", probes, parent=interpreter_zygote) as interpreted:
+        (interpreted.folder / "modes.json").write_text("[[16], [1]]")
+        check_later_siblings(interpreted, model, prompt, 6)
+        assert set(interpreted.state()["lilicorr"]["steps"]) == {"1", "16"}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +68,7 @@ def short(serve):
         "--speculative-algorithm LILICORR --speculative-num-steps 3 --speculative-num-draft-tokens "
         "12 --cuda-graph-bs-decode 1 4 --context-length 96"
     )
-    with serve(flags, ["steps", "launches"]) as server:
+    with serve(flags, ["steps", "launches", "without_lookup"]) as server:
         yield server
 
 
@@ -83,9 +87,23 @@ def test_a_step_never_syncs_and_its_launches_do_not_grow_with_the_batch(short, c
     assert tokens(answers) == [case.answer for case in batch]
     assert {2, 3} <= {step["requests"] for step in steps}
     assert [sync for step in steps for sync in step["syncs"]] == []
-    assert {step["launches"]["replay"] for step in steps} == {2}
+    assert {step["launches"].count("replay") for step in steps} == {2}
     # A lone request takes fewer: it needs no padding, and its slices no copies.
-    assert len({sum(step["launches"].values()) for step in steps if step["requests"] > 1}) == 1
+    assert len({len(step["launches"]) for step in steps if step["requests"] > 1}) == 1
+
+
+def test_the_tree_takes_no_more_launches_than_stock(short, server, cases):
+    def between_and_after(one):
+        with one.recording("launches") as steps:
+            one.churn([cases[1], cases[2], cases[4]], concurrency=3)
+        launches = next(step["launches"] for step in steps if step["requests"] == 3)
+        draft, verify = (place for place, name in enumerate(launches) if name == "replay")
+        print(launches[draft:])
+        return verify - draft - 1, len(launches) - verify - 1
+
+    ours, stock = between_and_after(short), between_and_after(server("stock"))
+    assert ours[0] <= stock[0]
+    assert ours[1] <= stock[1]
 
 
 def test_neighbours_run_to_the_context_limit(short, server, cases):

@@ -67,3 +67,13 @@ def test_the_prefix_cache_holds_the_accepted_path(name, server, cases):
     assert warm["meta_info"]["cached_tokens"] > len(prompt)
     assert warm["output_ids"] == answer[24:]
     assert rounds([warm]) == rounds([cold])
+
+
+@pytest.mark.parametrize("name", ["tree replayed", "tree eager"])
+def test_lookup_copies_from_the_prompt_deeper_than_the_block(name, server, tokenizer):
+    line = "Quartz jackdaws vex my sphinx, while 73 blowzy night frumps dwell in Oz.\n"
+    prompt = tokenizer.encode(line * 2 + "Quartz jackdaws")
+    with server(name).recording("steps") as steps:
+        answer = server(name).generate(prompt, 18)
+    assert answer["output_ids"] == server("plain").generate(prompt, 18)["output_ids"]
+    assert len(steps[0]["path"]) > 10

@@ -1,7 +1,8 @@
 """Observers and faults for a real server. The zygote installs them by name before it launches."""
 
-import collections
+import itertools
 import json
+import os
 import zlib
 from pathlib import Path
 
@@ -9,10 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.kernels.launch import LaunchObserver, kernel
 from sglang_lilicorr.runtime import patching
-from sglang_lilicorr.runtime.cpu.recorder import LaunchObserver, kernel, needs_the_host
+from sglang_lilicorr.runtime.cpu.recorder import needs_the_host
 
 RUNTIME = "sglang_lilicorr.runtime."
+REPLAY = RUNTIME + "cpu.graph_backend.ReplayBackend.replay"
 
 
 def _append(folder, name, record):
@@ -23,12 +27,13 @@ def _append(folder, name, record):
 def steps(folder):
     """Each request's tree and accepted path."""
 
-    def hook(original, tree, picks, depth):
-        path = original(tree, picks, depth)
+    def hook(original, tree, picks, *args):
+        path = original(tree, picks, *args)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for row, length in enumerate(path.lengths.tolist()):
                 nodes = path.nodes[row, :length].tolist()
-                _append(folder, "steps", {"parents": tree.parents[row].tolist(), "path": nodes})
+                tokens, parents = (part[row, : picks.shape[1]].tolist() for part in tree[:2])
+                _append(folder, "steps", {"tokens": tokens, "parents": parents, "path": nodes})
         return path
 
     patching.install({RUNTIME + "worker.accept": hook})
@@ -87,14 +92,14 @@ def triton_in_graphs(_folder):
 def oracle_drafts(folder):
     """For targets that have no trained drafter: draft `oracle.json`, with every 5th token wrong."""
 
-    def hook(original, drafter, window, seeds):
-        tree = original(drafter, window, seeds)
+    def hook(original, drafter, batch, mode):
+        tree, proposal = original(drafter, batch, mode)
         if (path := Path(folder, "oracle.json")).exists():
             known = torch.tensor(json.loads(path.read_text()))
-            positions = window.lengths[:, None] + tree.depths[:, 1:]
+            positions = batch.seq_lens[:, None] + tree.depths[:, 1:]
             right = known[positions.clamp(max=len(known) - 1)]
             tree.tokens[:, 1:] = torch.where(positions % 5 == 0, right ^ 1, right)
-        return tree
+        return tree, proposal
 
     patching.install({RUNTIME + "drafter.Drafter.propose": hook})
 
@@ -105,7 +110,7 @@ class _Step(LaunchObserver):
     def __init__(self, host_tensors):
         super().__init__()
         self.host = [tensor for tensor in host_tensors if tensor is not None]
-        self.launches = collections.Counter()
+        self.launches = []
         self.syncs = []
 
     def on_host(self, tensor):
@@ -115,15 +120,15 @@ class _Step(LaunchObserver):
     def launched(self, target, args, kwargs, result):
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         if not isinstance(target, torch._ops.OpOverload):
-            self.launches[target.__name__] += 1
+            self.launches.append(target.__name__)
         elif inputs and all(map(self.on_host, inputs)):
             self.host += [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         elif needs_the_host(target, args) or (
             target is torch.ops.aten.copy_.default and self.on_host(args[0])
         ):
             self.syncs.append(str(target))
-        elif not target.is_view:
-            self.launches[str(target)] += 1
+        elif not target.is_view and "empty" not in str(target):
+            self.launches.append(str(target))
 
 
 class _Exports(TorchFunctionMode):
@@ -138,28 +143,87 @@ class _Exports(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _observe(folder, step, runners, batch):
+    if not Path(folder, "launches.jsonl").exists() or batch.forward_mode.is_extend():
+        return step()
+    host = [batch.seq_lens_cpu, batch.spec_info.nxt_kv_lens_cpu]
+    seen = _Step(host + [one.decode_cuda_graph_runner.buffers.seq_lens_cpu for one in runners])
+    with _Exports(seen), seen:
+        result = step()
+    record = {"requests": len(batch.reqs), "syncs": seen.syncs, "launches": seen.launches}
+    _append(folder, "launches", record)
+    return result
+
+
+def _as_one_launch(original, *args, **kwargs):
+    return kernel(original)(*args, **kwargs)
+
+
 def launches(folder):
     """Each decode step's host syncs and launches. A graph replay is one launch, as on a GPU."""
 
     def hook(original, worker, batch, publish):
-        graphs = (worker.drafter.forward.graphs, worker.verifier.forward.graphs)
-        host = [batch.seq_lens_cpu, batch.spec_info.nxt_kv_lens_cpu]
-        step = _Step(host + [runner.buffers.seq_lens_cpu for runner in graphs])
-        with _Exports(step), step:
-            result = original(worker, batch, publish)
-        record = {"requests": len(batch.reqs), "syncs": step.syncs, "launches": step.launches}
-        _append(folder, "launches", record)
-        return result
-
-    def replay(original, *args):
-        return kernel(original)(*args)
+        runners = worker.drafter.runner, worker.model_runner
+        return _observe(folder, lambda: original(worker, batch, publish), runners, batch)
 
     patching.install(
+        {RUNTIME + "worker.LiLiCorrWorker._decode": hook, REPLAY: _as_one_launch},
+    )
+
+
+def stock_launches(folder):
+    """The same for stock, and never more than it has on a GPU, where it fuses these parts."""
+
+    def hook(original, worker, batch, **kwargs):
+        runners = worker.draft_model_runner, worker.model_runner
+        return _observe(folder, lambda: original(worker, batch, **kwargs), runners, batch)
+
+    def uncounted(original, *args):
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return original(*args)
+
+    worker = "sglang.srt.speculative.dflash_worker_v2.DFlashWorkerV2."
+    layer = "sglang.srt.models.dflash.DFlashAttention."
+    parts = [layer + name for name in ("kv_proj_only", "apply_k_norm", "apply_k_rope")]
+    pool = "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool."
+    patching.install(
         {
-            RUNTIME + "worker.LiLiCorrWorker._decode": hook,
-            RUNTIME + "cpu.graph_backend.ReplayBackend.replay": replay,
+            worker + "forward_batch_generation": hook,
+            worker + "_accept_block": _as_one_launch,
+            REPLAY: _as_one_launch,
+            **dict.fromkeys([*parts, pool + "set_kv_buffer_prefix_valid"], uncounted),
         }
     )
+
+
+def scripted_modes(folder):
+    """While `modes.json` exists, the steps take its modes in turn."""
+    script = {}
+
+    def hook(original, policy, *args):
+        path = Path(folder, "modes.json")
+        if not path.exists():
+            return original(policy, *args)
+        version = path.stat().st_mtime_ns
+        return Mode(
+            *next(script.setdefault(version, itertools.cycle(json.loads(path.read_text()))))
+        )
+
+    patching.install({"sglang_lilicorr.drafting.width.WidthPolicy.choose": hook})
+
+
+def two_widths(_folder):
+    """Each graph takes the interpreter a long time."""
+    modes = patching.instead(lambda shape, *_: [Mode(1), Mode(shape.width)])
+    patching.install({RUNTIME + "shape.DraftShape.modes": modes})
+
+
+def without_lookup(_folder):
+    os.environ["SGLANG_LILICORR_LOOKUP"] = "0"
+
+
+def without_head(_folder):
+    os.environ["SGLANG_LILICORR_HEAD"] = "0"
 
 
 def seeded_requests(_folder):
@@ -199,14 +263,11 @@ def dllm_syncs(folder):
         _append(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
         return replayed
 
-    def replay(original, *args):
-        return kernel(original)(*args)
-
     patching.install(
         {
             RUNTIME + "dllm.denoiser.Denoiser._step": hook,
             RUNTIME + "dllm.denoiser.forward_batch_of": note_host_lengths,
-            RUNTIME + "cpu.graph_backend.ReplayBackend.replay": replay,
+            REPLAY: _as_one_launch,
         }
     )
 

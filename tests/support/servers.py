@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 
 class Server:
-    def __init__(self, url, folder=None):
-        self.url, self.folder = url, folder
+    def __init__(self, url, folder=None, pid=None):
+        self.url, self.folder, self.pid = url, folder, pid
 
     def post(self, route, **body):
         return local_session().post(self.url + route, json=body, timeout=600)
@@ -62,6 +62,7 @@ class Server:
         yield records
         self.flush()
         records += map(json.loads, path.read_text().splitlines())
+        path.unlink()
 
 
 class Zygote:
@@ -90,7 +91,7 @@ class Zygote:
         pid = int(self._process.stdout.readline())
         try:
             wait_until_ready(folder / "server.log", lambda: psutil.pid_exists(pid))
-            yield Server(f"http://127.0.0.1:{port}", folder)
+            yield Server(f"http://127.0.0.1:{port}", folder, pid)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)

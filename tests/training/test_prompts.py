@@ -37,6 +37,7 @@ SAME = {
         ],
         indent=2,
     ),
+    "spec-bench.jsonl": jsonl({"category": "qa", "turns": [A, B]}, {"prompt": B, "turns": 1}),
     "wrapped.json": json.dumps({"version": 1, "data": [{"prompt": A}, {"prompt": B}]}),
     "lines-named.json": jsonl({"prompt": A}, {"prompt": B}),
     "indented.jsonl": json.dumps([A, B], indent=1),

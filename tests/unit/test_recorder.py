@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from sglang_lilicorr.runtime.cpu.recorder import kernel, record
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.kernels.launch import kernel
+from sglang_lilicorr.runtime.cpu.recorder import record
 
 
 @pytest.fixture(params=[torch.no_grad, torch.inference_mode], autouse=True)
@@ -79,3 +81,12 @@ def test_refuses_a_host_sync(sync):
     source = torch.ones(3)
     with pytest.raises(RuntimeError, match="sync with the host"):
         record(lambda: [sync(source)])
+
+
+def test_kernels_take_and_give_named_tuples():
+    source = torch.ones(2)
+    swap = kernel(lambda pair: Lattice(pair.log_probs + 1, pair.tokens + 1))
+    replay, output = recorded(lambda: swap(swap(Lattice(source * 2, source * 3))).tokens * 10)
+    source.fill_(2)
+    replay()
+    assert output.tolist() == [60, 60]

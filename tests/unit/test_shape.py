@@ -42,3 +42,20 @@ def test_defaults(flags, expected):
 def test_refusals(flags, message):
     with pytest.raises(LiLiCorrError, match=message):
         resolve(**flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "sampled_chain", "expected"),
+    [
+        ({}, None, "1, 4, 8, 16, sampled 8"),
+        ({}, False, "1, 4, 8, 16"),
+        ({"depth": 1}, None, "1, 4, 8, 9"),
+        ({"width": 16}, None, "16"),
+        ({"width": 8}, True, "8, sampled 8"),
+        ({"fanout": 1}, None, "8"),
+        ({"fanout": 1}, True, "8, sampled 8"),
+    ],
+)
+def test_modes(flags, sampled_chain, expected):
+    modes = resolve(**flags).modes("width" in flags, sampled_chain)
+    assert ", ".join(map(str, modes)) == expected

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from sglang_lilicorr.drafting.accept import accept
 from sglang_lilicorr.drafting.lattice import Lattice, from_scores
-from sglang_lilicorr.drafting.tree import grow, max_width, pack_mask
+from sglang_lilicorr.drafting.layout import lay_out
+from sglang_lilicorr.drafting.tree import grow, max_width
 
 SEED = 999
 
@@ -94,31 +95,45 @@ def test_a_slot_is_discounted_by_its_coverage():
     assert lattice.log_probs.exp()[0, 0, 0].tolist() == pytest.approx([0.375, 0.125])
 
 
-@given(grown(), st.integers(0, 10**6))
-def test_acceptance_follows_the_targets_picks(example, seed):
+@given(grown(), st.integers(0, 10**6), st.integers(1, 24), st.booleans())
+def test_acceptance_follows_the_targets_picks(example, seed, width, has_equal_siblings):
     lattice, _, tree = example
-    slots, topk = lattice.tokens.shape[1:]
-    generator = torch.Generator().manual_seed(seed)
-    picks = 10 * tree.depths + torch.randint(topk + 1, tree.depths.shape, generator=generator)
-    path = accept(tree, picks, slots)
+    if has_equal_siblings:
+        tree = tree._replace(tokens=tree.tokens // 2 * 2)
+    depths, generator = tree.depths[:, :width], torch.Generator().manual_seed(seed)
+    width, topk = depths.shape[1], lattice.tokens.shape[2]
+    picks = 10 * depths + torch.randint(topk + 1, depths.shape, generator=generator)
+    slots, starts = 100 + torch.arange(2 * width).view(2, -1), torch.tensor([5, 8])
+    path = accept(tree, picks, slots, starts)
     for row in range(2):
         nodes = [0]
-        for node in range(1, picks.shape[1]):
+        for node in range(1, width):
             is_child = tree.parents[row, node] == nodes[-1]
             if is_child and tree.tokens[row, node] == picks[row, nodes[-1]]:
                 nodes.append(node)
-        assert path.lengths[row] == len(nodes)
-        assert path.nodes[row].tolist() == nodes + list(range(len(nodes), slots + 1))
+        assert path.lengths[row] == len(nodes) == path.ends[row] - starts[row]
+        assert path.nodes[row].tolist() == nodes + [0] * (width - len(nodes))
         assert path.tokens[row, : len(nodes)].tolist() == picks[row, nodes].tolist()
+        assert (
+            path.sources[row].tolist() == slots[row, [*nodes, *range(len(nodes), width)]].tolist()
+        )
+        assert (path.last[row], path.seeds[row]) == (row * width + nodes[-1], picks[row, nodes[-1]])
 
 
-@given(grown(), st.lists(st.integers(1, 9), min_size=2, max_size=2), st.integers(0, 5))
-def test_the_packed_mask_is_each_requests_rows(example, lengths, slack):
-    ancestors = example[2].ancestors
-    width = ancestors.shape[1]
+@given(
+    grown(),
+    st.lists(st.integers(1, 9), min_size=2, max_size=2),
+    st.integers(0, 5),
+    st.integers(2, 24),
+)
+def test_the_packed_mask_is_each_requests_rows(example, lengths, slack, width):
+    tree = example[2]
+    width = min(width, tree.tokens.shape[1])
     rows = [
         torch.cat([torch.ones(width, length, dtype=torch.bool), block], dim=1).flatten()
-        for length, block in zip(lengths, ancestors, strict=True)
+        for length, block in zip(lengths, tree.ancestors[:, :width, :width], strict=True)
     ]
-    expected = torch.cat([*rows, torch.ones(slack * width, dtype=torch.bool)])
-    assert torch.equal(pack_mask(ancestors, torch.tensor(lengths), sum(lengths) + slack), expected)
+    layout = lay_out(tree, width, torch.tensor(lengths), sum(lengths) + slack)
+    assert torch.equal(layout.mask, torch.cat([*rows, torch.ones(slack * width, dtype=torch.bool)]))
+    assert torch.equal(layout.tokens, tree.tokens[:, :width])
+    assert torch.equal(layout.positions, tree.depths[:, :width] + torch.tensor(lengths)[:, None])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,6 @@ class Run:
     common_args: Sequence[str]
     workloads: Sequence[Workload]
     say: Callable[[str], None]
-    launch: Callable[..., AbstractContextManager[Launched]] = launched_server
     results: list[dict[str, Any]] = field(default_factory=list)
     servers: dict[str, dict[str, Any]] = field(default_factory=dict)
     _plain_answers: dict[int, list[list[int]]] = field(default_factory=dict)
@@ -51,7 +50,7 @@ class Run:
         with ExitStack() as stack:
             up = {
                 system.name: stack.enter_context(
-                    self.launch([*self.common_args, *system.args], inherited | dict(system.env))
+                    launched_server([*self.common_args, *system.args], inherited | dict(system.env))
                 )
                 for system in systems
             }

@@ -1,0 +1,42 @@
+"""`lilicorr bench`, on the servers that are up already."""
+
+import json
+from contextlib import nullcontext
+
+from typer.testing import CliRunner
+
+from sglang_lilicorr.cli import app
+from sglang_lilicorr.cli.bench import measure
+from sglang_lilicorr.cli.server import Launched
+
+
+def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monkeypatch):
+    launches = []
+
+    def launch(args, _env):
+        launches.append(args)
+        name = "stock" if "DFLASH" in args else "tree replayed" if "LILICORR" in args else "plain"
+        return nullcontext(Launched(server(name).url, server(name).pid, lambda: None))
+
+    monkeypatch.setattr(measure, "launched_server", launch)
+    (tmp_path / "prompts.txt").write_text("Continue without end: " + "ha " * 20)
+    command = (
+        f"bench --model-path {smollm} --draft-model-path {trained_drafter} --no-ablation "
+        f"--prompts {tmp_path}/prompts.txt --output {tmp_path}/out --samples 1 --concurrency 1 "
+        "--max-new-tokens 32 -- --dtype float32"
+    )
+    text = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
+    saved = json.loads((tmp_path / "out/results.json").read_text())
+    results = {(one["system"], one["temperature"]): one for one in saved["results"]}
+
+    assert [args[2:4] for args in launches] == [["--dtype", "float32"]] * 3
+    assert {("plain", 1), ("LILICORR", 1)} == {key for key in results if key[1]}
+    plain, stock, ours = (results[name, 0] for name in ("plain", "stock DFLASH", "LILICORR"))
+    assert plain["whole"]["tokens_a_step"] == 1 < stock["whole"]["tokens_a_step"]
+    assert ours["whole"]["tokens_a_step"] > stock["whole"]["tokens_a_step"]
+    assert ours["cut"]["tokens"] == plain["cut"]["tokens"] < ours["whole"]["tokens"] == 32
+    assert ours["answers_unlike_plain"] == 0
+    assert f"{ours['whole']['tokens_a_second']:.1f}" in text.partition("x plain")[2]
+    assert saved["machine"]["sglang"] in text
+    assert saved["servers"]["plain"]["peak_memory_bytes"] > 2**29
+    assert (tmp_path / "out/results.png").read_bytes().startswith(b"\x89PNG")
