@@ -35,8 +35,8 @@ def main(
     output: Path,
     drafter: Annotated[list[Path] | None, typer.Option(help="Another one. May repeat.")] = None,
     concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1 and 16.")] = None,
-    samples: int = 8,
-    max_new_tokens: int = 160,
+    samples: int = 6,
+    max_new_tokens: int = 128,
 ) -> None:
     groups = read_groups(spec_bench, None, ["math_reasoning", "mt_bench"])
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
@@ -47,25 +47,24 @@ def main(
             0.0,
             sample(tokenizer, prompts, max(samples, turn_size(requests))),
             max_new_tokens,
-            cut=requests == 1,
+            cut=False,
         )
         for requests in concurrency or (1, 16)
         for group, prompts in groups.items()
     ]
     drafters = {"bundled": bundled_drafter(DEMO_TARGET)} | {p.name: p for p in drafter or ()}
-    random = shuffled(drafters["bundled"], output / "random")
-    chosen = [systems.System(systems.PLAIN), systems.ours(random, "ours, random")]
-    for name, path in drafters.items():
-        chosen += [systems.ours(path, f"ours, {name}"), systems.stock(path, f"stock, {name}")]
-
     console = Console(highlight=False, markup=False, width=130)
-    # The smaller KV pool lets all servers be up together. No request waits for it.
-    run = Run(
-        ["--model-path", DEMO_TARGET, "--max-total-tokens", "16384"], workloads, console.print
-    )
-    run.measure(chosen)
-    report.save(run, output)
-    report.show(run, console)
+    for name, path in drafters.items():
+        chosen = [systems.System(systems.PLAIN), systems.stock(path), systems.ours(path)]
+        if name == "bundled":
+            chosen.append(systems.ours(shuffled(path, output / "random"), "random weights"))
+        console.rule(name)
+        # The smaller KV pool lets the servers be up together. No request waits for it.
+        flags = ["--model-path", DEMO_TARGET, "--max-total-tokens", "16384"]
+        run = Run(flags, workloads, console.print)
+        run.measure(chosen)
+        report.save(run, output / name)
+        report.show(run, console)
 
 
 if __name__ == "__main__":

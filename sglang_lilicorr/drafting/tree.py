@@ -88,3 +88,14 @@ def ancestors_of(parents: Tensor, depth: int) -> Tensor:
         seen = seen | seen.gather(1, parents.unsqueeze(-1).expand(-1, -1, width))
         parents = parents.gather(1, parents)
     return seen
+
+
+def links_of(parents: Tensor) -> tuple[Tensor, Tensor]:
+    """Each node's first child and next sibling, both [N, Q]; -1 where it has none."""
+    node = torch.arange(parents.shape[1], device=parents.device)
+    is_later = node > node.unsqueeze(1)
+    is_child = is_later & (parents.unsqueeze(1) == node.unsqueeze(1))
+    is_sibling = is_later & (parents.unsqueeze(1) == parents.unsqueeze(2)) & (node > 0).unsqueeze(1)
+    first = torch.where(torch.stack([is_child, is_sibling]), node, len(node)).amin(-1)
+    children, siblings = torch.where(first < len(node), first, -1)
+    return children, siblings

@@ -26,6 +26,9 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
     def supports_prefill_shared_read_done(self) -> bool:
         return True
 
+    def supports_grammar_overlap(self) -> bool:
+        return True
+
     def has_draft_kv(self) -> bool:
         """The block borrows the verify window's slots; branches get no pages of their own."""
         return False

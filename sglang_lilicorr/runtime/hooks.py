@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_spec
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime.patching import Hooks
 from sglang_lilicorr.runtime.refusals import why_refused
+from sglang_lilicorr.runtime.sampling.seeds import draw_seeded
 
 Original = Callable[..., Any]
 
@@ -43,9 +44,9 @@ def _relay_no_hidden_states(_original: Original) -> bool:
 
 
 def _refuse_inexact_requests(original: Original, req: Any, enable_overlap: bool) -> str | None:
-    """Under overlap scheduling a refused request still joins one step, so it is disarmed."""
+    """A refused request still joins a prefill, so it is disarmed."""
     if reason := why_refused(req):
-        req.custom_logit_processor = None
+        req.custom_logit_processor = req.sampling_params.logit_bias = None
     return reason or original(req, enable_overlap)
 
 
@@ -56,8 +57,10 @@ def _stop_at_the_earliest(original: Original, req: Any, new_accepted_len: int = 
         return
     run = req.output_ids[-new_accepted_len:]
     del req.output_ids[-new_accepted_len:]
-    for token in run:
+    grammar = req.grammar
+    for count, token in enumerate(run, 1):
         req.output_ids.append(token)
+        req.grammar = grammar if count == len(run) else None  # It has read the whole run.
         original(req, 1)
         if req.finished() and req.finished_len is None:
             req.finished_len = len(req.output_ids)
@@ -91,6 +94,7 @@ HOOKS: Hooks = {
     _SRT + "layers.attention.verify_mask.maybe_create_verify_mask": _widen_mask,
     _SRT + "speculative.spec_utils.spec_need_hidden_states": _relay_no_hidden_states,
     _SRT + "speculative.dflash_utils.validate_dflash_request": _refuse_inexact_requests,
+    _SRT + "layers.sampler.Sampler._sample_from_probs": draw_seeded,
     _SRT + "managers.schedule_batch.Req.update_finish_state": _stop_at_the_earliest,
     _SRT + "managers.scheduler_components.internal_state."
     "SchedulerInternalStateController._add_speculative": _report,

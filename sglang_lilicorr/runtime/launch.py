@@ -88,7 +88,8 @@ def shape_of(args: Any) -> DraftShape:
 
 def modes_of(server_args: Any, shape: DraftShape) -> list[Mode]:
     """`server_args` itself keeps the flags as they were given."""
-    is_fixed = server_args.speculative_num_draft_tokens is not None
+    is_given = server_args.speculative_num_draft_tokens is not None
+    is_fixed = is_given or server_args.enable_deterministic_inference
     return shape.modes(is_fixed, Switches.read().sampled_chain)
 
 

@@ -33,6 +33,10 @@ class DraftMemory:
         self._pool.move_kv_cache(window.slots.flatten(), path.sources.flatten())
         self._tokens[window.slots] = self._tokens[path.sources]
 
+    def text(self, rows: Tensor, columns: int) -> Tensor:
+        """[N, columns]: the requests' tokens. Those past a committed length mean nothing."""
+        return self._tokens[self._slot_table[rows, :columns]]
+
     def look_up(self, block: Any, reach: int) -> Match:
         """`block` is the draft's forward batch, whose seeds are not committed yet."""
         self._tokens[block.out_cache_loc] = block.input_ids

@@ -1,5 +1,6 @@
 """What we refuse, by name, rather than serve inexactly. Most of it holds for diffusion too."""
 
+import math
 from typing import Any
 
 from sglang.srt.environ import envs
@@ -37,7 +38,6 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "enable_linear_replayssm_spec": _OFF,
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
     "enable_mixed_chunk": _OFF,
-    "enable_deterministic_inference": _OFF,
     "rl_on_policy_target": _OFF,
     "enable_watermark": _OFF,
     "enable_strict_thinking": _OFF,
@@ -46,6 +46,7 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
 }
 _SPECULATIVE: dict[str, tuple[Any, ...]] = {
     "dllm_algorithm": _OFF,
+    "grammar_backend": (None, "xgrammar", "llguidance", "none"),  # Outlines cannot roll back.
     "enable_multi_layer_eagle": _OFF,
     "decrypted_draft_config_file": _OFF,
     "speculative_adaptive": _OFF,
@@ -59,18 +60,7 @@ _SPECULATIVE: dict[str, tuple[Any, ...]] = {
     "speculative_draft_load_format": (None, "auto", "safetensors"),
 }
 
-# Each sampling parameter with its neutral value.
-_SAMPLING: dict[str, Any] = {
-    "frequency_penalty": 0.0,
-    "presence_penalty": 0.0,
-    "repetition_penalty": 1.0,
-    "min_new_tokens": 0,
-    "json_schema": None,
-    "regex": None,
-    "ebnf": None,
-    "structural_tag": None,
-}
-_REQUEST = ("custom_logit_processor", "return_hidden_states", "return_sampling_mask")
+_REQUEST = ("return_hidden_states", "return_sampling_mask")
 
 
 def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
@@ -87,9 +77,23 @@ def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
 
 
 def refused_options(req: Any) -> list[str]:
-    params = req.sampling_params
-    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
-    return names + [name for name in _REQUEST if getattr(req, name)]
+    return [name for name in _REQUEST if getattr(req, name)]
+
+
+def why_invalid(req: Any) -> str | None:
+    """Values that SGLang lets through, and that would stop the server."""
+    vocabulary = range(req.vocab_size)
+    if not all(token in vocabulary for token in req.logprob.token_ids_logprob or ()):
+        return f"token_ids_logprob must hold token ids below {len(vocabulary)}."
+    if not 0 <= req.logprob.top_logprobs_num < len(vocabulary):
+        return f"top_logprobs_num must be from 0 to {len(vocabulary) - 1}."
+    if not all(map(_is_bias, (req.sampling_params.logit_bias or {}).values())):
+        return "Each logit_bias must be a number below 1e30."
+    return None
+
+
+def _is_bias(value: Any) -> bool:
+    return isinstance(value, int | float) and -math.inf <= value < 1e30
 
 
 def check_launch(args: Any) -> None:
@@ -112,13 +116,9 @@ def check_launch(args: Any) -> None:
 
 def why_refused(req: Any) -> str | None:
     """The message for a request that we cannot serve exactly."""
-    params, names = req.sampling_params, refused_options(req)
-    if params.sampling_seed is not None and params.top_k != 1:
-        names.append("a seed at a temperature above 0")
-    if not names:
-        return None
-    return (
-        f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or use "
-        "a server without speculation. If the request did not set it, it comes from the model's "
-        "generation_config.json, which --sampling-defaults openai turns off."
-    )
+    if names := refused_options(req):
+        return (
+            f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or "
+            "use a server without speculation."
+        )
+    return why_invalid(req)

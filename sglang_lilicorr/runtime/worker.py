@@ -20,6 +20,7 @@ from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.drafter import Drafter
 from sglang_lilicorr.runtime.launch import modes_of, shape_of
 from sglang_lilicorr.runtime.pacer import Pacer
+from sglang_lilicorr.runtime.sampling.grammar import Barrier
 from sglang_lilicorr.runtime.switches import Switches
 from sglang_lilicorr.runtime.verifier import Verdict, Verifier
 
@@ -92,17 +93,24 @@ class LiLiCorrWorker(BaseSpecWorker):
         }
 
     def forward_batch_generation(
-        self, batch: Any, on_publish: Publish | None = None, pp_proxy_tensors: None = None
+        self,
+        batch: Any,
+        on_publish: Publish | None = None,
+        pp_proxy_tensors: None = None,
+        grammar_barrier: Barrier | None = None,
     ) -> GenerationBatchResult:
         self.pacer.tick(batch)
-        step = self._prefill if batch.forward_mode.is_extend() else self._decode
-        return step(batch, on_publish or (lambda _lengths: None))
+        publish = on_publish or (lambda _lengths: None)
+        if batch.forward_mode.is_extend():
+            return self._prefill(batch, publish)
+        return self._decode(batch, publish, grammar_barrier)
 
     def _prefill(self, batch: Any, publish: Publish) -> GenerationBatchResult:
+        sampling.prepare_prefill(batch)
         result = self.target_worker.forward_batch_generation(
             batch, capture_hidden_mode=CaptureHiddenMode.FULL
         )
-        seeds = ranks.agree(result.next_token_ids)
+        seeds = result.next_token_ids = ranks.agree(result.next_token_ids)
         result.new_seq_lens = batch.seq_lens
         publish(batch.seq_lens)
 
@@ -122,16 +130,19 @@ class LiLiCorrWorker(BaseSpecWorker):
         )
         return result
 
-    def _decode(self, batch: Any, publish: Publish) -> GenerationBatchResult:
+    def _decode(
+        self, batch: Any, publish: Publish, barrier: Barrier | None
+    ) -> GenerationBatchResult:
         # Under overlap scheduling, another stream made this tensor.
         batch.seq_lens.record_stream(torch.get_device_module(batch.device).current_stream())
         mode = self.pacer.choose(batch)
         window = Window.of(batch, mode.width)
 
         tree, proposal = self.drafter.propose(batch, mode)
+        picker = sampling.Picker(batch, window, tree, self.drafter.memory, barrier)
         verdict = self.verifier.verify(batch, window, tree)
-        picks = sampling.pick(self.model_runner.sampler, batch, verdict, tree, proposal)
-        path = accept(tree, ranks.agree(picks), window.slots, window.lengths)
+        picks = picker.pick(self.model_runner.sampler, verdict, proposal)
+        path = accept(tree, picks, window.slots, window.lengths)
         publish(path.ends)
         self._commit(batch, window, verdict, path)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.soak.speculative import PLAIN_FLAGS
 from tests.support import reference
 from tests.support.servers import Zygote
 
@@ -27,13 +28,18 @@ EAGER = "--disable-cuda-graph --disable-overlap-schedule"
 TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
 CHAIN = "--speculative-algorithm LILICORR --speculative-eagle-topk 1"
 OPT_INS = "--enable-custom-logit-processor --enable-return-hidden-states"
+CRAMPED = (
+    "--disable-cuda-graph --max-total-tokens 256 --page-size 16 --chunked-prefill-size 32 "
+    "--schedule-conservativeness 0.01"
+)
 SERVERS = {
     "tree replayed": (f"{TREE} {REPLAYED} {OPT_INS}", ["steps", "seeded_requests"]),
     "tree eager": (f"{TREE} {EAGER} --page-size 16", ["steps", "lattices"]),
     "chain replayed": (f"{CHAIN} {REPLAYED}", []),
     "chain eager": (f"{CHAIN} {EAGER}", []),
     "stock": (f"--speculative-algorithm DFLASH {REPLAYED}", ["stock_launches"]),
-    "plain": (REPLAYED, []),
+    "plain": (f"{REPLAYED} {PLAIN_FLAGS}", []),
+    "cramped": (f"--speculative-algorithm LILICORR {CRAMPED} {OPT_INS}", []),
 }
 
 
@@ -48,10 +54,10 @@ def zygote(tmp_path_factory):
 def serve(zygote, smollm, trained_drafter):
     """Starts a server of SmolLM2, with a drafter if the flags speculate."""
 
-    def start(flags, probes=(), drafter=trained_drafter, parent=zygote):
+    def start(flags, probes=(), drafter=trained_drafter, parent=zygote, target=smollm):
         draft = ["--speculative-draft-model-path", drafter] if "speculative" in flags else []
         common = "--dtype float32 --max-total-tokens 2048 --skip-server-warmup"
-        return parent.serve("--model-path", Path(smollm), common, flags, *draft, probes=probes)
+        return parent.serve("--model-path", Path(target), common, flags, *draft, probes=probes)
 
     return start
 

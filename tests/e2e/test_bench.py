@@ -19,11 +19,11 @@ def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monk
         return nullcontext(Launched(server(name).url, server(name).pid, lambda: None))
 
     monkeypatch.setattr(measure, "launched_server", launch)
-    (tmp_path / "prompts.txt").write_text("Continue without end: " + "ha " * 20)
+    (tmp_path / "prompts.txt").write_text("Repeat this exactly: " + "one, two, " * 20)
     command = (
         f"bench --model-path {smollm} --draft-model-path {trained_drafter} --no-ablation "
         f"--prompts {tmp_path}/prompts.txt --output {tmp_path}/out --samples 1 --concurrency 1 "
-        "--max-new-tokens 32 -- --dtype float32"
+        "--max-new-tokens 40 -- --dtype float32"
     )
     text = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
     saved = json.loads((tmp_path / "out/results.json").read_text())
@@ -34,7 +34,7 @@ def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monk
     plain, stock, ours = (results[name, 0] for name in ("plain", "stock DFLASH", "LILICORR"))
     assert plain["whole"]["tokens_a_step"] == 1 < stock["whole"]["tokens_a_step"]
     assert ours["whole"]["tokens_a_step"] > stock["whole"]["tokens_a_step"]
-    assert ours["cut"]["tokens"] == plain["cut"]["tokens"] < ours["whole"]["tokens"] == 32
+    assert ours["cut"]["tokens"] == plain["cut"]["tokens"] < ours["whole"]["tokens"] == 40
     assert ours["answers_unlike_plain"] == 0
     assert f"{ours['whole']['tokens_a_second']:.1f}" in text.partition("x plain")[2]
     assert saved["machine"]["sglang"] in text

@@ -63,3 +63,15 @@ def test_demo():
     assert "The capital of France is Paris." in plain
     figures = re.search(r"([\d.]+) tokens per verify, ([\d.]+) tokens a second", plain)
     assert float(figures[1]) > 1.2
+
+
+def test_sglangs_load_generator(server, smollm, tmp_path):
+    flags = (
+        f"--backend sglang --base-url {server('tree replayed').url} --tokenizer {smollm} "
+        "--dataset-name random-ids --num-prompts 4 --random-input-len 8 --random-output-len 6 "
+        f"--random-range-ratio 1 --output-file {tmp_path}/results.jsonl"
+    )
+    command = [sys.executable, "-m", "sglang.bench_serving", *flags.split()]
+    subprocess.run(command, check=True, env=os.environ | {"NO_PROXY": "127.0.0.1"})
+    results = json.loads((tmp_path / "results.jsonl").read_text())
+    assert (results["completed"], results["total_output_tokens"]) == (4, 24)

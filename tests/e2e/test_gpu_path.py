@@ -98,7 +98,6 @@ def test_the_tree_takes_no_more_launches_than_stock(short, server, cases):
             one.churn([cases[1], cases[2], cases[4]], concurrency=3)
         launches = next(step["launches"] for step in steps if step["requests"] == 3)
         draft, verify = (place for place, name in enumerate(launches) if name == "replay")
-        print(launches[draft:])
         return verify - draft - 1, len(launches) - verify - 1
 
     ours, stock = between_and_after(short), between_and_after(server("stock"))

@@ -1,11 +1,19 @@
 """A request option gives what plain decoding gives, or is refused by name."""
 
+import json
 import re
 
 import pytest
-from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-from tests.support.servers import logprobs
+from benchmarks.soak.orders import GRAMMARS, reads_the_answer
+from benchmarks.soak.traffic import Order, send
+from tests.support.servers import logprobs, tokens
+
+TAGGED = {
+    "type": "structural_tag",
+    "format": {"type": "const_string", "value": "Mia has 4 boxes, and that is all."},
+}
 
 
 def outcome(answer):
@@ -57,27 +65,88 @@ def test_logit_bias_and_top_logprobs(name, server, cases):
         assert mine == pytest.approx(theirs, abs=1e-3)
 
 
+THE = 260  # " the"
+EXACT = {
+    "frequency": {"frequency_penalty": 1.5},
+    "presence": {"presence_penalty": 1.5},
+    "repetition": {"repetition_penalty": 1.6},
+    "min_new_tokens": {"min_new_tokens": 30, "stop_token_ids": [THE]},
+    "seed": {"temperature": 0.7, "sampling_seed": 1},
+    "filtered seed": {"temperature": 1.5, "top_k": 5, "top_p": 0.9, "sampling_seed": -(2**63)},
+    "json_schema": GRAMMARS[0],
+    "regex": GRAMMARS[1],
+    "ebnf": GRAMMARS[3],
+    "structural_tag": {"structural_tag": json.dumps(TAGGED)},
+    "processor": {
+        "extra": {"custom_logit_processor": reads_the_answer().to_str()},
+        "custom_params": {"back": 5},
+    },
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_an_option_gives_plain_decodings_tokens_and_logprobs(name, server, cases):
+    (prompt, unchanged), options = cases[0], EXACT[name]
+    options = options | {"extra": {"return_logprob": True, **options.get("extra", {})}}
+    ours, plain = (
+        server(one).generate(prompt, 40, **options) for one in ("tree replayed", "plain")
+    )
+    assert outcome(ours) == outcome(plain)
+    assert logprobs(ours) == pytest.approx(logprobs(plain), abs=1e-3)
+    assert ours["output_ids"] != unchanged[: len(ours["output_ids"])]
+    assert ours["meta_info"]["spec_verify_ct"] < len(ours["output_ids"]) - 1
+
+
+def test_a_seed_gives_one_text_among_any_neighbours(server, cases):
+    ours, prompt = server("tree replayed"), cases[2].prompt
+    seeded = [{"sampling_seed": 9}, {"sampling_seed": 9, "min_p": 0.02}]
+    each = [one | {"max_new_tokens": 10} for one in [*seeded, {"top_p": 0.5}, {"top_k": 1}]]
+    together = ours.post("/generate", input_ids=[prompt] * 4, sampling_params=each).json()
+    alone = [ours.generate(prompt, 10, temperature=1, **one) for one in seeded]
+    assert tokens(together[:2]) == tokens(alone) != tokens(together[3:]) * 2
+
+
+def test_a_processor_is_called_once_a_token_in_order(server, cases):
+    class Counting(CustomLogitProcessor):
+        def __call__(self, logits, custom_param_list):
+            (params,) = custom_param_list
+            logits[0, params["tokens"][params["calls"]]] += 100
+            params["calls"] += 1
+            return logits
+
+    prompt, answer = cases[0]
+    forced = answer[:8] + answer[:8] + [THE] * 40
+    options = {"custom_params": {"tokens": forced, "calls": 0}}
+    extra = {"custom_logit_processor": Counting.to_str()}
+    ours = server("tree replayed").generate(prompt, 16, extra, **options)
+    assert ours["output_ids"] == forced[:16]
+    assert ours["meta_info"]["spec_verify_ct"] < 12
+
+
+def test_several_answers(server, cases):
+    answers = server("tree replayed").generate(cases[4].prompt, 8, n=3, temperature=2)
+    assert len({answer["text"] for answer in answers}) == 3
+
+
+def test_a_stream_never_splits_a_character(server, tokenizer):
+    prompt = tokenizer.encode("你好世界🙂🚀 " * 3)
+    sampling = {"temperature": 0, "max_new_tokens": 40, "stop": ["🚀 你好世"]}
+    body = {"input_ids": prompt, "sampling_params": sampling}
+    streamed = send(server("tree replayed").url, Order(body, stream=True))
+    whole = server("plain").generate(prompt, **sampling)["text"]
+    assert streamed.chunks[-1] == whole == "你好世界🙂"
+    assert all(map(whole.startswith, streamed.chunks))
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"frequency_penalty": 1.5}, "frequency_penalty"),
-        ({"presence_penalty": 1.5}, "presence_penalty"),
-        ({"repetition_penalty": 1.6}, "repetition_penalty"),
-        ({"min_new_tokens": 3}, "min_new_tokens"),
-        ({"regex": "a+"}, "regex"),
-        ({"json_schema": "{}"}, "json_schema"),
-        ({"ebnf": 'root ::= "a"'}, "ebnf"),
-        ({"temperature": 1.0, "sampling_seed": 1}, "seed"),
         ({"beam_width": 2}, "[Bb]eam"),
         ({"extra": {"return_sampling_mask": True}}, "return_sampling_mask"),
         ({"extra": {"return_hidden_states": True}}, "return_hidden_states"),
-        (
-            {
-                "extra": {"custom_logit_processor": DisallowedTokensLogitsProcessor.to_str()},
-                "custom_params": {"token_ids": [5]},
-            },
-            "custom_logit_processor",
-        ),
+        ({"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}, "top_logprobs_num"),
+        ({"extra": {"return_logprob": True, "token_ids_logprob": [10**7]}}, "token_ids_logprob"),
+        ({"temperature": 1, "logit_bias": {"5": 1e39}}, "logit_bias"),
     ],
 )
 def test_refused_by_name(options, named, server, cases):

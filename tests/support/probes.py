@@ -162,9 +162,9 @@ def _as_one_launch(original, *args, **kwargs):
 def launches(folder):
     """Each decode step's host syncs and launches. A graph replay is one launch, as on a GPU."""
 
-    def hook(original, worker, batch, publish):
+    def hook(original, worker, batch, *rest):
         runners = worker.drafter.runner, worker.model_runner
-        return _observe(folder, lambda: original(worker, batch, publish), runners, batch)
+        return _observe(folder, lambda: original(worker, batch, *rest), runners, batch)
 
     patching.install(
         {RUNTIME + "worker.LiLiCorrWorker._decode": hook, REPLAY: _as_one_launch},
@@ -216,6 +216,24 @@ def two_widths(_folder):
     """Each graph takes the interpreter a long time."""
     modes = patching.instead(lambda shape, *_: [Mode(1), Mode(shape.width)])
     patching.install({RUNTIME + "shape.DraftShape.modes": modes})
+
+
+def second_rank_disagrees(_folder):
+    from sglang_lilicorr.runtime import ranks
+
+    def lattice(original, *args):
+        own = original(*args)
+        return own if ranks.is_leader() else own._replace(tokens=own.tokens ^ 1)
+
+    def picks(original, *args, **kwargs):
+        return original(*args, **kwargs) + (0 if ranks.is_leader() else 1)
+
+    patching.install(
+        {
+            RUNTIME + "draft_model.LiLiCorrTreeDraftModel.lattice": lattice,
+            "sglang.srt.layers.sampler.Sampler.forward": picks,
+        }
+    )
 
 
 def without_lookup(_folder):

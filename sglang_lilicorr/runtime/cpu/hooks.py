@@ -1,5 +1,6 @@
 """Every patch that SGLang needs to run on a plain CPU. None is installed on any other platform."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from sglang.srt.dllm.algorithm.base import DllmAlgorithm
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.model_executor.cuda_graph_config import Backend
-from sglang.srt.runtime_context import get_exec, get_flags
+from sglang.srt.runtime_context import get_exec, get_flags, get_parallel
 from sglang.srt.speculative import dflash_utils
 
 from sglang_lilicorr.kernels.launch import kernel
@@ -19,13 +20,29 @@ from sglang_lilicorr.runtime import patching
 from sglang_lilicorr.runtime.cpu import memory
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 from sglang_lilicorr.runtime.cpu.attention_backend import PortableAttnBackend
+from sglang_lilicorr.runtime.cpu.hashing import murmur3
 from sglang_lilicorr.runtime.patching import instead
+
+logger = logging.getLogger(__name__)
 
 Original = Callable[..., Any]
 
 
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
     return None
+
+
+def _share_the_cores(*_args: Any, **_kwargs: Any) -> None:
+    """Threads that outnumber the cores spin while they wait for each other."""
+    if (ranks := get_parallel().tp_size * get_parallel().dp_size) > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+
+
+def _warn_of_variance() -> None:
+    logger.warning(
+        "The portable CPU platform has no batch-invariant kernels. Seeds are honoured, but the "
+        "last bits of a logit can depend on the batch."
+    )
 
 
 def _move_kv_in_torch(_original: Original, pool: Any) -> None:
@@ -50,6 +67,11 @@ def _run_experts_as_a_kernel(original: Original, layer: Any, x: Any, topk: Any, 
     return run_experts(x, topk.topk_weights, topk.topk_ids)
 
 
+def _communicate_as_a_kernel(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gloo's operators only start the work, and a recording would miss the wait."""
+    return (kernel(original) if group.world_size > 1 else original)(group, *args, **kwargs)
+
+
 def _capture_without_compiling(original: Original, *, model_runner: Any) -> Any:
     """On a CPU, SGLang reads the torch.compile flag where it reads the graph flags on a GPU."""
     wanted = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
@@ -63,6 +85,12 @@ def _build_without_compiling(original: Original, *args: Any, **kwargs: Any) -> N
         original(*args, **kwargs)
 
 
+def _run_uncompiled(original: Original, *args: Any) -> Any:
+    """Inductor would need a C++ compiler."""
+    with torch.compiler.set_stance("force_eager"):
+        return original(*args)
+
+
 _SRT = "sglang.srt."
 _GRAPHS = _SRT + "model_executor.runner.decode_cuda_graph_runner."
 HOOKS: patching.Hooks = {
@@ -71,7 +99,10 @@ HOOKS: patching.Hooks = {
     _SRT + "mem_cache.allocation.get_last_loc": instead(get_last_loc_torch),
     _SRT + "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _move_kv_in_torch,
     _SRT + "mem_cache.memory_pool.move_kv_cache_native": instead(memory.move_kv),
-    _SRT + "distributed.bootstrap._init_cpu_threads_env": instead(_nothing),
+    _SRT + "layers.sampler.murmur_hash32": instead(murmur3),
+    _SRT + "layers.sampler.multinomial_with_seed": _run_uncompiled,
+    _SRT + "batch_invariant_ops.enable_batch_invariant_mode": instead(_warn_of_variance),
+    _SRT + "distributed.bootstrap._init_cpu_threads_env": instead(_share_the_cores),
     _SRT + "model_executor.model_runner.ModelRunner._extend_forward_kwargs": _keep_embedding_dtype,
     # SGLang's graph runner, over our replay backend.
     _SRT + "model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph": (
@@ -82,6 +113,10 @@ HOOKS: patching.Hooks = {
     _SRT + "model_executor.forward_batch_info.ForwardMode.is_cpu_graph": instead(
         lambda mode: mode.is_cuda_graph()
     ),
+    **{
+        f"{_SRT}distributed.parallel_state.GroupCoordinator.{name}": _communicate_as_a_kernel
+        for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast")
+    },
     # A CPU has no streams.
     _GRAPHS + "graph_capture": instead(lambda stream: nullcontext(SimpleNamespace(stream=None))),
     _GRAPHS + "get_or_create_global_graph_capture_stream": instead(_nothing),
@@ -95,6 +130,8 @@ def install() -> None:
     register_attention_backend(ATTENTION_BACKEND)(PortableAttnBackend)
     choices.add_attention_backend_choices([ATTENTION_BACKEND])
     choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
+    choices.add_deterministic_attention_backend_choices([ATTENTION_BACKEND])
+    choices.add_radix_supported_deterministic_attention_backend_choices([ATTENTION_BACKEND])
     # With graphs on, SGLang would switch its own diffusion rules to FlashInfer.
     DllmAlgorithm.supported_attention_backends += (ATTENTION_BACKEND,)
     # Like Triton and FlashInfer, we verify a chain without a mask.

@@ -26,7 +26,8 @@ def plan(server_args: Any) -> None:
             f"or stock SGLang's {', '.join(algo_name_to_cls)}."
         )
     config = load_config(server_args)
-    refused = refused_flags(args, {"speculative_algorithm": (None,)})
+    more = {"speculative_algorithm": (None,), "enable_deterministic_inference": (None, False)}
+    refused = refused_flags(args, more)
     if args.page_size and args.page_size < config.block_size and config.block_size % args.page_size:
         refused.append(f"--page-size {args.page_size} with blocks of {config.block_size}")
     # The prefix cache makes a block a page, and SGLang's GPU allocator needs a power of two.

@@ -1,6 +1,5 @@
 """What a request asks for: each option is honoured, or named in a refusal."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,16 +8,27 @@ from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Choices, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.transfer import upload
-from sglang_lilicorr.runtime.refusals import refused_options
+from sglang_lilicorr.runtime.refusals import refused_options, why_invalid
 
 RULE_KEY = "dllm_algorithm"
 STEPS_KEY = "return_dllm_steps"
-_ALSO_REFUSED = ("input_embeds", "positional_embed_overrides", "session")
+_ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides", "session")
+# Each sampling parameter with its neutral value.
+_SAMPLING: dict[str, Any] = {
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "min_new_tokens": 0,
+    "json_schema": None,
+    "regex": None,
+    "ebnf": None,
+    "structural_tag": None,
+}
 
 
 def why_refused(req: Any) -> str | None:
-    params, vocabulary = req.sampling_params, range(req.vocab_size)
-    names = refused_options(req)
+    params, names = req.sampling_params, refused_options(req)
+    names += [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
     names += [name for name in _ALSO_REFUSED if getattr(req, name) is not None]
     if req.logprob.token_ids_logprob and params.max_new_tokens == 0:
         names.append("scoring a prompt")
@@ -29,12 +39,8 @@ def why_refused(req: Any) -> str | None:
             "comes from the model's generation_config.json, which --sampling-defaults openai turns "
             "off."
         )
-    if not all(token in vocabulary for token in req.logprob.token_ids_logprob or ()):
-        return f"token_ids_logprob must hold token ids below {len(vocabulary)}."
-    if not 0 <= req.logprob.top_logprobs_num < len(vocabulary):
-        return f"top_logprobs_num must be from 0 to {len(vocabulary) - 1}."
-    if not all(map(_is_bias, (params.logit_bias or {}).values())):
-        return "Each logit_bias must be a number below 1e30."
+    if reason := why_invalid(req):
+        return reason
     if type(_own_params(req).get(STEPS_KEY, False)) is not bool:
         return f"custom_params: {STEPS_KEY} must be true or false."
     try:
@@ -95,7 +101,3 @@ def _own_params(req: Any) -> dict[str, Any]:
     """SGLang keeps keys of its own there, which begin with two underscores."""
     given = req.sampling_params.custom_params or {}
     return {key: value for key, value in given.items() if not key.startswith("__")}
-
-
-def _is_bias(value: Any) -> bool:
-    return isinstance(value, int | float) and -math.inf <= value < 1e30

@@ -1,0 +1,1 @@
+"""A differential soak: random requests, arrivals and aborts, against an oracle."""

@@ -1,0 +1,23 @@
+"""The hash behind SGLang's seeded sampling, so that a seed gives the same noise on any device."""
+
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+
+
+def murmur3(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
+    """[n, m]: 32-bit MurmurHash3 of 16 bytes: a row's 64-bit seed, its position, and a column."""
+    seeds, positions = seeds.long().unsqueeze(1), positions.long().unsqueeze(1)
+    state = seeds.new_zeros(())
+    for word in (seeds, seeds >> 32, positions, columns):
+        word = _rotate((word & _WORD) * 0xCC9E2D51, 15) * 0x1B873593
+        state = (_rotate(state ^ word, 13) * 5 + 0xE6546B64) & _WORD
+    state ^= 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = ((state ^ (state >> shift)) * factor) & _WORD
+    return state
+
+
+def _rotate(value: Tensor, bits: int) -> Tensor:
+    value = value & _WORD
+    return ((value << bits) | (value >> (32 - bits))) & _WORD

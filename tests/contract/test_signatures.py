@@ -1,0 +1,75 @@
+"""Each SGLang function and class that we import, patch or call keeps its parameters.
+
+After checking our code against a changed one, run this file as a module to write the list again.
+"""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+from enum import EnumType
+from pathlib import Path
+
+from sglang.srt.plugins import load_plugins
+
+from sglang_lilicorr import runtime
+
+PINNED = Path(__file__).with_name("signatures.txt")
+# Methods that we call on SGLang's objects, and functions that we reach through their module.
+CALLED = {
+    "constrained.base_grammar_backend.GrammarMask": "apply",
+    "distributed.parallel_state.GroupCoordinator": "broadcast",
+    "layers.sampler": "sampling_from_probs_torch top_k_top_p_min_p_sampling_from_probs_torch",
+    "layers.sampler.Sampler": "forward _preprocess_logits",
+    "managers.scheduler_components.output_streamer.SchedulerOutputStreamer": "stream_output",
+    "managers.tp_worker.TpModelWorker": "alloc_memory_pool init_cuda_graphs",
+    "mem_cache.memory_pool.MHATokenToKVPool": "move_kv_cache set_kv_buffer",
+    "model_executor.model_runner.ModelRunner": "forward _get_attention_backend",
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": "can_run_graph capture",
+    "models.dflash.DFlashAttention": "apply_k_norm apply_k_rope kv_proj_only",
+    "models.dflash.DFlashDraftModel": "forward load_weights project_target_hidden set_block_size",
+    "plugins.hook_registry.HookRegistry": "_apply_target",
+    "sampling.sampling_batch_info.SamplingBatchInfo": "apply_logits_bias",
+    "speculative.dflash_info.DFlashVerifyInput": "prepare_for_verify",
+    "speculative.spec_utils.GrammarTree": "from_device",
+}
+
+
+def touched():
+    for owner, names in CALLED.items():
+        yield from (f"sglang.srt.{owner}.{name}" for name in names.split())
+    for found in pkgutil.walk_packages(runtime.__path__, "sglang_lilicorr.runtime."):
+        module = importlib.import_module(found.name)
+        yield from getattr(module, "HOOKS", ())
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
+            match node:
+                case ast.ImportFrom(module=source) if source.startswith("sglang."):
+                    yield from (f"{source}.{alias.name}" for alias in node.names)
+                case ast.Dict(keys=keys):
+                    for key in keys:
+                        match key:
+                            case ast.BinOp(left=ast.Name(id=name), right=ast.Constant(value=rest)):
+                                yield vars(module).get(name, "") + rest
+
+
+def signatures():
+    load_plugins()
+    for name in sorted({name for name in touched() if name.startswith("sglang.")}):
+        target = pkgutil.resolve_name(name)
+        if inspect.isroutine(target) or (inspect.isclass(target) and type(target) is not EnumType):
+            signature = inspect.signature(target)
+            bare = [
+                one.replace(
+                    annotation=one.empty, default=one.empty if one.default is one.empty else 0
+                )
+                for one in signature.parameters.values()
+            ]
+            yield name + str(inspect.Signature(bare)).replace("=0", "=")
+
+
+def test_no_signature_has_changed():
+    assert list(signatures()) == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(line + "\n" for line in signatures()))

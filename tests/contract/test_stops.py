@@ -1,0 +1,34 @@
+"""Stopping inside an accepted run, on SGLang's own request."""
+
+from array import array
+
+import pytest
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+
+from sglang_lilicorr.runtime.hooks import HOOKS
+
+EOS = "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("run", "options", "length", "reason"),
+    [
+        ("a b Y c d X", {"stop": ["X", "Y"]}, 3, "Y"),
+        (f"a b {EOS} c d X", {"stop": ["X"]}, 3, 2),
+        (f"a X {EOS}", {"stop": ["X"]}, 2, "X"),
+        ("a 1 b X", {"stop": ["X"], "stop_regex": [r"\d\w"]}, 3, r"\d\w"),
+        ("a b c X", {"stop": ["X"], "max_new_tokens": 2}, 2, None),
+    ],
+)
+def test_the_earliest_stop_wins(run, options, length, reason, smollm):
+    tokenizer, params = get_tokenizer(smollm), SamplingParams(**options)
+    params.normalize(tokenizer)
+    req = Req("id", "", array("q", [1]), params, vocab_size=len(tokenizer))
+    req.tokenizer = tokenizer
+    req.output_ids.extend(tokenizer.convert_tokens_to_ids(run.split()))
+    hook = HOOKS["sglang.srt.managers.schedule_batch.Req.update_finish_state"]
+    hook(Req.update_finish_state, req, len(req.output_ids))
+    assert len(req.output_ids_through_stop) == length
+    assert req.finished_reason.to_json().get("matched") == reason
