@@ -36,7 +36,7 @@ def main(
     drafter: Annotated[list[Path] | None, typer.Option(help="Another one. May repeat.")] = None,
     concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1 and 16.")] = None,
     samples: int = 6,
-    max_new_tokens: int = 128,
+    max_new_tokens: int = 160,
 ) -> None:
     groups = read_groups(spec_bench, None, ["math_reasoning", "mt_bench"])
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
@@ -55,7 +55,8 @@ def main(
     drafters = {"bundled": bundled_drafter(DEMO_TARGET)} | {p.name: p for p in drafter or ()}
     console = Console(highlight=False, markup=False, width=130)
     for name, path in drafters.items():
-        chosen = [systems.System(systems.PLAIN), systems.stock(path), systems.ours(path)]
+        # The two sides of each ratio take neighbouring turns.
+        chosen = [systems.stock(path), systems.ours(path), systems.System(systems.PLAIN)]
         if name == "bundled":
             chosen.append(systems.ours(shuffled(path, output / "random"), "random weights"))
         console.rule(name)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+_MARGINAL_TOPK, _MARKOV_TOPK = 8, 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
@@ -25,7 +27,7 @@ class HeadConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
-    """A DFlash backbone and, unless `head` is None, its LiLiCorr head."""
+    """A DFlash backbone with at most one of: LiLiCorr's head, DFlash2's selector, DSpark's head."""
 
     block_size: int
     hidden_size: int
@@ -55,7 +57,43 @@ class DrafterConfig:
     conv_group_size: int = 0
     has_embed_tokens: bool = False
     has_own_lm_head: bool = False
+    has_mask_embedding: bool = False
+    # The leading channels of each attention head that RoPE turns; None for all.
+    rotary_dim: int | None = None
+    rope_is_neox_style: bool = True
+    # None: whatever the target itself multiplies its table by, as Gemma does.
+    input_embedding_scale: float | None = None
+    attention_value_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+    # The seed's own row drafts the first token.
+    sample_from_anchor: bool = False
+    # Row i of the drafter's LM head is then the token i + d2t[i].
+    draft_vocab_size: int | None = None
+    selector_rank: int = 0
+    selector_top_k: int = 0
+    markov_rank: int = 0
+    # Of DSpark's confidence head, which is kept for other engines; 0 where there is none.
+    confidence_inputs: int = 0
+
+    @property
+    def kind(self) -> str:
+        if self.head is not None:
+            return "LiLiCorr"
+        return "DFlash2" if self.selector_rank else "DSpark" if self.markov_rank else "DFlash"
 
     @property
     def num_slots(self) -> int:
-        return self.block_size - 1
+        return self.block_size - 1 + (self.sample_from_anchor and self.head is None)
+
+    @property
+    def logits_size(self) -> int:
+        return self.draft_vocab_size or self.vocab_size
+
+    @property
+    def topk(self) -> int:
+        """K, the candidates of a slot."""
+        if self.head is not None:
+            return self.head.candidate_topk
+        free = _MARKOV_TOPK if self.markov_rank else _MARGINAL_TOPK
+        return min(self.selector_top_k or free, self.logits_size)

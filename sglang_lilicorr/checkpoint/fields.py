@@ -1,21 +1,26 @@
 """Typed access to config.json's keys, with errors that name the key."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sglang_lilicorr.errors import LiLiCorrError
 
+_NESTS = ("transformer_layer_config", "dflash_config", "dspark_config")
+_LARGEST = 2**24
+
 
 class Fields:
-    """A key may stand in `dflash_config` or at the top level; the former wins. Null is absent."""
+    """A drafter's section wins over the top level, and that over the backbone's. Null is absent."""
 
     def __init__(self, raw: Mapping[str, Any], source: str) -> None:
         self._source = source
-        nested = raw.get("dflash_config") or {}
-        if not isinstance(nested, Mapping):
-            raise self.error(f"`dflash_config` must be an object, not {nested!r}.")
-        self._values = {k: v for k, v in (*raw.items(), *nested.items()) if v is not None}
+        parts = {name: raw.get(name) or {} for name in _NESTS}
+        for name, part in parts.items():
+            if not isinstance(part, Mapping):
+                raise self.error(f"`{name}` must be an object, not {part!r}.")
+        backbone, *sections = parts.values()
+        layers = (backbone, raw, *sections)
+        self._values = {k: v for layer in layers for k, v in layer.items() if v is not None}
 
     def error(self, message: str) -> LiLiCorrError:
         return LiLiCorrError(f"{self._source}: {message}")
@@ -33,17 +38,22 @@ class Fields:
             )
         return self._values[key]
 
-    def integer(self, key: str, minimum: int = 1, default: int | None = None) -> int:
-        value = self.require(key) if default is None else self.get(key, default)
-        if type(value) is not int or value < minimum:
-            raise self.error(f"`{key}` must be an integer of at least {minimum}, not {value!r}.")
+    def integer(self, key: str, minimum: int = 1, maximum: int = _LARGEST) -> int:
+        value = self.require(key)
+        if type(value) is not int or not minimum <= value <= maximum:
+            raise self.error(
+                f"`{key}` must be an integer from {minimum} to {maximum:,}, not {value!r}."
+            )
         return value
 
     def number(self, key: str) -> float:
         return self.positive(key, self.require(key))
 
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if key in self else None
+
     def positive(self, key: str, value: Any) -> float:
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 0 < value < 1e30:
             raise self.error(f"`{key}` must be a positive number, not {value!r}.")
         return float(value)
 

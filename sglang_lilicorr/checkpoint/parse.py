@@ -5,82 +5,122 @@ from typing import Any
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
 from sglang_lilicorr.checkpoint.fields import Fields
+from sglang_lilicorr.checkpoint.parse_attention import parse_attention
 
-LILICORR_ARCHITECTURE = "LiLiCorrDraftModel"
-DFLASH_ARCHITECTURE = "DFlashDraftModel"
-SERVED_ARCHITECTURE = "LiLiCorrTreeDraftModel"  # Our model class in SGLang; never exported.
-
-# Settings that would change the drafts and that we do not implement, with their neutral value.
-_NEUTRAL: dict[str, Any] = {
-    "hidden_act": "silu",
-    "use_gemma_norm": False,
-    "partial_rotary_factor": 1,
-    "rope_is_neox_style": True,
-    "is_neox_style": True,
-    "input_embedding_scale": 1,
-    "output_multiplier": 1,
-    "final_logit_softcapping": 0,
-    "attention_value_scale": 1,
-    "sample_from_anchor": False,
+ARCHITECTURES = {
+    "LiLiCorr": "LiLiCorrDraftModel",
+    "DFlash": "DFlashDraftModel",
+    "DFlash2": "DFlash2DraftModel",
+    "DSpark": "DSparkDraftModel",
 }
+_KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {
+    "DFlash2BeamDraftModel": "DFlash2",
+    "MiniMaxDFlash2DraftModel": "DFlash2",
+    "Qwen3DSparkModel": "DSpark",
+}
+_SPECULATORS, _TAPS = "speculators_model_type", "target_layer_ids"
+# Settings that would change the drafts and that we do not implement, with their neutral value.
+_NEUTRAL: dict[str, Any] = {"hidden_act": "silu", "use_gemma_norm": False, "fc_norm": False}
+_MOST_LAYERS, _LONGEST_BLOCK, _MOST_CANDIDATES = 1024, 256, 64
 
 
 def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
     if not isinstance(raw, Mapping):
         raise Fields({}, source).error("the file must hold one JSON object.")
+    if _SPECULATORS in raw and raw.get("lilicorr_hidden_size", 0) is None:
+        raw = {**raw, "lilicorr_hidden_size": 0}
     fields = Fields(raw, source)
-    has_head = _has_head(fields)
-    for key, neutral in _NEUTRAL.items():
+    kind = _kind(fields)
+    hidden = fields.integer("hidden_size")
+    for key, neutral in (_NEUTRAL | {"target_hidden_size": hidden}).items():
         if fields.get(key, neutral) != neutral:
             raise fields.error(f"`{key}` is {fields.get(key)!r}; only {neutral!r} is supported.")
 
-    hidden = fields.integer("hidden_size")
-    layers = fields.integer("num_hidden_layers")
+    layers = fields.integer("num_hidden_layers", maximum=_MOST_LAYERS)
     heads = fields.integer("num_attention_heads")
     kv_heads = fields.integer("num_key_value_heads")
     fields.divisible("num_attention_heads", heads, "num_key_value_heads", kv_heads)
-    vocab = fields.integer("vocab_size")
-    if fields.get("draft_vocab_size", vocab) != vocab:
-        raise fields.error("`draft_vocab_size` must be `vocab_size`: LiLiCorr needs every token.")
-    mask = fields.integer("mask_token_id", minimum=0)
-    if mask >= vocab:
-        raise fields.error(f"`mask_token_id` ({mask}) must be below `vocab_size` ({vocab}).")
+    head_dim = fields.integer("head_dim")
+    # `shift_label` is Model-Optimizer's name for it.
+    from_anchor = fields.flag("shift_label", kind == "DSpark" and _SPECULATORS not in fields)
     return DrafterConfig(
-        block_size=fields.integer("block_size", minimum=2),
+        block_size=fields.integer("block_size", 2, _LONGEST_BLOCK),
         hidden_size=hidden,
         intermediate_size=fields.integer("intermediate_size"),
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
-        head_dim=fields.integer("head_dim"),
-        vocab_size=vocab,
+        head_dim=head_dim,
         max_position_embeddings=fields.integer("max_position_embeddings"),
         rms_norm_eps=fields.number("rms_norm_eps"),
-        mask_token_id=mask,
-        head=_head(fields, hidden) if has_head else None,
+        head=_head(fields, hidden) if kind == "LiLiCorr" else None,
         attention_bias=fields.flag("attention_bias"),
         attention_sinks=fields.flag("attention_sink_bias"),
         has_embed_tokens=fields.flag("has_embed_tokens"),
         has_own_lm_head=fields.flag("has_own_lm_head"),
-        is_causal=_causality(fields),
+        sample_from_anchor=fields.flag("sample_from_anchor", from_anchor),
+        **_vocabulary(fields, kind),
+        **_selector(fields, kind),
+        **_scales(fields),
         **_taps(fields),
-        **_rope(fields),
-        **_window(fields, layers),
         **_convolutions(fields, hidden),
+        **parse_attention(fields, layers, head_dim),
     )
 
 
-def _has_head(fields: Fields) -> bool:
-    names = fields.require("architectures")
-    if names not in ([LILICORR_ARCHITECTURE], [DFLASH_ARCHITECTURE], [SERVED_ARCHITECTURE]):
-        raise fields.error(
-            f"`architectures` is {names!r}, but a drafter must be "
-            f'["{LILICORR_ARCHITECTURE}"] or ["{DFLASH_ARCHITECTURE}"].'
-        )
-    projector = fields.get("projector_type")
-    if projector not in (None, "lilicorr"):
-        raise fields.error(f"`projector_type` {projector!r} is not supported; 'lilicorr' is.")
-    return names == [LILICORR_ARCHITECTURE] or projector == "lilicorr"
+def _kind(fields: Fields) -> str:
+    by_type = {kind.lower(): kind for kind in ARCHITECTURES}
+
+    def look_up(key: str, known: dict[str, str]) -> str:
+        name = fields.require(key)
+        name = name[0] if isinstance(name, list) and len(name) == 1 else name
+        if not isinstance(name, str) or name not in known:
+            raise fields.error(
+                f"`{key}` is {name!r}, a kind of drafter that is not supported. "
+                f"Use one of {', '.join(known)}."
+            )
+        return known[name]
+
+    if _SPECULATORS in fields:
+        return look_up(_SPECULATORS, by_type)
+    kind = look_up("architectures", _KINDS)
+    projector = look_up("projector_type", by_type) if "projector_type" in fields else kind
+    if kind not in ("DFlash", projector):
+        raise fields.error(f"`projector_type` says {projector}, but `architectures` says {kind}.")
+    return projector
+
+
+def _vocabulary(fields: Fields, kind: str) -> dict[str, Any]:
+    vocab = fields.integer("vocab_size")
+    mask = fields.integer("mask_token_id", 0, vocab - 1)
+    drafted = (
+        fields.integer("draft_vocab_size", 1, vocab) if "draft_vocab_size" in fields else vocab
+    )
+    if drafted < vocab and kind == "LiLiCorr":
+        raise fields.error("`draft_vocab_size` must be `vocab_size`: LiLiCorr needs every token.")
+    reduced = drafted if drafted < vocab else None
+    return {"vocab_size": vocab, "mask_token_id": mask, "draft_vocab_size": reduced}
+
+
+def _selector(fields: Fields, kind: str) -> dict[str, Any]:
+    if kind == "DFlash2":
+        top_k = fields.integer("selector_top_k", maximum=_MOST_CANDIDATES)
+        return {"selector_rank": fields.integer("selector_rank"), "selector_top_k": top_k}
+    if kind != "DSpark":
+        return {}
+    if (name := fields.get("markov_head_type", "vanilla")) != "vanilla":
+        raise fields.error(f"`markov_head_type` {name!r} is not supported; 'vanilla' is.")
+    return {"markov_rank": fields.integer("markov_rank")}
+
+
+def _scales(fields: Fields) -> dict[str, Any]:
+    cap = "final_logit_softcapping"
+    return {
+        "input_embedding_scale": fields.optional_number("input_embedding_scale"),
+        "attention_value_scale": fields.optional_number("attention_value_scale") or 1.0,
+        "output_multiplier": fields.optional_number("output_multiplier") or 1.0,
+        cap: fields.number(cap) if fields.get(cap, 0) != 0 else None,
+    }
 
 
 def _head(fields: Fields, backbone_width: int) -> HeadConfig:
@@ -92,7 +132,7 @@ def _head(fields: Fields, backbone_width: int) -> HeadConfig:
     head = HeadConfig(
         candidate_topk=fields.integer("lilicorr_candidate_topk"),
         hidden_size=fields.integer("lilicorr_hidden_size", minimum=0) or backbone_width,
-        num_layers=fields.integer("lilicorr_num_layers"),
+        num_layers=fields.integer("lilicorr_num_layers", maximum=_MOST_LAYERS),
         num_heads=fields.integer("lilicorr_num_heads"),
         mlp_ratio=fields.number("lilicorr_mlp_ratio"),
         factor_dim=fields.integer("lilicorr_factor_dim"),
@@ -108,66 +148,23 @@ def _head(fields: Fields, backbone_width: int) -> HeadConfig:
 
 
 def _taps(fields: Fields) -> dict[str, Any]:
-    ids = fields.require("target_layer_ids")
+    """The speculators layout counts the embedding as layer 0."""
+    key, first = ("aux_hidden_state_layer_ids", 1) if _SPECULATORS in fields else (_TAPS, 0)
+    ids = fields.require(key)
     if not (
         isinstance(ids, list)
         and ids
-        and all(type(i) is int and i >= 0 for i in ids)
+        and all(type(i) is int and i >= first for i in ids)
         and ids == sorted(set(ids))
     ):
-        raise fields.error(f"`target_layer_ids` must be rising layer numbers, not {ids!r}.")
-    depth = None
-    if "num_target_layers" in fields:
-        depth = fields.integer("num_target_layers")
-        if ids[-1] >= depth:
-            raise fields.error(
-                f"`target_layer_ids` names layer {ids[-1]}, but `num_target_layers` is {depth}."
-            )
-    return {"target_layer_ids": tuple(ids), "num_target_layers": depth}
-
-
-def _causality(fields: Fields) -> bool | None:
-    for key in ("is_causal", "causal"):
-        if key in fields:
-            return fields.flag(key)
-    return False if fields.flag("sliding_window_non_causal") else None
-
-
-def _rope(fields: Fields) -> dict[str, Any]:
-    key = "rope_parameters" if "rope_parameters" in fields else "rope_scaling"
-    given = fields.get(key, {})
-    if not isinstance(given, Mapping):
-        raise fields.error(f"`{key}` must be an object, not {given!r}.")
-    scaling = dict(given)
-    theta = scaling.pop("rope_theta", None) or fields.require("rope_theta")
-    for name in ("partial_rotary_factor", "rope_dim", "mrope_section"):
-        if scaling.pop(name, 1) != 1:
-            raise fields.error(f"`{key}.{name}` is not supported.")
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
-    return {
-        "rope_theta": fields.positive("rope_theta", theta),
-        "rope_scaling": None if kind == "default" else scaling,
-    }
-
-
-def _window(fields: Fields, layers: int) -> dict[str, Any]:
-    if fields.flag("use_swa"):
-        size = fields.integer("swa_window_size")
-        return {"sliding_layers": tuple(range(layers)), "sliding_window": size}
-    kinds = fields.get("layer_types", [])
-    if "layer_types" in fields and not (
-        isinstance(kinds, list)
-        and len(kinds) == layers
-        and all(kind in ("full_attention", "sliding_attention") for kind in kinds)
-    ):
+        raise fields.error(f"`{key}` must be rising layer numbers from {first} on, not {ids!r}.")
+    depth = fields.integer("num_target_layers") if "num_target_layers" in fields else None
+    if depth is not None and ids[-1] - first >= depth:
         raise fields.error(
-            f"`layer_types` must give 'full_attention' or 'sliding_attention' for each of the "
-            f"{layers} layers in `num_hidden_layers`, not {kinds!r}."
+            f"`{key}` names layer {ids[-1]}, but `num_target_layers` is {depth}. The first layer "
+            f"is {first}; if the taps were counted from {first + 1}, lower each by one."
         )
-    sliding = tuple(i for i, kind in enumerate(kinds) if kind == "sliding_attention")
-    if not sliding or not fields.flag("use_sliding_window", default=True):
-        return {}
-    return {"sliding_layers": sliding, "sliding_window": fields.integer("sliding_window")}
+    return {_TAPS: tuple(i - first for i in ids), "num_target_layers": depth}
 
 
 def _convolutions(fields: Fields, hidden: int) -> dict[str, Any]:

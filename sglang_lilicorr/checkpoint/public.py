@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.checkpoint.parse import DFLASH_ARCHITECTURE, LILICORR_ARCHITECTURE
+from sglang_lilicorr.checkpoint.parse import ARCHITECTURES
 
 _SAME_NAME = (
     "block_size",
@@ -26,7 +26,17 @@ _WHERE_SET = (
     "sliding_window",
     "has_embed_tokens",
     "has_own_lm_head",
+    "draft_vocab_size",
 )
+# Each with its neutral value.
+_IN_SECTION = {
+    "input_embedding_scale": None,
+    "attention_value_scale": 1,
+    "output_multiplier": 1,
+    "final_logit_softcapping": None,
+    "selector_rank": 0,
+    "selector_top_k": 0,
+}
 
 
 def public_config(config: DrafterConfig) -> dict[str, Any]:
@@ -35,6 +45,7 @@ def public_config(config: DrafterConfig) -> dict[str, Any]:
         "mask_token_id": config.mask_token_id,
         "target_layer_ids": list(config.target_layer_ids),
     }
+    dflash |= {k: v for k, neutral in _IN_SECTION.items() if (v := getattr(config, k)) != neutral}
     if config.attention_sinks:
         dflash["attention_sink_bias"] = True
     if config.conv_kernel_size:
@@ -44,7 +55,7 @@ def public_config(config: DrafterConfig) -> dict[str, Any]:
         dflash |= {"projector_type": "lilicorr", "lilicorr_enabled": True}
         dflash |= {f"lilicorr_{key}": value for key, value in asdict(config.head).items()}
     return {
-        "architectures": [LILICORR_ARCHITECTURE if config.head else DFLASH_ARCHITECTURE],
+        "architectures": [ARCHITECTURES[config.kind]],
         "model_type": "qwen3",
         "hidden_act": "silu",
         "tie_word_embeddings": False,
@@ -57,4 +68,37 @@ def public_config(config: DrafterConfig) -> dict[str, Any]:
             for i in range(config.num_hidden_layers)
         ],
         "dflash_config": dflash,
+        **_unusual(config),
     }
+
+
+def ignored_by_stock(config: DrafterConfig) -> list[str]:
+    """The settings that stock SGLang 0.5.23 would leave out of its drafts without a word."""
+    scaled = config.output_multiplier != 1 or config.final_logit_softcapping
+    settings = {
+        "has_embed_tokens": config.has_embed_tokens,
+        "has_own_lm_head": config.has_own_lm_head,
+        "draft_vocab_size": config.draft_vocab_size,
+        "input_embedding_scale": config.input_embedding_scale,
+        "sample_from_anchor": config.sample_from_anchor and config.kind != "DSpark",
+        "the logits' scale and soft cap": scaled and config.kind in ("LiLiCorr", "DSpark"),
+    }
+    return [name for name, is_set in settings.items() if is_set]
+
+
+def _unusual(config: DrafterConfig) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    if config.rotary_dim:
+        keys["partial_rotary_factor"] = config.rotary_dim / config.head_dim
+    if not config.rope_is_neox_style:
+        keys["rope_is_neox_style"] = False
+    if config.sample_from_anchor or config.markov_rank:
+        keys["sample_from_anchor"] = config.sample_from_anchor
+    if config.markov_rank:
+        keys |= {
+            "markov_rank": config.markov_rank,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": config.confidence_inputs > 0,
+            "confidence_head_with_markov": config.confidence_inputs > config.hidden_size,
+        }
+    return keys

@@ -6,6 +6,7 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
 from sglang_lilicorr.errors import LiLiCorrError
 
 HEAD_PREFIX = "lilicorr."
+MASK_VECTOR = "mask_embedding"
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -19,7 +20,20 @@ def expected_shapes(config: DrafterConfig) -> Shapes:
     if config.has_embed_tokens:
         shapes["embed_tokens.weight"] = (config.vocab_size, width)
     if config.has_own_lm_head:
-        shapes["lm_head.weight"] = (config.vocab_size, width)
+        shapes["lm_head.weight"] = (config.logits_size, width)
+    if config.has_mask_embedding:
+        shapes[MASK_VECTOR] = (width,)
+    if config.draft_vocab_size:
+        shapes["d2t"] = (config.draft_vocab_size,)
+    if rank := config.selector_rank:
+        shapes["candidate_selector.predecessor_codebook"] = (config.vocab_size, rank)
+        shapes["candidate_selector.successor_codebook"] = (config.vocab_size, rank)
+        shapes["candidate_selector.hidden_projection.weight"] = (rank, width)
+    if rank := config.markov_rank:
+        shapes["markov_head.markov_w1.weight"] = (config.vocab_size, rank)
+        shapes["markov_head.markov_w2.weight"] = (config.logits_size, rank)
+    if config.confidence_inputs:
+        shapes |= _linear("confidence_head.proj", config.confidence_inputs, 1)
     for i in range(config.num_hidden_layers):
         shapes |= _under(f"layers.{i}.", _backbone_layer(config))
     if config.head is not None:
@@ -29,15 +43,6 @@ def expected_shapes(config: DrafterConfig) -> Shapes:
 
 def check_shapes(config: DrafterConfig, found: Mapping[str, tuple[int, ...]], source: str) -> None:
     """Raise unless `found` is exactly what `config` calls for."""
-    for key, count in (
-        ("num_hidden_layers", config.num_hidden_layers),
-        ("lilicorr_num_layers", config.head.num_layers if config.head else 0),
-    ):
-        if count > len(found):
-            raise LiLiCorrError(
-                f"{source}: `{key}` is {count}, but there are only {len(found)} tensors. "
-                "Correct config.json, or download the drafter again."
-            )
     expected = expected_shapes(config)
     faults = [f"{name} is missing" for name in expected if name not in found]
     faults += [f"{name} is unexpected" for name in found if name not in expected]
@@ -49,8 +54,8 @@ def check_shapes(config: DrafterConfig, found: Mapping[str, tuple[int, ...]], so
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise LiLiCorrError(
-            f"{source}: the tensors do not fit config.json: {'; '.join(faults[:8])}{more}. "
-            "Use the weights and config.json of one and the same export."
+            f"{source}: the tensors do not fit the configuration: {'; '.join(faults[:8])}{more}. "
+            "Use the weights and configuration of one and the same export."
         )
 
 

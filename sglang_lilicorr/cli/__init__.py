@@ -5,18 +5,22 @@ import sys
 import typer
 
 from sglang_lilicorr.cli.bench import bench
+from sglang_lilicorr.cli.check import check
+from sglang_lilicorr.cli.convert import convert
 from sglang_lilicorr.cli.demo import demo
 from sglang_lilicorr.cli.train import train
 from sglang_lilicorr.errors import LiLiCorrError
 
 app = typer.Typer(
-    help="Train, try and measure LiLiCorr drafters for SGLang.",
+    help="Train, check, convert and measure drafters for SGLang.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 app.command()(demo)
 app.command()(train)
+app.command()(check)
+app.command()(convert)
 app.command(context_settings={"allow_extra_args": True})(bench)
 
 

@@ -70,7 +70,7 @@ class _Costs:
 class WidthPolicy:
     """Serves the mode with the most tokens a second, and tries the others now and then.
 
-    Trees are nested, so a step also tells what each narrower tree would have accepted.
+    A tree's first nodes are a narrower tree, so a step also tells what that would have accepted.
     """
 
     def __init__(self, modes: Sequence[Mode]) -> None:

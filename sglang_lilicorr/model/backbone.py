@@ -47,6 +47,7 @@ class _Attention(nn.Module):
         width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         self._index, self._kv_heads, self._size = index, kv_heads, size
+        self._is_neox, self._value_scale = config.rope_is_neox_style, config.attention_value_scale
         self._window = config.sliding_window if index in config.sliding_layers else None
         self._causal = self._window is not None if config.is_causal is None else config.is_causal
         self.q_proj = nn.Linear(width, heads * size, bias)
@@ -60,12 +61,13 @@ class _Attention(nn.Module):
 
     def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (p(x).unflatten(-1, (-1, self._size)) for p in (self.k_proj, self.v_proj))
-        return _rotate(self.k_norm(keys.float()), turns), values
+        return self._rotate(self.k_norm(keys.float()), turns), values * self._value_scale
 
     def forward(
         self, x: Tensor, turns: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
     ) -> Tensor:
-        q = _rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self._size)).float()), turns)
+        q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self._size)).float())
+        q = self._rotate(q, turns)
         q = (q * self._size**-0.5).unflatten(2, (self._kv_heads, -1))
         k, v = self.keys_and_values(x, turns)
         # Indices: block a, rows b and c, key-value head h, its query head g, context row t.
@@ -93,6 +95,13 @@ class _Attention(nn.Module):
             inner_weights.append(own[..., : len(row)])
         from_block = torch.einsum("habgc,achd->abhgd", torch.cat(inner_weights, dim=1), v)
         return self.o_proj((torch.cat(from_context) + from_block).flatten(2))
+
+    def _rotate(self, x: Tensor, turns: Tensor) -> Tensor:
+        """The result has each pair's halves apart in either style, alike in queries and keys."""
+        (cos, sin), size = turns, 2 * turns.shape[-1]
+        turned, still = x[..., :size], x[..., size:]
+        low, high = turned.chunk(2, -1) if self._is_neox else (turned[..., ::2], turned[..., 1::2])
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
 
 
 class _MLP(nn.Module):
@@ -127,14 +136,18 @@ class Backbone(nn.Module):
     _frequencies: Tensor
 
     def __init__(self, config: DrafterConfig, frequencies: Tensor, rope_gain: float = 1.0) -> None:
-        """`frequencies` [head_dim / 2] and `rope_gain` are RoPE's, after any scaling."""
+        """`frequencies` [turned channels / 2] and `rope_gain` are RoPE's, after any scaling."""
         super().__init__()
-        width, self._rope_gain = config.hidden_size, rope_gain
+        width = config.hidden_size
         self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
         self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
         self._stack = [_Layer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(self._stack)
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.set_rope(frequencies, rope_gain)
+
+    def set_rope(self, frequencies: Tensor, gain: float) -> None:
+        self._rope_gain = gain
         self.register_buffer("_frequencies", frequencies.float(), persistent=False)
 
     def context(self, taps: Tensor, positions: Tensor) -> Context:
@@ -160,11 +173,6 @@ class Backbone(nn.Module):
     def _turns(self, positions: Tensor) -> Tensor:
         angles = positions[..., None, None] * self._frequencies
         return torch.stack([angles.cos(), angles.sin()]) * self._rope_gain
-
-
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    (low, high), (cos, sin) = x.chunk(2, dim=-1), turns
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def _wrapped(conv: _Convolution | None, sublayer: nn.Module, x: Tensor, *where: object) -> Tensor:

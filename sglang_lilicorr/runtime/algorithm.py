@@ -1,5 +1,6 @@
 """LILICORR as SGLang's scheduler sees it: a member of the DFlash family with two widths."""
 
+from functools import cache
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolving_view
@@ -45,7 +46,17 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
     def get_num_tokens_per_req_for_target_verify(
         self, num_draft_tokens: int, is_draft_worker: bool
     ) -> int:
-        return get_spec().speculative_num_steps + 1 if is_draft_worker else num_draft_tokens
+        if not is_draft_worker:
+            return num_draft_tokens
+        spec = get_spec()
+        return spec.speculative_num_steps + _seed_rows(spec.speculative_draft_model_path)
+
+
+@cache
+def _seed_rows(staged: str) -> int:
+    from sglang_lilicorr.runtime import staging
+
+    return 0 if staging.settings(staged).sample_from_anchor else 1
 
 
 def register() -> None:

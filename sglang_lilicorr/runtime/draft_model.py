@@ -1,6 +1,6 @@
-"""The served drafter: SGLang's DFlash backbone layers, with our head and our strict loader."""
+"""The served drafter: SGLang's DFlash backbone layers, with our heads and our strict loader."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,15 @@ from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 
-from sglang_lilicorr.checkpoint.load import canonical_tensors, read_config
-from sglang_lilicorr.checkpoint.parse import SERVED_ARCHITECTURE
-from sglang_lilicorr.drafting.lattice import Lattice, from_marginals, from_scores
+from sglang_lilicorr.checkpoint.export import backbone_only
+from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.kernels.top_k import TopK, top_k
-from sglang_lilicorr.model.head import LiLiCorrHead
+from sglang_lilicorr.model.ends import Embedder, scale_logits, scale_of
+from sglang_lilicorr.runtime import staging
+from sglang_lilicorr.runtime.switches import Switches
 
 _TOKENS_AT_ONCE = 8192
 
@@ -28,69 +31,73 @@ _TOKENS_AT_ONCE = 8192
 class LiLiCorrTreeDraftModel(DFlashDraftModel):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
-        self._folder = Path(get_spec().speculative_draft_model_path)
-        self.drafter_config = drafter = read_config(self._folder)
-        self.lilicorr = LiLiCorrHead(drafter).requires_grad_(False)
-        table = (drafter.vocab_size, drafter.hidden_size)
-        self.embed_tokens = VocabParallelEmbedding(*table) if drafter.has_embed_tokens else None
-        self.lm_head = ParallelLMHead(*table) if drafter.has_own_lm_head else None
-        # In a plain dict, so that the target's modules do not become ours.
-        self._borrowed: dict[str, nn.Module] = {}
+        with torch.device("cpu"):
+            drafter, tensors, rotation = staging.load(Path(get_spec().speculative_draft_model_path))
+        self.drafter_config, self._tensors = drafter, tensors
+        has_head = Switches.read().head is not False
+        self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
+        width = drafter.hidden_size
+        if drafter.has_embed_tokens:
+            self.embed_tokens = VocabParallelEmbedding(drafter.vocab_size, width)
+        self.lm_head = (
+            ParallelLMHead(drafter.logits_size, width) if drafter.has_own_lm_head else None
+        )
+        for name, tensor in (("mask_vector", tensors.get(MASK_VECTOR)), ("rotation", rotation)):
+            self.register_buffer(name, None if tensor is None else tensor.to(self.norm.weight))
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        tensors = canonical_tensors(weights, self.drafter_config, str(self._folder))
+    def load_weights(self, _placeholder: Iterable[tuple[str, Tensor]]) -> None:
+        tensors, self._tensors = self._tensors, {}
+        self.scorer.load(tensors)
         super().load_weights(tensors.items())
 
-    def borrow_from(self, target: Any) -> None:
+    def borrow_from(self, target: Any, slots: int) -> None:
         lm_head = self.lm_head or getattr(target, "lm_head", None)
         if lm_head is None:
             raise LiLiCorrError(
                 f"{type(target).__name__} has no `lm_head` that the drafter could share. "
                 "Use a drafter with `has_own_lm_head`."
             )
-        self._borrowed = {"embedding": target.get_input_embeddings(), "lm_head": lm_head}
+        self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
+        table = target.get_input_embeddings()
+        own = self.embed_tokens, self.mask_vector, self.rotation
+        self._embedder = Embedder(self.drafter_config, table, scale_of(table), *own)
+        self.scorer.prepare(slots, self._head_tokens())
 
     def forward_embed(self, input_ids: Tensor) -> Tensor:
         """With this method present, SGLang embeds the block inside the graph."""
-        return self._borrowed["embedding"](input_ids)
+        return self._embedder.block(input_ids)
 
     @torch.no_grad()
-    def prepare_head(self, slots: int) -> None:
-        """Compute once what the head would compute in every step."""
-        embedding, projection = self._borrowed["embedding"], self.lilicorr.token_proj
-        self._places = self.lilicorr.places(slots)
-        if isinstance(projection, nn.Linear):
-            ids = torch.arange(self.drafter_config.vocab_size, device=projection.weight.device)
-            table = projection.weight.new_empty(len(ids), projection.out_features)
-            for some in ids.split(_TOKENS_AT_ONCE):
-                table[some] = projection(embedding(some))
-            embedding = nn.Embedding.from_pretrained(table)
-        self._borrowed["head_tokens"] = embedding
+    def _head_tokens(self) -> Callable[[Tensor], Tensor]:
+        """Project once what the head would project in every step."""
+        projection = getattr(self.scorer.lilicorr, "token_proj", None)
+        if not isinstance(projection, nn.Linear):
+            return self._embedder.candidates
+        ids = torch.arange(self.drafter_config.vocab_size, device=projection.weight.device)
+        table = projection.weight.new_empty(len(ids), projection.out_features)
+        for some in ids.split(_TOKENS_AT_ONCE):
+            table[some] = projection(self._embedder.candidates(some))
+        return nn.Embedding.from_pretrained(table)
 
-    def lattice(self, slot_hidden: Tensor, anchors: Tensor) -> Lattice:
-        shape = (*slot_hidden.shape[:2], self.lilicorr.config.candidate_topk)
-        ids, logits, log_partition = self._candidates(slot_hidden.flatten(0, 1), shape[-1])
-        marginals = (logits - log_partition).view(shape)
-        if "head_tokens" not in self._borrowed:
-            return from_marginals(ids.view(shape), marginals)
-        tokens = self._borrowed["head_tokens"](ids.flatten()).unflatten(0, shape)
-        scores = self.lilicorr.score(tokens, marginals, slot_hidden, anchors, self._places)
-        return from_scores(ids.view(shape), marginals, scores)
+    def lattice(self, slot_hidden: Tensor, anchors: Tensor, seeds: Tensor) -> Lattice:
+        return self.scorer(self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, anchors, seeds)
 
-    def _candidates(self, hidden: Tensor, k: int) -> TopK:
+    def _candidates(self, hidden: Tensor) -> TopK:
         """Each rank finds the best of its share of the vocabulary, and only those are gathered."""
-        lm_head: Any = self._borrowed["lm_head"]
-        method, shard = lm_head.quant_method, lm_head.shard_indices
-        if should_apply_lm_head_quant_method(lm_head, method):
+        (lm_head,), config = self._borrowed, self.drafter_config
+        method: Any = getattr(lm_head, "quant_method", None)
+        # A GGUF head has only `qweight`.
+        if not hasattr(lm_head, "weight") or should_apply_lm_head_quant_method(lm_head, method):
             logits = method.apply(lm_head, hidden, None)
         else:
             logits = F.linear(hidden.to(lm_head.weight.dtype), lm_head.weight)
-        best = top_k(logits[:, : shard.num_org_elements], k)
-        if lm_head.tp_size == 1:
-            return best
+        if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
+            return top_k(scale_logits(logits[:, : config.logits_size], config), config.topk)
+        shard = lm_head.shard_indices
+        best = top_k(scale_logits(logits[:, : shard.num_org_elements], config), config.topk)
         best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
         tokens, logits, log_partitions = map(tensor_model_parallel_all_gather, best)
-        logits, places = logits.topk(k)
+        logits, places = logits.topk(config.topk)
         return TopK(tokens.gather(1, places), logits, log_partitions.logsumexp(1, keepdim=True))
 
     @torch.no_grad()
@@ -114,4 +121,4 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
 
 
 def register() -> None:
-    ModelRegistry.models[SERVED_ARCHITECTURE] = LiLiCorrTreeDraftModel
+    ModelRegistry.models[staging.ARCHITECTURE] = LiLiCorrTreeDraftModel

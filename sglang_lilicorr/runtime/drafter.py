@@ -25,17 +25,21 @@ from sglang_lilicorr.drafting.lookup import graft
 from sglang_lilicorr.drafting.rejection import Proposal, sample_chain
 from sglang_lilicorr.drafting.tree import Tree, grow
 from sglang_lilicorr.drafting.width import Mode
-from sglang_lilicorr.runtime import draft_model, ranks
+from sglang_lilicorr.model.ends import slot_rows
+from sglang_lilicorr.runtime import draft_model, ranks, staging
 from sglang_lilicorr.runtime.block import BlockForward, Window
 from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.memory import DraftMemory
 from sglang_lilicorr.runtime.shape import DraftShape
 from sglang_lilicorr.runtime.switches import Switches
+from sglang_lilicorr.runtime.widths import CapturedWidths
 
 
 class Drafter:
     def __init__(self, shape: DraftShape, target: Any, **worker_args: Any) -> None:
         self.shape = shape
+        config = staging.settings(get_spec().speculative_draft_model_path)
+        self._rows = shape.block - config.sample_from_anchor
         switches = Switches.read()
         self.looks_up = shape.is_tree if switches.lookup is None else switches.lookup
         self.layout = resolve_draft_parallel_layout(
@@ -48,13 +52,13 @@ class Drafter:
             ).draft_worker
         self.runner = self.worker.model_runner
         self.model = self.runner.model
-        self.model.set_block_size(shape.block)
-        self.model.borrow_from(target.model)
-        if switches.head is not False:
-            self.model.prepare_head(shape.depth)
+        self.model.set_block_size(self._rows)
+        self.model.borrow_from(target.model, shape.depth)
+        self._is_mrope = target.model_config.model_is_mrope
+        self._widths, self._width = CapturedWidths(self.runner), shape.width
         self.forward = BlockForward(self.runner, tail=self._grow)
         self._spec_info = make_draft_block_spec_info(
-            draft_token_num=shape.block, device=self.runner.device
+            draft_token_num=self._rows, device=self.runner.device
         )
 
     @contextmanager
@@ -63,18 +67,16 @@ class Drafter:
         with (
             draft_pp_context(),
             draft_tp_context(self.layout),
-            get_spec().override(
-                speculative_eagle_topk=1, speculative_num_draft_tokens=self.shape.block
-            ),
+            get_spec().override(speculative_eagle_topk=1, speculative_num_draft_tokens=self._rows),
         ):
             yield
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         with draft_tp_context(self.layout):
             self.worker.alloc_memory_pool(**pools)
-        self.memory = DraftMemory(self.runner)
+        self.memory = DraftMemory(self.runner, self._is_mrope)
         rows, width = len(self.memory.anchors), self.shape.width
-        slots, topk = self.shape.depth, self.model.lilicorr.config.candidate_topk
+        slots, topk = self.shape.depth, self.model.drafter_config.topk
         # A graph's results must land at fixed addresses.
         with torch.device(self.runner.device):
             tokens, parents, depths = torch.zeros(3, rows, width, dtype=torch.long)
@@ -88,24 +90,35 @@ class Drafter:
         with self._set_up():
             self.worker.init_attention_backends()
 
-    def init_cuda_graphs(self) -> None:
+    def capture(self, widths: list[int]) -> None:
+        """The graphs of each width differ only in their tails."""
         with self._set_up():
             self.worker.init_cuda_graphs()
-        self.forward.check_capture(self.shape.block)
+            self.forward.check_capture(self._rows)
+            if (widest := self.forward.graphs) is not None:
+                for width in sorted({*widths} - {1, self.shape.width}, reverse=True):
+                    self._width = width
+                    self._widths.capture(width, widest, tokens=self._rows)
 
     def propose(self, batch: Any, mode: Mode) -> tuple[Tree, Proposal | None]:
-        """A tree after each request's seed, at least as wide as `mode`, valid until the next."""
+        """A tree after each request's seed, of which `mode.width` nodes hold until the next."""
         seeds = batch.spec_info.bonus_tokens
         requests = len(seeds)
         tree = Tree(*(part[:requests] for part in self._tree))
         if mode.width == 1:
             return tree.first(1)._replace(tokens=seeds.unsqueeze(1)), None
-        self._draft(Window.of(batch, self.shape.block), seeds)
+        self._width = mode.width
+        with self._widths.at(mode.width):
+            self._draft(Window.of(batch, self._rows), seeds)
         if not mode.sampled:
             return tree, None
         lattice = Lattice(*(part[:requests] for part in self._lattice))
         uniforms = ranks.agree(torch.rand_like(lattice.log_probs[:, : mode.width - 1, 0]))
         return sample_chain(seeds, lattice, mode.width, batch.sampling_info.temperatures, uniforms)
+
+    def first_guesses(self, requests: int) -> Tensor:
+        """The backbone's best token after each seed of the last draft."""
+        return self._lattice.tokens[:requests, 0, 0]
 
     def _draft(self, window: Window, seeds: Tensor) -> None:
         requests, block = window.slots.shape
@@ -116,7 +129,7 @@ class Drafter:
             forward_mode=ForwardMode.TARGET_VERIFY,
             batch_size=requests,
             input_ids=input_ids.flatten(),
-            positions=window.positions.flatten(),
+            positions=self.memory.temporal(window.positions.flatten(), window.rows),
             req_pool_indices=window.rows,
             seq_lens=window.lengths,
             seq_lens_cpu=host_lengths,
@@ -136,22 +149,30 @@ class Drafter:
 
     @torch.no_grad()
     def _grow(self, output: Any, forward_batch: Any) -> None:
-        """The tail of the draft's forward: head, lookup and the widest tree."""
-        requests, block = forward_batch.batch_size, self.shape.block
-        slot_hidden = output.hidden_states.unflatten(0, (requests, block))[:, 1:]
+        """The tail of the draft's forward: head, lookup and tree.
+
+        Slots that the tree cannot reach skip the LM head, which is most of a draft's arithmetic.
+        """
+        requests, block, width = forward_batch.batch_size, self._rows, self._width
+        hidden = output.hidden_states.unflatten(0, (requests, block))
+        slot_hidden = slot_rows(hidden, self.model.drafter_config)[:, : width - 1]
         anchors = self.memory.anchors[forward_batch.req_pool_indices]
-        lattice = Lattice(*map(ranks.agree, self.model.lattice(slot_hidden, anchors)))
-        if self.looks_up:
-            lattice = graft(lattice, self.memory.look_up(forward_batch, self.shape.width - 1))
         seeds = forward_batch.input_ids[::block]
-        tree = grow(seeds, lattice, self.shape.width, self.shape.fanout)
+        lattice = Lattice(*map(ranks.agree, self.model.lattice(slot_hidden, anchors, seeds)))
+        if self.looks_up:
+            lattice = graft(lattice, self.memory.look_up(forward_batch, width - 1))
+        tree = grow(seeds, lattice, width, self.shape.fanout)
         for buffer, part in zip((*self._tree, *self._lattice), (*tree, *lattice), strict=True):
-            buffer[:requests].copy_(part[:, : buffer.shape[1]])
+            corner = tuple(
+                slice(min(sizes)) for sizes in zip(buffer.shape, part.shape, strict=True)
+            )
+            buffer[corner].copy_(part[corner])
 
     def absorb(self, output: Any, forward_batch: Any) -> None:
         """The tail of the target's forward: every node enters the memory, and its taps become its
         context row. So a commit only moves slots, and the memory is whole after a pause."""
-        parts = forward_batch.input_ids, forward_batch.positions, forward_batch.out_cache_loc
+        positions = self.memory.temporal(forward_batch.positions, forward_batch.req_pool_indices)
+        parts = forward_batch.input_ids, positions, forward_batch.out_cache_loc
         output.hidden_states = self.write(output.hidden_states, *parts)
 
     def write(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
 from sglang.srt.runtime_context import get_spec
 
-from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime.patching import Hooks
 from sglang_lilicorr.runtime.refusals import why_refused
 from sglang_lilicorr.runtime.sampling.seeds import draw_seeded
+from sglang_lilicorr.runtime.taps import tap
 
 Original = Callable[..., Any]
 
@@ -66,18 +66,6 @@ def _stop_at_the_earliest(original: Original, req: Any, new_accepted_len: int = 
             req.finished_len = len(req.output_ids)
 
 
-def _tap_the_target(original: Original, *, model: Any, **kwargs: Any) -> None:
-    """SGLang taps Qwen2 at the same places as Qwen3, but offers that only to EAGLE3."""
-    if kwargs["dflash_use_aux_hidden_state"] and not hasattr(model, "set_dflash_layers_to_capture"):
-        if type(model).__name__ != "Qwen2ForCausalLM":
-            raise LiLiCorrError(
-                f"SGLang's {type(model).__name__} does not hand out the hidden states that a "
-                "drafter reads. Serve this model without --speculative-algorithm."
-            )
-        model.set_dflash_layers_to_capture = model.set_eagle3_layers_to_capture
-    original(model=model, **kwargs)
-
-
 def _report(original: Original, controller: Any, state: dict[str, Any]) -> None:
     """Adds our shape and forward counts to /server_info."""
     original(controller, state)
@@ -89,7 +77,7 @@ HOOKS: Hooks = {
     _SRT + "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
         _capture_with_mask
     ),
-    _SRT + "model_executor.model_runner.configure_aux_hidden_state_capture": _tap_the_target,
+    _SRT + "model_executor.model_runner.configure_aux_hidden_state_capture": tap,
     _SRT + "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": _widen_rows,
     _SRT + "layers.attention.verify_mask.maybe_create_verify_mask": _widen_mask,
     _SRT + "speculative.spec_utils.spec_need_hidden_states": _relay_no_hidden_states,

@@ -13,15 +13,21 @@ from sglang.srt.arg_groups.overrides import (
 from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_attention_backend
 
 from sglang_lilicorr.bundled import bundled_drafter
-from sglang_lilicorr.checkpoint.load import locate, read_config, read_tensors
+from sglang_lilicorr.checkpoint.fit import check_fit
+from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.checkpoint.locate import locate
+from sglang_lilicorr.checkpoint.rotation import fit_to
+from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime import staging
 from sglang_lilicorr.runtime.compat import ALGORITHM
+from sglang_lilicorr.runtime.gguf_target import declare_rope
 from sglang_lilicorr.runtime.refusals import check_launch
 from sglang_lilicorr.runtime.shape import DraftShape, resolve_shape
-from sglang_lilicorr.runtime.staging import stage
 from sglang_lilicorr.runtime.switches import Switches
-from sglang_lilicorr.runtime.targets import check_fit, check_shards, why_no_tree
+from sglang_lilicorr.runtime.taps import needs_hooks
+from sglang_lilicorr.runtime.targets import check_shards, why_no_tree
 
 logger = logging.getLogger(__name__)
 
@@ -32,31 +38,29 @@ def plan(server_args: Any) -> None:
     """Check the drafter and fix the shape, which decides SGLang's default attention backend."""
     args = resolving_view(server_args)
     check_launch(args)
-    folder = _drafter_folder(args)
-    config = read_config(folder)
-    if config.head is None:
-        raise LiLiCorrError(
-            f"{folder} is a DFlash drafter without a LiLiCorr head. Add one with "
-            "`lilicorr train --init`, or serve it with --speculative-algorithm DFLASH."
-        )
-    target = model_config_of(server_args)
-    check_fit(config, target)
+    declare_rope(server_args)
+    source = _drafter_source(args)
+    config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
+    target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
+    check_fit(config, target.hf_text_config, target.model_path)
     check_shards(config, args.tp_size)
-    read_tensors(folder, config)  # Refuse now, not after the target has loaded.
+    config = fit_to(files, config, tensors).config
     shape = resolve_shape(
         width=args.speculative_num_draft_tokens,
         depth=args.speculative_num_steps,
         fanout=args.speculative_eagle_topk,
         slots=config.num_slots,
-        topk=config.head.candidate_topk,
+        topk=config.topk,
     )
     _declare(
         server_args,
-        speculative_draft_model_path=str(stage(folder, config, target.dtype)),
+        speculative_draft_model_path=str(staging.stage(source, config, files, target.dtype)),
         # The draft's tensors arrive dense, however the target's are stored.
         speculative_draft_model_quantization=None,
         speculative_draft_load_format="safetensors",
     )
+    if needs_hooks(target, config.target_layer_ids):  # These graphs would not run them.
+        _declare(server_args, disable_prefill_cuda_graph=True)
     if args.enable_memory_saver:  # Weight updates restore only the target after a release.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
     _declare_shape(server_args, shape)
@@ -73,7 +77,7 @@ def finish(server_args: Any) -> None:
 
     wanted = args.speculative_draft_attention_backend
     _resolve_dflash_draft_attention_backend(server_args)
-    sinks = read_config(Path(args.speculative_draft_model_path)).attention_sinks
+    sinks = staging.settings(args.speculative_draft_model_path).attention_sinks
     if sinks and args.speculative_draft_attention_backend == "flashinfer":
         _declare(server_args, speculative_draft_attention_backend="triton")
         if wanted == "flashinfer":
@@ -93,7 +97,7 @@ def modes_of(server_args: Any, shape: DraftShape) -> list[Mode]:
     return shape.modes(is_fixed, Switches.read().sampled_chain)
 
 
-def _drafter_folder(args: Any) -> Path:
+def _drafter_source(args: Any) -> Path:
     if args.speculative_draft_model_path is not None:
         return locate(args.speculative_draft_model_path, args.speculative_draft_model_revision)
     if (folder := bundled_drafter(args.model_path)) is None:

@@ -8,12 +8,13 @@ from torch import Tensor
 from sglang_lilicorr.drafting.accept import Path
 from sglang_lilicorr.drafting.lookup import Match, find
 from sglang_lilicorr.runtime.block import Window
+from sglang_lilicorr.runtime.temporal import shifts
 
 
 class DraftMemory:
     """KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, is_mrope: bool) -> None:
         self._model, self._pool = runner.model, runner.token_to_kv_pool
         self._slot_table = runner.req_to_token_pool.req_to_token
         with torch.device(runner.device):
@@ -22,6 +23,23 @@ class DraftMemory:
             self.anchors = torch.zeros(
                 len(self._slot_table), self._model.config.hidden_size, dtype=runner.dtype
             )
+            rows = len(self._slot_table)
+            self._shifts = torch.zeros(rows, 1, dtype=torch.long) if is_mrope else None
+
+    def temporal(self, positions: Tensor, rows: Tensor) -> Tensor:
+        """The drafter's positions for a step's flat `positions`."""
+        if self._shifts is None:
+            return positions
+        return (positions.view(len(rows), -1) + self._shifts[rows]).flatten()
+
+    def temporal_in_prefill(self, positions: Tensor, batch: Any) -> Tensor:
+        if self._shifts is None:
+            return positions
+        each = list(map(shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
+        both = torch.cat([*(one[:-1] for one in each), *(one[-1:] for one in each)])
+        now, later = both.to(positions.device, non_blocking=True).split([len(positions), len(each)])
+        self._shifts[batch.req_pool_indices, 0] = later
+        return positions + now
 
     def write(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Store what the target has just read and made of it, all flat. Return the context rows."""

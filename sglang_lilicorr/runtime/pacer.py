@@ -1,34 +1,20 @@
 """The width of each step: what the policy is told, and what the server's log is."""
 
 import logging
-import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from sglang.srt.runtime_context import get_observability
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import Path
 from sglang_lilicorr.drafting.width import Mode, WidthPolicy
 from sglang_lilicorr.runtime import ranks
+from sglang_lilicorr.runtime.events import record_event
 from sglang_lilicorr.runtime.sampling import allows_rejection
 
 logger = logging.getLogger(__name__)
-
-
-class _HostEvent:
-    """A CUDA event's interface, for a device that is done when a call returns."""
-
-    def __init__(self) -> None:
-        self._seconds = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return 1000 * (end._seconds - self._seconds)
 
 
 @dataclass
@@ -61,7 +47,7 @@ class Pacer:
         """A forward starts. Learn from the steps that the device has finished, without waiting."""
         if len(self._trees) == 1 or not ranks.is_leader():
             return
-        self._now = self._event()
+        self._now = record_event(self._device)
         if self._pending and self._pending[-1].end is None:
             self._pending[-1].end, self._pending[-1].is_timed = self._now, not batch.after_idle_gap
         while self._pending and self._pending[0].end.query():
@@ -94,13 +80,6 @@ class Pacer:
         mode = policy.choose(len(batch.reqs), may_sample)
         self._pending.append(_Step(policy, mode, len(batch.reqs), self._now))
         return mode
-
-    def _event(self) -> Any:
-        if self._device != "cuda":
-            return _HostEvent()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
 
     def _count(self, mode: Mode) -> None:
         self.steps[mode] += 1

@@ -1,4 +1,4 @@
-"""What a target model allows: whether the drafter fits it, and whether it can take a tree."""
+"""What a target model allows: how the drafter is split, and whether it can take a tree."""
 
 from typing import Any
 
@@ -10,26 +10,6 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 
 _MASKED_BACKENDS = ("triton", "flashinfer", ATTENTION_BACKEND)
-
-
-def check_fit(drafter: DrafterConfig, target: Any) -> None:
-    text = target.hf_text_config
-    layers = text.num_hidden_layers * getattr(text, "num_loops", 1)
-    for key, trained, actual in (
-        ("hidden_size", drafter.hidden_size, target.hidden_size),
-        ("vocab_size", drafter.vocab_size, target.vocab_size),
-        ("num_target_layers", drafter.num_target_layers or layers, layers),
-    ):
-        if trained != actual:
-            raise LiLiCorrError(
-                f"The drafter's `{key}` is {trained}, but {target.model_path} has {actual}. "
-                "Use a drafter that was trained for this model."
-            )
-    if drafter.target_layer_ids[-1] >= layers:
-        raise LiLiCorrError(
-            f"The drafter's `target_layer_ids` names layer {drafter.target_layer_ids[-1]}, but "
-            f"{target.model_path} has {layers} layers. Use a drafter that was trained for it."
-        )
 
 
 def check_shards(drafter: DrafterConfig, tp_size: int) -> None:

@@ -45,7 +45,7 @@ class Verifier:
             return
         for width in sorted(widths, reverse=True):
             if width != self.shape.width:
-                self._widths.capture(width, widest)
+                self._widths.capture(width, widest, tokens=width)
             with self._widths.at(width):
                 self.forward.check_capture(width)
                 has_mask = hasattr(self.forward.graphs, "lilicorr_captured_mask")

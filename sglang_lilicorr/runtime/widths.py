@@ -1,4 +1,4 @@
-"""The target's graphs at each width. SGLang captures the widest, and we capture the others."""
+"""A model's graphs at each width. SGLang captures the widest, and we capture the others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +15,10 @@ class CapturedWidths:
         self._runner = runner
         self._captured: dict[int, tuple[Any, Any]] = {}
 
-    def capture(self, width: int, widest: Any) -> None:
-        """`widest` is SGLang's own graph runner."""
+    def capture(self, width: int, widest: Any, tokens: int) -> None:
+        """`widest` is SGLang's own graph runner. A forward has `tokens` a request."""
         graphs = type(widest) if width > 1 else _for_plain_decoding(type(widest))
-        with get_spec().override(speculative_num_draft_tokens=width):
+        with get_spec().override(speculative_num_draft_tokens=tokens):
             backend = self._runner._get_attention_backend()
             self._runner.kv_index_translator.bind_and_verify_backends([backend])
             for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):

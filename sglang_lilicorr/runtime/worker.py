@@ -23,6 +23,7 @@ from sglang_lilicorr.runtime.pacer import Pacer
 from sglang_lilicorr.runtime.sampling.grammar import Barrier
 from sglang_lilicorr.runtime.switches import Switches
 from sglang_lilicorr.runtime.verifier import Verdict, Verifier
+from sglang_lilicorr.runtime.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         modes = modes_of(server_args, self.shape)
         self.widths = [mode.width for mode in modes if not mode.sampled]
         self.pacer = Pacer(modes, bool(Switches.read().sampled_chain), self.model_runner.device)
+        self.watch = Watch(server_args, self.model_runner.device)
         self.drafter = Drafter(
             self.shape,
             self.model_runner,
@@ -68,7 +70,7 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     def init_cuda_graphs(self) -> None:
         self.verifier.capture(self.widths)
-        self.drafter.init_cuda_graphs()
+        self.drafter.capture(self.widths)
 
     @property
     def spec_v2_attn_backends(self) -> tuple[Any, ...]:
@@ -100,6 +102,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         grammar_barrier: Barrier | None = None,
     ) -> GenerationBatchResult:
         self.pacer.tick(batch)
+        self.watch.read()
         publish = on_publish or (lambda _lengths: None)
         if batch.forward_mode.is_extend():
             return self._prefill(batch, publish)
@@ -121,6 +124,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         positions, _ = compute_position(
             self.model_runner.prefill_attention_backend_str, starts, counts, total
         )
+        positions = self.drafter.memory.temporal_in_prefill(positions, batch)
         tokens = batch.input_ids.clamp(0, self.model_runner.model_config.vocab_size - 1)  # Images.
         taps = _take_hidden(result.logits_output)
         context = self.drafter.write(taps, tokens, positions, batch.out_cache_loc)
@@ -164,6 +168,9 @@ class LiLiCorrWorker(BaseSpecWorker):
         if self.shape.is_tree and window.width > 1:
             self.drafter.memory.keep(window, path)
             self.pacer.saw(path)
+        if window.width > 1:
+            guesses = self.drafter.first_guesses(len(batch.reqs))
+            self.watch.saw(batch.reqs, guesses, path.tokens[:, 0])
 
 
 def _take_hidden(output: Any) -> Tensor:

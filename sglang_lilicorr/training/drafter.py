@@ -12,9 +12,10 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX
+from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice, from_scores
 from sglang_lilicorr.model.backbone import Backbone, Context
+from sglang_lilicorr.model.ends import Embedder, scale_of
 from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.training.shortlist import Shortlist
 from sglang_lilicorr.training.target import Target
@@ -39,7 +40,7 @@ class Drafter(nn.Module):
         """`tensors`, under their public names, may lack the head and the convolutions."""
         super().__init__()
         self.config = config
-        self.backbone = Backbone(config, *_rope(config))
+        self.backbone = Backbone(config, *rope_of(config))
         self.head = LiLiCorrHead(config)
         self.register_buffer("tap_scale", torch.ones(self.backbone.fc.in_features))
         for name, parameter in self.backbone.named_parameters():
@@ -53,10 +54,10 @@ class Drafter(nn.Module):
         # Frozen, so they are kept out of the module's parameters and its state.
         self._own = {
             name: tensors[name].to(target.device, target.model.dtype)
-            for name in (_OWN_EMBEDDING, _OWN_LM_HEAD)
+            for name in (_OWN_EMBEDDING, _OWN_LM_HEAD, MASK_VECTOR)
             if name in tensors
         }
-        self._embed = target.model.get_input_embeddings().forward
+        self._embedder = embedder_of(config, target, self._own)
         lm_head = target.model.get_output_embeddings().weight
         self._lm_head: Tensor = self._own.get(_OWN_LM_HEAD, lm_head).detach()
 
@@ -83,8 +84,7 @@ class Drafter(nn.Module):
     ) -> Draft:
         """Draft after each seed [N]. `anchors[i]` are the indices of the seeds of sequence i."""
         block = F.pad(seeds[:, None], (0, slots), value=self.config.mask_token_id)
-        table = self._own.get(_OWN_EMBEDDING)
-        embeds = self._embed(block) if table is None else F.embedding(block, table)
+        embeds = self._embedder.block(block)
         pairs = list(zip(contexts, anchors, strict=True))
         starts = [context.positions[at - 1] + 1 for context, at in pairs]
         hidden = self.backbone(embeds.float(), contexts, starts)[:, 1:].contiguous()
@@ -102,7 +102,7 @@ class Drafter(nn.Module):
             marginals = log_probs.gather(-1, places) - weights[places]
             tokens = shortlist.tokens[places]
         last_rows = torch.cat([context.rows[at - 1] for context, at in pairs])
-        scores = self.head(self._embed(tokens).float(), marginals, hidden, last_rows)
+        scores = self.head(self._embedder.candidates(tokens).float(), marginals, hidden, last_rows)
         return Draft(log_probs, tokens, marginals, scores)
 
 
@@ -118,11 +118,26 @@ def training_lattice(
     return from_scores(draft.tokens, draft.marginals, draft.scores)
 
 
-def _rope(config: DrafterConfig) -> tuple[Tensor, float]:
+def embedder_of(
+    config: DrafterConfig,
+    target: Target,
+    tensors: Mapping[str, Tensor],
+    rotation: Tensor | None = None,
+) -> Embedder:
+    shared = target.model.get_input_embeddings()
+    table, mask_vector, rotation = (
+        None if tensor is None else tensor.to(shared.weight)
+        for tensor in (tensors.get(_OWN_EMBEDDING), tensors.get(MASK_VECTOR), rotation)
+    )
+    own = None if table is None else nn.Embedding.from_pretrained(table)
+    return Embedder(config, shared, scale_of(shared), own, mask_vector, rotation)
+
+
+def rope_of(config: DrafterConfig) -> tuple[Tensor, float]:
     scaling = config.rope_scaling or {"rope_type": "default"}
     rotary = Qwen3RotaryEmbedding(
         Qwen3Config(
-            head_dim=config.head_dim,
+            head_dim=config.rotary_dim or config.head_dim,
             max_position_embeddings=config.max_position_embeddings,
             rope_parameters={**scaling, "rope_theta": config.rope_theta},
         )

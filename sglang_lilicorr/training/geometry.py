@@ -44,6 +44,7 @@ def choose_config(
         )
     config = init or _backbone(target, size, vocab)
     _check_fit(config, target, vocab)
+    _check_trainable(config)
     if block_size and block_size != config.block_size:
         if config.head:
             raise LiLiCorrError(
@@ -60,7 +61,7 @@ def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
     width, depth = target.config.hidden_size, len(target.layers)
     target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_SHARDS
     heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
-    # SGLang taps the stream on its way into the next layer, so the last layer has no tap.
+    # Stock SGLang taps the stream on its way into the next layer, so it cannot tap the last.
     last = max(0, depth - 2)
     first = min(2, last // size.taps)
     taps = {round(first + (last - first) * i / (size.taps - 1)) for i in range(size.taps)}
@@ -126,4 +127,22 @@ def _check_fit(config: DrafterConfig, target: Target, vocab: int) -> None:
             raise LiLiCorrError(
                 f"The --init drafter is for a target with {what} {wanted}, but this one's is "
                 f"{found}. Give a drafter of the same base model, or leave out --init."
+            )
+
+
+def _check_trainable(config: DrafterConfig) -> None:
+    if config.kind in ("DFlash2", "DSpark"):
+        raise LiLiCorrError(
+            f"Training would drop the --init drafter's {config.kind} head. If you want that, run "
+            "`lilicorr convert --backbone-only` on it first."
+        )
+    for name, neutral in (
+        ("sample_from_anchor", False),
+        ("draft_vocab_size", None),
+        ("output_multiplier", 1),
+        ("final_logit_softcapping", None),
+    ):
+        if getattr(config, name) != neutral:
+            raise LiLiCorrError(
+                f"A drafter with `{name}` can be served, but not trained further. Leave out --init."
             )

@@ -2,10 +2,10 @@
 
 _BY_SUFFIX = {
     "ForCausalLM": """
-        Beam DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 Glm4MoeLite GlmMoeDsa GptOss IQuestCoder
-        InternLM3 KimiK3Linear Laguna Lfm2 Lfm2Moe Llama Llama4 Mellum MiMoV2 MiMoV2Flash Ministral3
-        Mistral MistralLarge3 MuseGlimmer Nanbeige NemotronH NemotronHPuzzle Phi3 Qwen2 Qwen3
-        Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe TeleFLM
+        Beam DeepseekV2 DeepseekV3 DeepseekV32 Gemma3 Gemma4 Glm4MoeLite GlmMoeDsa GptOss
+        IQuestCoder InternLM3 KimiK3Linear Laguna Lfm2 Lfm2Moe Llama Llama4 Mellum MiMoV2
+        MiMoV2Flash Ministral3 Mistral MistralLarge3 MuseGlimmer Nanbeige NemotronH NemotronHPuzzle
+        Phi3 Qwen2 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe TeleFLM
     """,
     "ForConditionalGeneration": """
         Cosmos3 Gemma4 Gemma4Unified Glm5Next Inkling InternS1Pro InternS2Mobius InternS2Preview

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from sglang_lilicorr.checkpoint.gguf_read import is_gguf
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.prompts import Conversation, chat
 
@@ -37,14 +39,14 @@ class Target:
     def load(cls, path: str, device: torch.device, trust_remote_code: bool = False) -> Target:
         """Load a folder or Hub id: float32 on a CPU, the checkpoint's own type elsewhere."""
         dtype = torch.float32 if device.type == "cpu" else "auto"
+        where = pretrained_arguments(path, trust_remote_code)
         try:
             tokenizer = AutoTokenizer.from_pretrained(
-                path,
-                trust_remote_code=trust_remote_code,
+                **where,
                 mistral_format=False,  # That backend lacks chat templates and added tokens.
             )
             model = AutoModelForCausalLM.from_pretrained(
-                path, dtype=dtype, device_map={"": device}, trust_remote_code=trust_remote_code
+                **where, dtype=dtype, device_map={"": device}
             )
         except (OSError, ValueError) as error:
             raise LiLiCorrError(
@@ -102,6 +104,14 @@ class Target:
             torch.cat(taps, dim=-1) if taps else tokens.new_empty(*tokens.shape, 0),
             output.get(self._cache_name) if self._cache_name else None,
         )
+
+
+def pretrained_arguments(path: str, trust_remote_code: bool) -> dict[str, Any]:
+    """transformers wants a GGUF file's folder and its name apart."""
+    file = Path(path).expanduser()
+    where: dict[str, Any] = {"gguf_file": file.name} if is_gguf(file) else {}
+    source = str(file.parent) if where else path
+    return where | {"pretrained_model_name_or_path": source, "trust_remote_code": trust_remote_code}
 
 
 def _decoder_layers(model: Any, count: int) -> nn.ModuleList:

@@ -25,7 +25,7 @@ def test_training_knows_the_targets_that_can_be_served():
         for name in names
         if hasattr(ModelRegistry.resolve_model_cls([name])[0], "set_dflash_layers_to_capture")
     }
-    assert set(filter(is_servable, names)) == tapped | {"Qwen2ForCausalLM"}
+    assert set(filter(is_servable, names)) == tapped | {"Qwen2ForCausalLM", "Gemma3ForCausalLM"}
 
 
 def test_any_other_is_refused_by_name():

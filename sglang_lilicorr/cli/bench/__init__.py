@@ -41,7 +41,8 @@ def bench(
     """Measure tokens a second on your model and prompts. Flags after `--` go to every server."""
     import torch
 
-    from sglang_lilicorr.checkpoint.load import locate, read_config
+    from sglang_lilicorr.checkpoint.load import load_drafter
+    from sglang_lilicorr.checkpoint.locate import locate
     from sglang_lilicorr.cli.bench import report, systems
     from sglang_lilicorr.cli.bench.measure import Run, Workload, turn_size
     from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
@@ -51,7 +52,7 @@ def bench(
     drafter = locate(draft_model_path) if draft_model_path else bundled_drafter(model_path)
     if drafter is None:
         raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
-    config = read_config(drafter)
+    config = load_drafter(drafter)[0]
     groups = read_groups(prompts, prompt_field, category or [])
     tokenizer = load_tokenizer(model_path, "--trust-remote-code" in context.args)
     workloads = []

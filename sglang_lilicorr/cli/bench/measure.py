@@ -25,6 +25,9 @@ class Workload:
     cut: bool
     """Measure again, with each answer cut where it starts to repeat."""
 
+    def __str__(self) -> str:
+        return f"{self.group}, concurrency {self.concurrency}, temperature {self.temperature:g}"
+
     def batches(self) -> Iterator[list[list[int]]]:
         size = turn_size(self.concurrency)
         return (self.prompts[i : i + size] for i in range(0, len(self.prompts), size))
@@ -98,10 +101,10 @@ class Run:
                     turn = take_turn(url, prompts, limits, *settings)
                 cut[name].append(turn)
 
+        if PLAIN in whole and workload.temperature == 0:
+            self._plain_answers[index] = [one for turn in whole[PLAIN] for one in turn.answers]
         for name, turns in whole.items():
             answers = [answer for turn in turns for answer in turn.answers]
-            if name == PLAIN and workload.temperature == 0:
-                self._plain_answers[index] = answers
             plain = self._plain_answers.get(index)
             result: dict[str, Any] = {
                 "system": name,
@@ -115,7 +118,7 @@ class Run:
             }
             self.results.append(result)
             self.say(
-                f"{name}, {workload}: {result['whole']['tokens_a_second']:.1f} tokens a second"
+                f"{workload}, {name}: {result['whole']['tokens_a_second']:.1f} tokens a second"
             )
 
 

@@ -50,9 +50,11 @@ def sample(tokenizer: Any, prompts: list[Conversation], count: int) -> list[list
 def load_tokenizer(model_path: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    from sglang_lilicorr.training.target import pretrained_arguments
+
     try:
         return AutoTokenizer.from_pretrained(
-            model_path, trust_remote_code=trust_remote_code, mistral_format=False
+            **pretrained_arguments(model_path, trust_remote_code), mistral_format=False
         )
     except (OSError, ValueError) as error:
         raise LiLiCorrError(

@@ -9,6 +9,7 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
+from sglang_lilicorr.runtime.gguf_target import declare_rope
 
 _STEP = "handle_missing_default_values"
 _KV_TOKENS = 32768
@@ -28,6 +29,7 @@ def _apply(server_args: Any, previous: Any) -> None:
     previous(server_args)
     args = resolving_view(server_args)
     _check(args)
+    declare_rope(server_args)
     # An idle scheduler would otherwise spin on a core.
     fields: dict[str, Any] = {"sleep_on_idle": True, "disable_prefill_cuda_graph": True}
     if args.attention_backend is None:

@@ -17,7 +17,7 @@ from sglang.srt.speculative import dflash_utils
 
 from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.runtime import patching
-from sglang_lilicorr.runtime.cpu import memory
+from sglang_lilicorr.runtime.cpu import dense_gguf, memory
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 from sglang_lilicorr.runtime.cpu.attention_backend import PortableAttnBackend
 from sglang_lilicorr.runtime.cpu.hashing import murmur3
@@ -103,6 +103,8 @@ HOOKS: patching.Hooks = {
     _SRT + "layers.sampler.multinomial_with_seed": _run_uncompiled,
     _SRT + "batch_invariant_ops.enable_batch_invariant_mode": instead(_warn_of_variance),
     _SRT + "distributed.bootstrap._init_cpu_threads_env": instead(_share_the_cores),
+    _SRT + "model_loader.loader._get_quantization_config": dense_gguf.without_quantisation,
+    _SRT + "model_loader.loader.GGUFModelLoader._get_weights_iterator": instead(dense_gguf.weights),
     _SRT + "model_executor.model_runner.ModelRunner._extend_forward_kwargs": _keep_embedding_dtype,
     # SGLang's graph runner, over our replay backend.
     _SRT + "model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph": (

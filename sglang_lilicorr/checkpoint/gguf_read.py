@@ -1,0 +1,115 @@
+"""A GGUF drafter as the config.json and the tensors that it was made from."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.checkpoint import gguf_names as names
+from sglang_lilicorr.checkpoint.parse import ARCHITECTURES
+from sglang_lilicorr.errors import LiLiCorrError
+
+_Type = gguf.GGMLQuantizationType
+_DAMAGE = (ValueError, LookupError, OSError, OverflowError, MemoryError, RecursionError)
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+
+
+def open_gguf(path: Path) -> Any:
+    try:
+        return gguf.GGUFReader(path)
+    except _DAMAGE as error:
+        raise LiLiCorrError(
+            f"{path} is cut short or is no GGUF file ({error}). Download it again."
+        ) from None
+
+
+def dense(tensor: Any) -> Tensor:
+    """A GGUF tensor's values. Quantised ones become float32."""
+    if tensor.tensor_type == _Type.BF16:
+        return torch.from_numpy(np.array(tensor.data).view(np.int16)).view(torch.bfloat16)
+    if tensor.data.dtype != np.uint8:
+        return torch.from_numpy(np.array(tensor.data))
+    try:
+        return torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+    except NotImplementedError:
+        raise LiLiCorrError(
+            f"The GGUF tensor {tensor.name} is {tensor.tensor_type.name}, which the gguf package "
+            "cannot expand. Use another quantisation."
+        ) from None
+
+
+def read_gguf(path: Path) -> tuple[dict[str, Any], list[tuple[str, Tensor]]]:
+    reader = open_gguf(path)
+    meta = {k: _value(v) for k, v in reader.fields.items() if not k.startswith("tokenizer.")}
+    if (architecture := meta.get("general.architecture")) != names.ARCHITECTURE:
+        raise LiLiCorrError(
+            f"{path} holds a model of the architecture {architecture!r}. A drafter's is 'dflash'."
+        )
+    if any(key.startswith("lilicorr.") for key in meta):
+        raise LiLiCorrError(f"{path}: a LiLiCorr head in GGUF is not supported. Use safetensors.")
+    stored = {tensor.name: dense(tensor) for tensor in reader.tensors}
+    for name in [name for name in stored if name.endswith(".scale")]:  # NVFP4's second scale.
+        weight = name.removesuffix("scale") + "weight"
+        if weight in stored and stored[name].numel() == 1:
+            stored[weight] = stored[weight] * stored.pop(name).item()
+    if "d2t" in stored:
+        stored["d2t"] = stored["d2t"].flatten() - torch.arange(stored["d2t"].numel(), device="cpu")
+    if "conf_proj.weight" in stored:
+        stored["conf_proj.weight"] = stored["conf_proj.weight"].view(1, -1)
+    own = {key.removeprefix(f"{names.ARCHITECTURE}."): value for key, value in meta.items()}
+    raw = _from_tokenizer(reader) | _from_metadata(own, path) | _from_tensors(stored)
+    return raw, [(names.public_name(name), tensor) for name, tensor in stored.items()]
+
+
+def _value(field: Any) -> Any:
+    value = field.contents()
+    is_single = field.types == [gguf.GGUFValueType.FLOAT32]
+    return float(str(np.float32(value))) if is_single else value  # 1e-06, not 9.99999997e-07.
+
+
+def _from_tokenizer(reader: Any) -> dict[str, Any]:
+    mask, tokens = map(reader.get_field, (names.MASK_KEY, "tokenizer.ggml.tokens"))
+    return {"mask_token_id": mask and mask.contents(), "vocab_size": tokens and len(tokens.data)}
+
+
+def _from_metadata(meta: dict[str, Any], path: Path) -> dict[str, Any]:
+    raw = {public: meta[key] for key, public in names.KEYS.items() if key in meta}
+    rope = {public: meta[key] for key, public in names.ROPE_KEYS.items() if key in meta}
+    if rope.get("rope_type") == "none":
+        del rope["rope_type"]
+    taps = meta.get("target_layers")
+    if not isinstance(taps, list) or not all(type(tap) is int and tap > 0 for tap in taps):
+        raise LiLiCorrError(
+            f"{path}: `dflash.target_layers` must be layer numbers from 1 on, not {taps!r}. "
+            "Convert the drafter again with a current llama.cpp."
+        )
+    if raw.get("sliding_window"):
+        if not isinstance(pattern := meta.get("attention.sliding_window_pattern"), list):
+            raise LiLiCorrError(
+                f"{path} has a sliding window, but no `dflash.attention.sliding_window_pattern` "
+                "with a flag for each layer. Convert the drafter again."
+            )
+        raw["layer_types"] = ["sliding_attention" if on else "full_attention" for on in pattern]
+    raw["output_multiplier"] = raw.get("output_multiplier") or None
+    return raw | {"rope_parameters": rope, "target_layer_ids": [tap - 1 for tap in taps]}
+
+
+def _from_tensors(stored: dict[str, Tensor]) -> dict[str, Any]:
+    """llama.cpp tells a drafter's kind and its optional parts by the tensors."""
+    markov = stored.get("markov_w1.weight")
+    kind = "DFlash2" if "selector_hidden.weight" in stored else "DFlash"
+    return {
+        "architectures": [ARCHITECTURES[kind if markov is None else "DSpark"]],
+        "markov_rank": None if markov is None else markov.shape[-1],
+        "draft_vocab_size": len(stored["d2t"]) if "d2t" in stored else None,
+        "attention_sink_bias": "blk.0.attn_sinks.weight" in stored,
+    }

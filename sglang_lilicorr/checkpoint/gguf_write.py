@@ -1,0 +1,99 @@
+"""Writing a drafter for llama.cpp."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.checkpoint import gguf_names as names
+from sglang_lilicorr.checkpoint.canonical import Tensors
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.replace import replacing
+from sglang_lilicorr.errors import LiLiCorrError
+
+_Type = gguf.GGMLQuantizationType
+TYPES = {"float32": _Type.F32, "float16": _Type.F16, "bfloat16": _Type.BF16, "q8_0": _Type.Q8_0}
+_WHOLE_NUMBERS = ("rope_dim", "original_max_position_embeddings")
+
+
+def export_gguf(
+    path: Path,
+    config: DrafterConfig,
+    tensors: Tensors,
+    dtype: str,
+    add_vocabulary: Callable[[Any, int], None],
+) -> None:
+    """`add_vocabulary` gives a writer the target's tokens, padded to a size."""
+    if unknown := [name for name in tensors if names.gguf_name(name) is None]:
+        fix = "Add --backbone-only." if config.head else "Keep this drafter in safetensors."
+        raise LiLiCorrError(f"llama.cpp's drafters have no place for {unknown[-1]}. {fix}")
+    config, tensors = _folded(config, tensors)
+    metadata = _metadata(config)
+    with replacing(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, names.ARCHITECTURE)
+        add_vocabulary(writer, config.vocab_size)
+        for key, value in metadata.items():
+            is_count = type(value) is int
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{names.ARCHITECTURE}.{key}", value, kind)
+        writer.kv_data[0].pop(names.MASK_KEY, None)  # The target's own is not the drafter's.
+        writer.add_mask_token_id(config.mask_token_id)
+        for name, tensor in tensors.items():
+            data, stored_as = _encoded(name, tensor, TYPES[dtype])
+            writer.add_tensor(names.gguf_name(name) or name, data, raw_dtype=stored_as)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def _folded(config: DrafterConfig, tensors: Tensors) -> tuple[DrafterConfig, Tensors]:
+    """The same drafts with NeoX RoPE and unscaled values."""
+    tensors, order = dict(tensors), torch.arange(config.head_dim)
+    if not config.rope_is_neox_style:
+        turned = config.rotary_dim or config.head_dim
+        order = torch.cat([order[:turned:2], order[1:turned:2], order[turned:]])
+    for name, tensor in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")):
+            tensors[name] = tensor.unflatten(0, (-1, config.head_dim))[:, order].flatten(0, 1)
+        elif name.endswith("v_proj.weight"):
+            tensors[name] = tensor.float() * config.attention_value_scale
+    return replace(config, rope_is_neox_style=True, attention_value_scale=1.0), tensors
+
+
+def _metadata(config: DrafterConfig) -> dict[str, Any]:
+    meta = {key: getattr(config, field) for key, field in names.KEYS.items()}
+    meta = {key: value for key, value in meta.items() if value and key != "attention.value_scale"}
+    sliding = [layer in config.sliding_layers for layer in range(config.num_hidden_layers)]
+    if config.is_causal is not None or len(set(sliding)) == 1:
+        meta["attention.causal"] = sliding[0] if config.is_causal is None else config.is_causal
+    rope = dict(config.rope_scaling or {}, rope_dim=config.rotary_dim or config.head_dim)
+    if "type" in rope:
+        rope.setdefault("rope_type", rope.pop("type"))
+    if rope.get("rope_type", "yarn") not in ("yarn", "linear") or {*rope} - {
+        *names.ROPE_KEYS.values()
+    }:
+        raise LiLiCorrError(f"GGUF cannot hold the RoPE scaling {rope}. Keep it in safetensors.")
+    for key, field in names.ROPE_KEYS.items():
+        if (value := rope.get(field)) is not None:
+            meta[key] = value if field in ("rope_type", *_WHOLE_NUMBERS) else float(value)
+    return meta | {
+        "attention.value_length": config.head_dim,
+        "attention.sliding_window": config.sliding_window or 0,
+        "attention.sliding_window_pattern": sliding,
+        "sample_from_anchor": config.sample_from_anchor,
+        "target_layers": [layer + 1 for layer in config.target_layer_ids],
+    }
+
+
+def _encoded(name: str, tensor: Tensor, wanted: Any) -> tuple[Any, Any]:
+    if name == "d2t":
+        return (tensor + torch.arange(len(tensor))).numpy(), None
+    values = tensor.float().contiguous().numpy()
+    if tensor.ndim != 2 or tensor.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+        return values, None
+    return gguf.quantize(values, wanted), wanted

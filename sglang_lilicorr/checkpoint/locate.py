@@ -1,0 +1,52 @@
+"""A path or a Hub id to a drafter's files on this machine."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from sglang_lilicorr.errors import LiLiCorrError
+
+MASK_FILE = "mask_embedding.pt"
+
+
+def locate(source: str | Path, revision: str | None = None) -> Path:
+    """A folder with config.json, or one weights file. A Hub id is downloaded first."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        path = _download(str(source), revision)
+    if path.name == "config.json":
+        return path.parent
+    if path.is_dir() and not any(path.glob("*.safetensors")):
+        names = [file.name for file in path.glob("*.gguf")]
+        return path / _only(names, source) if names else path
+    return path
+
+
+def _download(source: str, revision: str | None) -> Path:
+    try:
+        if source.endswith(".gguf") and source.count("/") > 1:
+            owner, name, file = source.split("/", 2)
+            return Path(hf_hub_download(f"{owner}/{name}", file, revision=revision))
+        patterns = ["config.json", "*.safetensors", MASK_FILE]
+        folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+        if any(folder.glob("*.safetensors")):
+            return folder
+        names = [one for one in list_repo_files(source, revision=revision) if one.endswith(".gguf")]
+        if not names:
+            return folder
+        return Path(hf_hub_download(source, _only(names, source), revision=revision))
+    except (HFValidationError, OSError) as error:
+        raise LiLiCorrError(
+            f"The drafter {source} is neither a folder nor a Hub model that can be downloaded. "
+            f"Check the path or the id. The Hub client said: {error}"
+        ) from None
+
+
+def _only(names: list[str], source: str | Path) -> str:
+    if len(names) > 1:
+        raise LiLiCorrError(
+            f"{source} has several GGUF files. Add one's name after a slash: "
+            f"{', '.join(sorted(names))}."
+        )
+    return names[0]

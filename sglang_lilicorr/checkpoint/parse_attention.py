@@ -1,0 +1,69 @@
+"""What config.json says of the backbone's attention: causality, RoPE and windows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sglang_lilicorr.checkpoint.fields import Fields
+
+_SHARE = "partial_rotary_factor"
+_UNSCALED, _SCALED = ("default", "mrope"), ("yarn", "linear", "dynamic", "llama3")
+_MOST_STRETCH = 4096
+
+
+def parse_attention(fields: Fields, layers: int, head_dim: int) -> dict[str, Any]:
+    return {"is_causal": _causality(fields)} | _rope(fields, head_dim) | _window(fields, layers)
+
+
+def _causality(fields: Fields) -> bool | None:
+    for key in ("is_causal", "causal"):
+        if key in fields:
+            return fields.flag(key)
+    return False if fields.flag("sliding_window_non_causal") else None
+
+
+def _rope(fields: Fields, head_dim: int) -> dict[str, Any]:
+    key = "rope_parameters" if "rope_parameters" in fields else "rope_scaling"
+    given = fields.get(key, {})
+    if not isinstance(given, Mapping):
+        raise fields.error(f"`{key}` must be an object, not {given!r}.")
+    # Of M-RoPE's positions a drafter sees only the temporal one, so its sections do not matter.
+    scaling = {name: value for name, value in given.items() if not name.startswith("mrope_")}
+    theta = scaling.pop("rope_theta", None) or fields.require("rope_theta")
+    share = scaling.pop(_SHARE, None) or fields.get(_SHARE, 1)
+    turned = scaling.pop("rope_dim", None) or int(head_dim * fields.positive(_SHARE, share))
+    if type(turned) is not int or turned % 2 or not 0 < turned <= head_dim:
+        raise fields.error(
+            f"RoPE would turn {turned!r} of the {head_dim} channels in `head_dim`. Give a "
+            f"`{_SHARE}` or `{key}.rope_dim` that leaves an even number of them."
+        )
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind not in (*_UNSCALED, *_SCALED):
+        raise fields.error(f"`{key}` has the type {kind!r}. Use default, {', '.join(_SCALED)}.")
+    if kind in _SCALED and fields.positive(f"{key}.factor", scaling.get("factor")) > _MOST_STRETCH:
+        raise fields.error(f"`{key}.factor` must be at most {_MOST_STRETCH}.")
+    return {
+        "rope_theta": fields.positive("rope_theta", theta),
+        "rope_scaling": None if kind in _UNSCALED else scaling,
+        "rotary_dim": None if turned == head_dim else turned,
+        "rope_is_neox_style": fields.flag("rope_is_neox_style", fields.flag("is_neox_style", True)),
+    }
+
+
+def _window(fields: Fields, layers: int) -> dict[str, Any]:
+    if fields.flag("use_swa"):
+        size = fields.integer("swa_window_size")
+        return {"sliding_layers": tuple(range(layers)), "sliding_window": size}
+    kinds = fields.get("layer_types", [])
+    if "layer_types" in fields and not (
+        isinstance(kinds, list)
+        and len(kinds) == layers
+        and all(kind in ("full_attention", "sliding_attention") for kind in kinds)
+    ):
+        raise fields.error(
+            f"`layer_types` must give 'full_attention' or 'sliding_attention' for each of the "
+            f"{layers} layers in `num_hidden_layers`, not {kinds!r}."
+        )
+    sliding = tuple(i for i, kind in enumerate(kinds) if kind == "sliding_attention")
+    if not sliding or not fields.flag("use_sliding_window", default=True):
+        return {}
+    return {"sliding_layers": sliding, "sliding_window": fields.integer("sliding_window")}

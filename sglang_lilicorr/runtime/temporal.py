@@ -1,0 +1,17 @@
+"""Under M-RoPE a drafter's position is the temporal one, which an image advances by less."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def shifts(req: Any, start: int, count: int) -> Tensor:
+    """The temporal position less the index, for `count` tokens, and then for the answer."""
+    triples = getattr(req.multimodal_inputs, "mrope_positions", None)
+    if triples is None:
+        return torch.zeros(count + 1, dtype=torch.long)
+    known = triples.shape[1]
+    after = triples.max().cpu().view(1) + 1 - known
+    table = torch.cat([triples[0].cpu() - torch.arange(known), after])
+    return torch.cat([table[torch.arange(start, start + count).clamp(max=known)], after])
