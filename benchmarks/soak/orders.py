@@ -34,13 +34,11 @@ def reads_the_answer() -> type:
     """Made in a function, so that it is pickled whole."""
 
     class NoRecentToken(CustomLogitProcessor):
-        """Avoids the token from `back` places ago."""
+        """Avoids the last `back` tokens."""
 
         def __call__(self, logits, custom_param_list=None):
             for row, params in zip(logits, custom_param_list, strict=True):
-                answer = params["__req__"].output_ids
-                if len(answer) >= params["back"]:
-                    row[answer[-params["back"]]] -= 30
+                row[list(params["__req__"].output_ids[-params["back"] :])] -= 30
             return logits
 
     return NoRecentToken

@@ -14,8 +14,8 @@ from sglang_lilicorr.diagnosis.repairs import Repair, repairs_of
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.training.target import Target
 
-_SCREENED_BLOCKS, _FINALISTS, _ROUNDS = 40, 3, 3
-_LEAST_SIGMAS, _LEAST_GAIN = 3.5, 1.01
+_SCREENED_BLOCKS, _FINALISTS, _ROUNDS = 40, 5, 3
+_LEAST_SIGMAS = 3.5
 
 
 class Trial(NamedTuple):
@@ -40,16 +40,15 @@ def find_repairs(fitted: Fitted, target: Target, texts: Sequence[Text]) -> list[
     def attempt(*more: Repair, every: int = 1) -> Trial:
         return _trial(OfflineDrafter(repaired(fitted, [*found, *more]), target), texts, every)
 
-    before = attempt()
+    before, every = attempt(), blocks // _SCREENED_BLOCKS + 1
     for _ in range(_ROUNDS):
-        settled, every = {repair.key for repair in found}, blocks // _SCREENED_BLOCKS + 1
-        best: dict[str, tuple[float, Repair]] = {}
-        for repair in repairs_of(repaired(fitted, found).config, target, texts[0]):
-            if repair.key not in settled:
-                entry = attempt(repair, every=every).fit.mean().item(), repair
-                best[repair.key] = max(best.get(repair.key, entry), entry, key=lambda x: x[0])
-        finalists = sorted(best.values(), key=lambda x: -x[0])[:_FINALISTS]
-        trials = [(repair, attempt(repair)) for _, repair in finalists]
+        settled, now = {repair.key for repair in found}, attempt(every=every)
+        screened = [
+            (repair, attempt(repair, every=every))
+            for repair in repairs_of(repaired(fitted, found).config, target, texts[0])
+            if repair.key not in settled
+        ]
+        trials = [(repair, attempt(repair)) for repair in _finalists(screened, now)]
         if not (better := [pair for pair in trials if _is_better(pair[1], before)]):
             break
         repair, before = max(better, key=lambda pair: pair[1].fit.mean().item())
@@ -68,7 +67,19 @@ def _trial(drafter: OfflineDrafter, texts: Sequence[Text], every: int) -> Trial:
     return Trial(torch.cat(runs).float(), torch.cat(fits))
 
 
+def _finalists(screened: list[tuple[Repair, Trial]], now: Trial) -> list[Repair]:
+    """The best few that are not clearly worse, and at most two of a kind."""
+    chosen: list[Repair] = []
+    for repair, trial in sorted(screened, key=lambda pair: -pair[1].fit.mean().item()):
+        if _sigmas(trial, now) > -1 and sum(one.key == repair.key for one in chosen) < 2:
+            chosen.append(repair)
+    return chosen[:_FINALISTS]
+
+
 def _is_better(after: Trial, before: Trial) -> bool:
+    return _sigmas(after, before) > _LEAST_SIGMAS and bool(after.runs.mean() > before.runs.mean())
+
+
+def _sigmas(after: Trial, before: Trial) -> float:
     gain = after.fit - before.fit
-    is_real = gain.mean() > _LEAST_SIGMAS * gain.std() / len(gain) ** 0.5
-    return bool(is_real and after.runs.mean() > _LEAST_GAIN * before.runs.mean())
+    return (gain.mean() / gain.std() * len(gain) ** 0.5).nan_to_num().item()

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from sglang.srt.environ import envs
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from sglang.srt.utils import is_cpu
 
 from sglang_lilicorr.errors import LiLiCorrError
@@ -121,4 +122,17 @@ def why_refused(req: Any) -> str | None:
             f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or "
             "use a server without speculation."
         )
-    return why_invalid(req)
+    return why_invalid(req) or _why_unloadable(req.custom_logit_processor)
+
+
+def _why_unloadable(processor: str | None) -> str | None:
+    """SGLang would load it later, and stop. It only gets here with its flag."""
+    try:
+        if processor is not None:
+            CustomLogitProcessor.from_str(processor)
+    except Exception as error:
+        return (
+            f"The server cannot load the custom_logit_processor ({error!r}). Send the `to_str()` "
+            "of a class whose imports the server has."
+        )
+    return None

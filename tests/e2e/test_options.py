@@ -4,10 +4,10 @@ import json
 import re
 
 import pytest
-from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from benchmarks.soak.orders import GRAMMARS, reads_the_answer
 from benchmarks.soak.traffic import Order, send
+from tests.support.processors import Counting
 from tests.support.servers import logprobs, tokens
 
 TAGGED = {
@@ -79,7 +79,7 @@ EXACT = {
     "structural_tag": {"structural_tag": json.dumps(TAGGED)},
     "processor": {
         "extra": {"custom_logit_processor": reads_the_answer().to_str()},
-        "custom_params": {"back": 5},
+        "custom_params": {"back": 20},
     },
 }
 
@@ -107,13 +107,6 @@ def test_a_seed_gives_one_text_among_any_neighbours(server, cases):
 
 
 def test_a_processor_is_called_once_a_token_in_order(server, cases):
-    class Counting(CustomLogitProcessor):
-        def __call__(self, logits, custom_param_list):
-            (params,) = custom_param_list
-            logits[0, params["tokens"][params["calls"]]] += 100
-            params["calls"] += 1
-            return logits
-
     prompt, answer = cases[0]
     forced = answer[:8] + answer[:8] + [THE] * 40
     options = {"custom_params": {"tokens": forced, "calls": 0}}
@@ -147,6 +140,7 @@ def test_a_stream_never_splits_a_character(server, tokenizer):
         ({"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}, "top_logprobs_num"),
         ({"extra": {"return_logprob": True, "token_ids_logprob": [10**7]}}, "token_ids_logprob"),
         ({"temperature": 1, "logit_bias": {"5": 1e39}}, "logit_bias"),
+        ({"extra": {"custom_logit_processor": '{"callable": "00"}'}}, "custom_logit_processor"),
     ],
 )
 def test_refused_by_name(options, named, server, cases):
