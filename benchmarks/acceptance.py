@@ -1,38 +1,29 @@
 """Tokens per verify on Spec-Bench, greedy and in float32, from the real server's own counts."""
 
-import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from transformers import AutoTokenizer
 
 from sglang_lilicorr.bundled import DEMO_TARGET
+from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
 from sglang_lilicorr.cli.server import local_session, running_server
 
-MT_BENCH = (
-    "writing",
-    "roleplay",
-    "reasoning",
-    "math",
-    "coding",
-    "extraction",
-    "stem",
-    "humanities",
-)
-GROUPS = {"math_reasoning": ("math_reasoning",), "MT-Bench": MT_BENCH}
+TREE = ["--speculative-num-draft-tokens", "16"]
 SHAPES = {
-    "chain": ["--speculative-eagle-topk", "1"],
-    "tree": ["--speculative-num-draft-tokens", "16"],
+    "chain": (["--speculative-eagle-topk", "1"], "0"),
+    "tree": (TREE, "0"),
+    "lookup": (TREE, "1"),
 }
 CONCURRENCY = 8  # A request takes the same rounds in any batch.
 
 
-def answer(url: str, text: str, max_new_tokens: int) -> dict:
+def answer(url: str, ids: list[int], max_new_tokens: int) -> dict:
     sampling = {"temperature": 0, "max_new_tokens": max_new_tokens}
     response = local_session().post(
-        f"{url}/generate", json={"text": text, "sampling_params": sampling}
+        f"{url}/generate", json={"input_ids": ids, "sampling_params": sampling}
     )
     response.raise_for_status()
     return response.json()
@@ -45,37 +36,27 @@ def main(
     every: Annotated[int, typer.Option(min=1, help="Take every n-th prompt of a group.")] = 2,
     max_new_tokens: int = 160,
 ) -> None:
-    rows = [json.loads(line) for line in spec_bench.read_text().splitlines()]
-    tokenizer = AutoTokenizer.from_pretrained(model_path)
-    prompts = {
-        group: [
-            tokenizer.apply_chat_template(
-                [{"role": "user", "content": row["turns"][0]}],
-                add_generation_prompt=True,
-                tokenize=False,
-            )
-            for row in rows
-            if row["category"] in categories
-        ][::every]
-        for group, categories in GROUPS.items()
-    }
+    tokenizer = load_tokenizer(model_path, trust_remote_code=False)
+    groups = read_groups(str(spec_bench), None, ["math_reasoning", "mt_bench"])
+    prompts = {name: sample(tokenizer, all_, len(all_) // every) for name, all_ in groups.items()}
     args = ["--model-path", model_path, "--dtype", "float32", "--speculative-algorithm", "LILICORR"]
     args += ["--max-total-tokens", "8192", "--disable-cuda-graph"]
     if draft_model_path:
         args += ["--speculative-draft-model-path", draft_model_path]
 
     first_outputs: dict[str, list] = {}
-    for shape, flags in SHAPES.items():
+    for shape, (flags, lookup) in SHAPES.items():
+        os.environ["SGLANG_LILICORR_LOOKUP"] = lookup
         with running_server(args + flags) as url, ThreadPoolExecutor(CONCURRENCY) as pool:
             for group, texts in prompts.items():
-                answers = list(pool.map(lambda text: answer(url, text, max_new_tokens), texts))
+                answers = list(pool.map(lambda ids: answer(url, ids, max_new_tokens), texts))
                 outputs = [one["output_ids"] for one in answers]
                 # The first token of an answer comes from the prefill.
                 tokens = sum(len(ids) - 1 for ids in outputs)
                 verifies = sum(one["meta_info"].get("spec_verify_ct", 0) for one in answers)
                 pairs = zip(outputs, first_outputs.setdefault(group, outputs), strict=True)
                 print(
-                    f"{shape:5} {group:14} {len(texts)} prompts, {tokens} tokens, {verifies} "
+                    f"{shape:6} {group:14} {len(texts)} prompts, {tokens} tokens, {verifies} "
                     f"verifies: {tokens / verifies:.3f} tokens per verify; "
                     f"{sum(a != b for a, b in pairs)} answers differ from the chain's",
                     flush=True,

@@ -9,7 +9,7 @@ from sglang_lilicorr.model.ends import scale_of
 from sglang_lilicorr.training.target import Target
 
 _THETAS = (1e4, 1e5, 5e5, 1e6, 5e6, 1e7)
-_MOST_MASKS = 32
+_MOST_MASKS, _ALIKE = 32, 0.1
 
 
 class Repair(NamedTuple):
@@ -56,4 +56,10 @@ def _masks(config: DrafterConfig, target: Target) -> list[int]:
     roles = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.eos_token_id]
     inwards = [token for pair in zip(added, reversed(added), strict=True) for token in pair]
     tokens = dict.fromkeys([*named, *ends, *roles, *inwards])
-    return [t for t in tokens if t != now and t in range(config.vocab_size)][:_MOST_MASKS]
+    kept, table = [now], target.model.get_input_embeddings().weight
+    for token in (token for token in tokens if token in range(config.vocab_size)):
+        # Tokens that the target never learnt have nearly one embedding, and one stands for all.
+        distance = (table[kept] - table[token]).norm(dim=1).min() / table[token].norm()
+        if token not in kept and (config.has_embed_tokens or distance > _ALIKE):
+            kept.append(token)
+    return kept[1 : 1 + _MOST_MASKS]

@@ -59,7 +59,9 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
             )
         self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
         table = target.get_input_embeddings()
-        own = self.embed_tokens, self.mask_vector, self.rotation
+        # Under its public name, SGLang would read the drafter's table in place of `forward_embed`.
+        self.own_table, self.embed_tokens = self.embed_tokens, None
+        own = self.own_table, self.mask_vector, self.rotation
         self._embedder = Embedder(self.drafter_config, table, scale_of(table), *own)
         self.scorer.prepare(slots, self._head_tokens())
 

@@ -43,6 +43,13 @@ def _relay_no_hidden_states(_original: Original) -> bool:
     return False
 
 
+def _override_only_the_target(original: Original, *args: Any, **kwargs: Any) -> None:
+    """SGLang applies --json-model-override-args, such as the target's RoPE, to the drafter too."""
+    if kwargs.get("is_draft_model"):
+        kwargs["model_override_args"] = "{}"
+    original(*args, **kwargs)
+
+
 def _refuse_inexact_requests(original: Original, req: Any, enable_overlap: bool) -> str | None:
     """A refused request still joins a prefill, so it is disarmed."""
     if reason := why_refused(req):
@@ -74,6 +81,7 @@ def _report(original: Original, controller: Any, state: dict[str, Any]) -> None:
 
 _SRT = "sglang.srt."
 HOOKS: Hooks = {
+    "sglang.srt.configs.model_config.ModelConfig.__init__": _override_only_the_target,
     _SRT + "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
         _capture_with_mask
     ),

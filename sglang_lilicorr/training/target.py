@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 from sglang_lilicorr.checkpoint.gguf_read import is_gguf
 from sglang_lilicorr.errors import LiLiCorrError
@@ -40,13 +40,14 @@ class Target:
         """Load a folder or Hub id: float32 on a CPU, the checkpoint's own type elsewhere."""
         dtype = torch.float32 if device.type == "cpu" else "auto"
         where = pretrained_arguments(path, trust_remote_code)
+        dense = {"quantization_config": GgufConfig(dequantize=True)} if "gguf_file" in where else {}
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 **where,
                 mistral_format=False,  # That backend lacks chat templates and added tokens.
             )
             model = AutoModelForCausalLM.from_pretrained(
-                **where, dtype=dtype, device_map={"": device}
+                **where, **dense, dtype=dtype, device_map={"": device}
             )
         except (OSError, ValueError) as error:
             raise LiLiCorrError(

@@ -10,6 +10,7 @@ from sglang.srt.server_args import prepare_server_args
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime.cpu import activation, defaults
+from sglang_lilicorr.runtime.launch import modes_of, shape_of
 from tests.support import tiny
 
 
@@ -32,7 +33,7 @@ def resolve(target, tmp_path, monkeypatch):
         if algorithm and drafter:
             folder = tiny.save_drafter(tmp_path / "drafter", drafter, tensors)
             args += ["--speculative-draft-model-path", str(folder)]
-        server_args = prepare_server_args(args)
+        server_args = run.given = prepare_server_args(args)
         server_args.resolve_once()
         return resolving_view(server_args)
 
@@ -70,6 +71,10 @@ def test_a_backend_without_masks_gets_the_chain_and_one_log_line(resolve, capfd,
         "--enable-lora",
         "--enable-hierarchical-cache",
         "--enable-mixed-chunk",
+        "--enable-dp-attention --dp-size 2 --tp-size 2",
+        "--enable-lmcache",
+        "--enable-watermark",
+        "--enable-strict-thinking",
         "--grammar-backend outlines",
         "--enable-linear-replayssm-spec",
         "--speculative-adaptive",
@@ -93,7 +98,6 @@ def test_refused_by_name(flag, resolve):
         ({"vocab_size": 300}, "`vocab_size` is 300"),
         ({"num_target_layers": 9}, "`num_target_layers` is 9"),
         ({"target_layer_ids": (0, 4)}, "names layer 4"),
-        ({"head": None}, "without a LiLiCorr head"),
     ],
 )
 def test_a_drafter_that_does_not_fit(change, message, resolve):
@@ -108,6 +112,13 @@ def test_heads_that_tensor_parallelism_cannot_split(heads, kv_heads, resolve):
     )
     with pytest.raises(LiLiCorrError, match=f"--tp-size 2 cannot split the drafter's {heads}"):
         resolve("--tp-size 2", drafter=drafter)
+
+
+def test_deterministic_inference_fixes_the_width(resolve):
+    for flags, widths in (("", [1, 4, 8, 12]), ("--enable-deterministic-inference", [12])):
+        args = resolve(flags)
+        modes = modes_of(resolve.given, shape_of(args))
+        assert [mode.width for mode in modes if not mode.sampled] == widths
 
 
 def test_the_drafter_outlives_a_memory_release(resolve):
@@ -139,7 +150,7 @@ def test_no_drafter_for_this_target(resolve):
 def test_staging_is_reused_and_leaves_the_drafter_alone(resolve, tmp_path):
     first, second = (Path(resolve().speculative_draft_model_path) for _ in range(2))
     assert list((tmp_path / "cache" / "lilicorr").iterdir()) == [first] == [second]
-    assert (first / "model.safetensors").resolve() == tmp_path / "drafter" / "model.safetensors"
+    assert sum(file.stat().st_size for file in first.iterdir()) < 4096
     assert len(list((tmp_path / "drafter").iterdir())) == 2
 
 

@@ -240,8 +240,64 @@ def without_lookup(_folder):
     os.environ["SGLANG_LILICORR_LOOKUP"] = "0"
 
 
-def without_head(_folder):
-    os.environ["SGLANG_LILICORR_HEAD"] = "0"
+def quantised_lm_head(_folder):
+    """The target's head in int8 behind SGLang's `quant_method`. SGLang's own methods need a GPU."""
+    from tests.support.tiny import to_int8
+
+    class Int8Method:
+        def apply(self, layer, x, bias=None):
+            return x @ (layer.weight * layer.weight_scale).T
+
+    def hook(original, model):
+        original(model)
+        if type(model).__name__.endswith("ForCausalLM"):
+            codes, model.lm_head.weight_scale = to_int8(model.lm_head.weight.data)
+            model.lm_head.weight = torch.nn.Parameter(codes, requires_grad=False)
+            model.lm_head.quant_method = Int8Method()
+
+    patching.install({RUNTIME + "cpu.linear.pack_linears": hook})
+
+
+def modelslim_in_float32(_folder):
+    """SGLang wants 16 bits for any target with a description, even if no layer is quantised."""
+    from sglang.srt.layers.quantization.modelslim.modelslim import ModelSlimConfig
+
+    ModelSlimConfig.get_supported_act_dtypes = classmethod(lambda _: [torch.float32])
+
+
+def stock_dspark(folder):
+    """Stock's DSpark model on each of our blocks: its logits along its best path among our K."""
+    built = []
+
+    def build(original, ours, target, slots):
+        from sglang.srt.models.dspark import DSparkDraftModel
+        from sglang.srt.runtime_context import get_spec
+        from transformers import Qwen3Config
+
+        from tests.support import layouts
+
+        original(ours, target, slots)
+        note = Path(get_spec().speculative_draft_model_path, "source.json")
+        source = Path(json.loads(note.read_text())["drafter"])
+        stock = DSparkDraftModel(Qwen3Config.from_pretrained(source))
+        stock.load_weights(layouts.read(source)[1].items())
+        stock.attach_shared_modules(embed_tokens=target.model.embed_tokens, lm_head=target.lm_head)
+        built.append(stock)
+
+    def forward(original, ours, input_ids, positions, forward_batch, *args, **kwargs):
+        if forward_batch.batch_size == 1:
+            (stock,), before, rows = built, input_ids[:1], []
+            hidden = stock.forward(input_ids, positions, forward_batch).hidden_states
+            for base in stock.compute_base_logits(hidden)[0]:
+                bias, _ = stock.markov_head.step_bias(before, hidden_states=None, state=None)
+                logits, candidates = base + bias[0], base.topk(ours.drafter_config.topk).indices
+                before = candidates[logits[candidates].argmax(keepdim=True)]
+                rows.append(logits.tolist())
+            _append(folder, "stock_dspark", {"logits": rows})
+        return original(ours, input_ids, positions, forward_batch, *args, **kwargs)
+
+    model = RUNTIME + "draft_model.LiLiCorrTreeDraftModel."
+    patching.install({model + "borrow_from": build, model + "forward": forward})
 
 
 def seeded_requests(_folder):

@@ -25,9 +25,21 @@ COMMON = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+_GEMMA = {
+    "head_dim": 16,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 6,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.02,
+}
+# SGLang derives these only for Gemma 4's multimodal configuration.
+_SGLANGS = {"swa_head_dim": 16, "swa_v_head_dim": 16, "swa_num_key_value_heads": 2}
 TARGETS = {
     "llama": {},
-    "qwen2": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+    "gemma3_text": _GEMMA,
+    "gemma4_text": _GEMMA | {"global_head_dim": 16, "hidden_size_per_layer_input": 0} | _SGLANGS,
     "lfm2": {
         "layer_types": ["conv", "full_attention", "conv", "conv"],
         "block_auto_adjust_ff_dim": False,
@@ -82,19 +94,59 @@ def drafter_config(**changes):
     return DrafterConfig(**fields | changes)
 
 
+_DSPARK = {"head": None, "markov_rank": 8, "sample_from_anchor": True, "confidence_inputs": 72}
+KINDS = {
+    "LiLiCorr": drafter_config(),
+    "DFlash": drafter_config(head=None, has_mask_embedding=True, sample_from_anchor=True),
+    "DFlash2": drafter_config(
+        head=None,
+        selector_rank=8,
+        selector_top_k=6,
+        conv_kernel_size=2,
+        conv_group_size=16,
+        sliding_layers=(0, 1),
+        sliding_window=8,
+        is_causal=False,
+        output_multiplier=0.5,
+        final_logit_softcapping=3.0,
+    ),
+    "DSpark": drafter_config(**_DSPARK),
+    "reduced DSpark": drafter_config(
+        **_DSPARK,
+        draft_vocab_size=100,
+        has_own_lm_head=True,
+        has_embed_tokens=True,
+        input_embedding_scale=2.0,
+        rotary_dim=8,
+        rope_is_neox_style=False,
+        attention_value_scale=0.5,
+    ),
+}
+
+
 def random_tensors(config):
     generator = torch.Generator().manual_seed(0)
-    return {
+    tensors = {
         name: torch.randn(shape, generator=generator) * 0.2 + ("norm.weight" in name)
         for name, shape in expected_shapes(config).items()
     }
+    return tensors | ({"d2t": torch.arange(config.logits_size)} if "d2t" in tensors else {})
 
 
 def save_drafter(folder, config, tensors=None, **extra_keys):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(public_config(config) | extra_keys))
-    save_file(random_tensors(config) if tensors is None else tensors, folder / "model.safetensors")
+    tensors = random_tensors(config) if tensors is None else dict(tensors)
+    if config.has_mask_embedding:
+        vector = {"mask_token_id": config.mask_token_id, "embedding": tensors.pop("mask_embedding")}
+        torch.save(vector, folder / "mask_embedding.pt")
+    save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def to_int8(weight):
+    scale = weight.abs().amax(1, keepdim=True) / 127
+    return (weight / scale).round().to(torch.int8), scale
 
 
 def to_nvfp4(weight):

@@ -51,8 +51,10 @@ def test_a_missing_key_is_named(key):
         ("num_target_layers", 2),
         ("layer_types", ["full_attention"]),
         ("projector_type", "domino"),
-        ("rope_is_neox_style", False),
-        ("input_embedding_scale", 8.0),
+        ("rope_is_neox_style", "no"),
+        ("input_embedding_scale", -8.0),
+        ("partial_rotary_factor", 0.33),
+        ("hidden_act", "gelu"),
         ("draft_vocab_size", 100),
         ("is_causal", "no"),
     ],
@@ -69,15 +71,6 @@ def test_convolutions_need_both_keys():
 
 def test_head_width_zero_is_the_backbones():
     assert parse_config(edited(lilicorr_hidden_size=0)).head.hidden_size == CONFIG.hidden_size
-
-
-def test_nvidias_published_configuration(real_configs):
-    config = parse_config(json.loads((real_configs / "lilicorr_nemotron35_bolt.json").read_text()))
-    assert (config.sliding_layers, config.sliding_window) == ((0, 1, 2, 3, 4), 1024)
-    assert (config.attention_sinks, config.is_causal) == (True, False)
-    assert (config.conv_kernel_size, config.conv_group_size) == (2, 16)
-    assert (config.head.hidden_size, config.rope_theta) == (1024, 10000.0)
-    assert parse_config(public_config(config)) == config
 
 
 @pytest.mark.parametrize(

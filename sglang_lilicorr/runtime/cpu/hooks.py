@@ -102,6 +102,7 @@ HOOKS: patching.Hooks = {
     _SRT + "layers.sampler.murmur_hash32": instead(murmur3),
     _SRT + "layers.sampler.multinomial_with_seed": _run_uncompiled,
     _SRT + "batch_invariant_ops.enable_batch_invariant_mode": instead(_warn_of_variance),
+    _SRT + "distributed.bootstrap._bind_threads_if_cpu": instead(_nothing),
     _SRT + "distributed.bootstrap._init_cpu_threads_env": instead(_share_the_cores),
     _SRT + "model_loader.loader._get_quantization_config": dense_gguf.without_quantisation,
     _SRT + "model_loader.loader.GGUFModelLoader._get_weights_iterator": instead(dense_gguf.weights),

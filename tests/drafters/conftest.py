@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.checkpoint.rotation import Fitted
+from sglang_lilicorr.diagnosis.offline import OfflineDrafter
+from sglang_lilicorr.diagnosis.texts import QUESTIONS, write_texts
+from sglang_lilicorr.training.target import Target
+
+
+@pytest.fixture(scope="session")
+def target(smollm):
+    return Target.load(smollm, torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def texts(target):
+    """What `lilicorr check` measures on, with the stream after every layer."""
+    prompts = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return write_texts(target, prompts, range(len(target.layers)), 64)
+
+
+@pytest.fixture(scope="session", params=["trained_drafter", "starter"])
+def source(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def drafts(target, texts):
+    """A drafter's lattices along one answer."""
+
+    def of(path):
+        drafter = OfflineDrafter(Fitted(*load_drafter(path), None), target)
+        return drafter.draft(texts[0], every=2).lattice
+
+    return of
