@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 _DECAY = 0.99
 """What a step leaves of the weight of earlier acceptance."""
+_MEMORY = 160
+"""The most drafts that acceptance is averaged over. A large batch can thus change it quickly."""
 _TIMINGS = 9
+_FRESH = 3
+"""The steps of a run that tell its mode's cost. Later ones tell how the machine's pace drifts."""
 _TIMING_LIFE = 256
 """The steps after which a timing gives way to two newer ones. One alone may be a hiccup."""
 _PROBE_SHARE = 0.01
 """The share of the time that may be lost to trying a worse mode again."""
 _SHORTEST_GAP, _LONGEST_GAP = 16, 1024
-"""Steps between two such tries. The upper limit lets a mode outlive one very bad timing."""
+"""Steps between two such tries. A gap at most doubles, so a mode outlives a very bad timing."""
 
 
 class Mode(NamedTuple):
@@ -35,23 +39,34 @@ class _Gain:
     weight: float = 8.0
 
     def add(self, accepted: int, requests: int) -> None:
-        self.weight += requests
+        self.weight = min(self.weight, _MEMORY) + requests
         self.mean += (accepted - requests * self.mean) / self.weight
 
 
 class _Costs:
-    """Seconds a step, by mode and batch size."""
+    """Seconds a step at one pace, by mode and batch size.
+
+    Other load and growing contexts slow all modes, but only the one that runs would show it.
+    """
 
     def __init__(self) -> None:
         self._timings: dict[Mode, dict[int, deque[tuple[int, float]]]] = {}
         self._medians: dict[Mode, dict[int, float]] = defaultdict(dict)
+        self._paces = deque([1.0] * _FRESH, maxlen=_FRESH)
+        self._running: tuple[Mode, int] | None = None
+        self._run_length = 0
 
     def add(self, mode: Mode, requests: int, seconds: float, step: int) -> None:
         if mode not in self._timings:  # Its first step compiles kernels.
             self._timings[mode] = defaultdict(lambda: deque(maxlen=_TIMINGS))
             return
+        self._run_length = self._run_length + 1 if self._running == (mode, requests) else 1
+        self._running = mode, requests
+        if self._run_length > _FRESH:
+            self._paces.append(seconds / self._medians[mode][requests])
+            return
         timings = self._timings[mode][requests]
-        timings.append((step, seconds))
+        timings.append((step, seconds / median_low(self._paces)))
         while len(timings) > 2 and timings[0][0] < step - _TIMING_LIFE:
             timings.popleft()
         self._medians[mode][requests] = median_low(seconds for _, seconds in timings)
@@ -81,6 +96,7 @@ class WidthPolicy:
         self._costs = _Costs()
         self._step = 0
         self._last_run = dict.fromkeys(modes, 0)
+        self._patience: dict[Mode, float] = dict.fromkeys(modes, _SHORTEST_GAP)
 
     def choose(self, requests: int, may_sample: bool = True) -> Mode:
         self._step += 1
@@ -118,8 +134,9 @@ class WidthPolicy:
         rivals = [mode for mode in modes if mode != best and self._are_neighbours(mode, best)]
         for mode in rivals:
             lost_steps = cost[mode] / cost[best] * (1 - rate[mode] / rate[best])
-            gap = min(max(_SHORTEST_GAP, lost_steps * len(rivals) / _PROBE_SHARE), _LONGEST_GAP)
-            if self._step - self._last_run[mode] >= gap:
+            gap = max(_SHORTEST_GAP, lost_steps * len(rivals) / _PROBE_SHARE)
+            if self._step - self._last_run[mode] >= (gap := min(gap, self._patience[mode])):
+                self._patience[mode] = min(2 * gap, _LONGEST_GAP)
                 return mode
         return best
 

@@ -86,6 +86,23 @@ def test_follows_costs_that_change():
     assert device.run(500, 16, GOOD) > 0.96
 
 
+@pytest.mark.parametrize("slowed", [TREES, TREES[1:]], ids=["every mode", "drafting"])
+def test_recovers_from_a_start_on_a_busy_machine(slowed):
+    device = Device(lambda mode, requests: cpu(mode, requests) * (20 if mode in slowed else 1))
+    device.run(10, 1, GOOD)
+    device.cost = cpu
+    device.run(60, 1, GOOD)
+    assert device.run(200, 1, GOOD) > 0.95
+
+
+def test_a_machine_that_speeds_up_does_not_flatter_the_running_mode():
+    device = Device(lambda mode, requests: 3 * gpu(mode, requests))
+    device.run(1000, 2, USELESS)
+    device.cost = gpu
+    device.run(300, 2, GOOD)
+    assert device.run(200, 2, GOOD) > 0.95
+
+
 @pytest.mark.parametrize("chain_odds", [dict.fromkeys(range(1, 8), 0.5), {1: 0.5}])
 def test_serves_the_faster_of_tree_and_sampled_chain(chain_odds):
     device = Device(gpu, [*TREES, CHAIN])

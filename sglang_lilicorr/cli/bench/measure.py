@@ -57,6 +57,8 @@ class Run:
                 )
                 for system in systems
             }
+            for server in up.values():
+                server.wait()
             for system in systems:
                 self._warm_up(system, up[system.name])
             for index, workload in enumerate(self.workloads):
@@ -68,7 +70,6 @@ class Run:
                 facts["lilicorr"] = _state(server.url).get("lilicorr")
 
     def _warm_up(self, system: System, server: Launched) -> None:
-        server.wait()
         state = _state(server.url)
         self.servers[system.name] = {
             "args": [*self.common_args, *system.args],
