@@ -41,7 +41,7 @@ def soak(url: str, plain_url: str, orders: list[Order], clients: int) -> tuple[C
         seen["left early"] += not _is_whole(order.answers[0])
         for answer in order.answers:
             seen["retractions"] += answer["meta_info"].get("num_retractions", 0)
-            seen["cache hits"] += answer["meta_info"]["cached_tokens"] > 0
+            seen["cache hits"] += answer["meta_info"].get("cached_tokens", 0) > 0
             seen["accepted drafts"] += answer["meta_info"].get("spec_num_correct_drafts", 0)
             if index not in plain:
                 seen["unseeded draws"] += 1
