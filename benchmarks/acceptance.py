@@ -35,6 +35,7 @@ def main(
     model_path: str = DEMO_TARGET,
     every: Annotated[int, typer.Option(min=1, help="Take every n-th prompt of a group.")] = 2,
     max_new_tokens: int = 160,
+    only: Annotated[str | None, typer.Option(help="chain, tree or lookup.")] = None,
 ) -> None:
     tokenizer = load_tokenizer(model_path, trust_remote_code=False)
     groups = read_groups(str(spec_bench), None, ["math_reasoning", "mt_bench"])
@@ -45,7 +46,8 @@ def main(
         args += ["--speculative-draft-model-path", draft_model_path]
 
     first_outputs: dict[str, list] = {}
-    for shape, (flags, lookup) in SHAPES.items():
+    for shape in [only] if only else SHAPES:
+        flags, lookup = SHAPES[shape]
         os.environ["SGLANG_LILICORR_LOOKUP"] = lookup
         with running_server(args + flags) as url, ThreadPoolExecutor(CONCURRENCY) as pool:
             for group, texts in prompts.items():
@@ -58,7 +60,7 @@ def main(
                 print(
                     f"{shape:6} {group:14} {len(texts)} prompts, {tokens} tokens, {verifies} "
                     f"verifies: {tokens / verifies:.3f} tokens per verify; "
-                    f"{sum(a != b for a, b in pairs)} answers differ from the chain's",
+                    f"{sum(a != b for a, b in pairs)} answers differ from the first shape's",
                     flush=True,
                 )
 

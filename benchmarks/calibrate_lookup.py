@@ -43,7 +43,7 @@ def main(
     prompts: list[str],
     draft_model_path: Annotated[Path | None, typer.Option(help="Default: the bundled one.")] = None,
     model_path: str = DEMO_TARGET,
-    samples: Annotated[int, typer.Option(help="Prompts from each source.")] = 48,
+    samples: Annotated[int, typer.Option(help="Prompts from each source.")] = 24,
 ) -> None:
     target = Target.load(model_path, torch.device("cpu"))
     config, tensors = load_drafter(draft_model_path or bundled_drafter(model_path))

@@ -26,8 +26,8 @@ class Trust(NamedTuple):
     past_the_block: float
 
 
-TRUST = Trust(-0.8, 1.35, 0.2, -0.9, -0.65)
-"""Fitted by benchmarks/calibrate_lookup.py."""
+TRUST = Trust(-0.88, 1.42, 0.27, -0.82, -0.88)
+"""Fitted by benchmarks/calibrate_lookup.py, on GSM8K's training split and Self-Instruct."""
 
 
 class Match(NamedTuple):
