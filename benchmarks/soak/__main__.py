@@ -24,8 +24,8 @@ CRAMPED = (
     "--schedule-conservativeness 0.05"
 )
 SERVERS = [
-    f"{CRAMPED} --max-total-tokens 544",
-    f"{CRAMPED} --max-total-tokens 672 --page-size 16 --speculative-num-draft-tokens 12",
+    f"{CRAMPED} --max-total-tokens 448",
+    f"{CRAMPED} --max-total-tokens 560 --page-size 16 --speculative-num-draft-tokens 12",
 ]
 
 

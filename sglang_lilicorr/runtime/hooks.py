@@ -3,20 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
 from sglang.srt.runtime_context import get_spec
 
+from sglang_lilicorr.runtime import admission
+from sglang_lilicorr.runtime.admission import spare_columns
 from sglang_lilicorr.runtime.patching import Hooks
 from sglang_lilicorr.runtime.refusals import why_refused
 from sglang_lilicorr.runtime.sampling.seeds import draw_seeded
 from sglang_lilicorr.runtime.taps import tap
 
 Original = Callable[..., Any]
-
-
-def spare_columns() -> int:
-    """How far a request's reserved slots can reach past the context length."""
-    return get_alloc_reserve_per_decode() + get_alloc_page_size() - 1
 
 
 def _capture_with_mask(original: Original, runner: Any, num_tokens: int) -> Any:
@@ -81,7 +77,8 @@ def _report(original: Original, controller: Any, state: dict[str, Any]) -> None:
 
 _SRT = "sglang.srt."
 HOOKS: Hooks = {
-    "sglang.srt.configs.model_config.ModelConfig.__init__": _override_only_the_target,
+    **admission.HOOKS,
+    _SRT + "configs.model_config.ModelConfig.__init__": _override_only_the_target,
     _SRT + "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
         _capture_with_mask
     ),

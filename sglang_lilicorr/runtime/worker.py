@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import Path, accept
 from sglang_lilicorr.runtime import hooks, patching, ranks, sampling
+from sglang_lilicorr.runtime.admission import spare_columns
 from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.drafter import Drafter
 from sglang_lilicorr.runtime.launch import modes_of, shape_of
@@ -61,7 +62,7 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         columns = pools["req_to_token_pool"].req_to_token.shape[1]
-        if columns < self.model_runner.model_config.context_len + hooks.spare_columns():
+        if columns < self.model_runner.model_config.context_len + spare_columns():
             raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
         self.drafter.alloc_memory_pool(**pools)
 

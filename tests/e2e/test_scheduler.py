@@ -34,6 +34,20 @@ def test_retraction_keeps_penalties_seeds_and_grammars(server, cases):
     assert held_slots(cramped.url) == 0
 
 
+def test_a_full_pool_does_not_retract_at_every_step(server, cases):
+    each = [{"temperature": 0, "max_new_tokens": 12}] * 5
+    answers = batch(server("cramped"), [case.prompt for case in cases[:5]], each)
+    assert tokens(answers) == [case.answer[:12] for case in cases[:5]]
+    assert sum(answer["meta_info"]["num_retractions"] for answer in answers) < 3
+
+
+def test_a_request_that_fills_the_pool_ends_by_length(server, cases):
+    prompt = (cases[0].prompt * 5)[:200]
+    answer = server("cramped").generate(prompt, 100, ignore_eos=True)
+    assert answer["meta_info"]["finish_reason"] == {"type": "length", "length": 256 - 200 - 47}
+    assert tokens([answer]) == tokens([server("plain").generate(prompt, 9, ignore_eos=True)])
+
+
 def test_a_pause_that_retracts_keeps_the_penalties(server, cases):
     ours, options = server("tree replayed"), {"frequency_penalty": 2.0, "ignore_eos": True}
     sampling = {"temperature": 0, "max_new_tokens": 30} | options
