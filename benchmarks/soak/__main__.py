@@ -28,10 +28,13 @@ SERVERS = [
     f"{CRAMPED} --max-total-tokens 560 --page-size 16 --speculative-num-draft-tokens 12",
 ]
 
+RETRACTING = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "13"}
+"""Answers this short seldom outgrow their room."""
 
-def launch(model: str | Path, flags: str):
+
+def launch(model: str | Path, flags: str, **env: str):
     common = ["--model-path", str(model), "--dtype", "float32", "--cuda-graph-max-bs-decode", "4"]
-    return launched_server([*common, *flags.split()], os.environ)
+    return launched_server([*common, *flags.split()], os.environ | env)
 
 
 def in_rounds(server: Launched, requests: int, one_round: Callable[[int], tuple]) -> Counter:
@@ -65,7 +68,7 @@ def main(
         with launch(DEMO_TARGET, speculative.PLAIN_FLAGS) as plain:
             for flags in SERVERS:
                 print(flags)
-                with launch(DEMO_TARGET, flags) as server:
+                with launch(DEMO_TARGET, flags, **RETRACTING) as server:
                     plain.wait()
                     total.update(in_rounds(server, requests // len(SERVERS), speculate))
     if diffusion_model:

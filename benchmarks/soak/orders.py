@@ -72,6 +72,9 @@ def random_order(rng: random.Random, tokenizer, longest: int) -> Order:
     }.items():
         if sometimes(0.15):
             params[name] = rng.choice(values)
+    # Plain SGLang applies the two kinds in the order of a set, which differs between its starts.
+    if {"frequency_penalty", "presence_penalty"} & {*params}:
+        params.pop("repetition_penalty", None)
     if sometimes(0.2):
         params |= rng.choice(GRAMMARS)
     elif sometimes(0.25):

@@ -16,12 +16,14 @@ def batch(server, prompts, each):
 
 def test_retraction_keeps_penalties_seeds_and_grammars(server, cases):
     options = [
-        {"frequency_penalty": 1.5, "repetition_penalty": 1.3, "ignore_eos": True},
-        {"presence_penalty": 2.0, "min_new_tokens": 48},
-        {"temperature": 0.8, "sampling_seed": 3, "frequency_penalty": 1.0, "ignore_eos": True},
-        {"regex": "([A-Za-z]+ ){60}"},
+        {"frequency_penalty": 1.5},
+        {"presence_penalty": 2.0, "min_new_tokens": 64},
+        {"temperature": 0.8, "sampling_seed": 3, "repetition_penalty": 1.3},
+        {"regex": "([A-Za-z]+ ){70}"},
     ]
-    each = [{"temperature": 0, "max_new_tokens": 48} | one for one in options]
+    # With `ignore_eos`, SGLang would know that these do not fit, and never admit them all.
+    options = [one | {"logit_bias": {2: -100}} for one in options]
+    each = [{"temperature": 0, "max_new_tokens": 64} | one for one in options]
     prompts = [case.prompt for case in cases[:4]]
     cramped = server("cramped")
     cramped.flush()
@@ -29,22 +31,22 @@ def test_retraction_keeps_penalties_seeds_and_grammars(server, cases):
     assert sum(answer["meta_info"]["num_retractions"] for answer in answers) > 0
     plain = batch(server("plain"), prompts, each)
     # Among neighbours, plain decoding draws other tokens from the seed.
-    plain[2] = server("plain").generate(prompts[2], 48, **options[2])
+    plain[2] = server("plain").generate(prompts[2], 64, **options[2])
     assert tokens(answers) == tokens(plain)
     assert held_slots(cramped.url) == 0
 
 
 def test_a_full_pool_does_not_retract_at_every_step(server, cases):
-    each = [{"temperature": 0, "max_new_tokens": 12}] * 5
-    answers = batch(server("cramped"), [case.prompt for case in cases[:5]], each)
-    assert tokens(answers) == [case.answer[:12] for case in cases[:5]]
+    each = [{"temperature": 0, "max_new_tokens": 12}] * 10
+    answers = batch(server("cramped"), [case.prompt for case in cases[:5] * 2], each)
+    assert tokens(answers) == [case.answer[:12] for case in cases[:5] * 2]
     assert sum(answer["meta_info"]["num_retractions"] for answer in answers) < 3
 
 
 def test_a_request_that_fills_the_pool_ends_by_length(server, cases):
-    prompt = (cases[0].prompt * 5)[:200]
+    prompt = (cases[0].prompt * 8)[:392]
     answer = server("cramped").generate(prompt, 100, ignore_eos=True)
-    assert answer["meta_info"]["finish_reason"] == {"type": "length", "length": 256 - 200 - 47}
+    assert answer["meta_info"]["finish_reason"] == {"type": "length", "length": 448 - 392 - 47}
     assert tokens([answer]) == tokens([server("plain").generate(prompt, 9, ignore_eos=True)])
 
 
