@@ -57,18 +57,19 @@ class OfflineDrafter:
         return self._scorer.lilicorr.token_proj(self._embedder.candidates(tokens).float())
 
     @torch.no_grad()
-    def draft(self, text: Text, every: int = 1) -> Drafts:
+    def draft(self, text: Text, every: int = 1, slots: int | None = None) -> Drafts:
+        """The block is always whole, but only its first `slots` pay for the LM head."""
         config, tokens = self.config, text.tokens
         taps = torch.cat([text.streams[layer] for layer in config.target_layer_ids], dim=-1)
         context = self._backbone.context(taps, torch.arange(len(taps), device=tokens.device))
         seeds = torch.arange(text.start, len(tokens) - 1, every, device=tokens.device)
         ahead = seeds[:, None] + 1 + torch.arange(config.num_slots, device=tokens.device)
-        truth = F.pad(tokens, (0, config.num_slots), value=-1)[ahead]
+        truth = F.pad(tokens, (0, config.num_slots), value=-1)[ahead[:, :slots]]
         masks, parts = config.num_slots - config.sample_from_anchor, []
         for some, true in zip(*(x.split(_BLOCKS_AT_ONCE) for x in (seeds, truth)), strict=True):
             block = F.pad(tokens[some, None], (0, masks), value=config.mask_token_id)
             embeds = self._embedder.block(block).float()
-            hidden = slot_rows(self._backbone(embeds, [context], [some]), config)
+            hidden = slot_rows(self._backbone(embeds, [context], [some]), config)[:, :slots]
             logits = F.linear(hidden.flatten(0, 1).to(self._lm_head), self._lm_head)
             logits = scale_logits(logits, config)
             best = top_k_torch(logits, config.topk)

@@ -16,6 +16,8 @@ from sglang_lilicorr.training.target import Target
 
 _SCREENED_BLOCKS, _FINALISTS, _ROUNDS = 40, 5, 3
 _LEAST_SIGMAS = 3.5
+_SLOTS = 3
+"""Nearly all that a fault costs shows in the first few."""
 
 
 class Trial(NamedTuple):
@@ -51,29 +53,37 @@ def find_repairs(fitted: Fitted, target: Target, texts: Sequence[Text]) -> list[
         trials = [(repair, attempt(repair)) for repair in _finalists(screened, now)]
         if not (better := [pair for pair in trials if _is_better(pair[1], before)]):
             break
-        repair, before = max(better, key=lambda pair: pair[1].fit.mean().item())
+        # The screening is too coarse to choose among the values of one key that all help.
+        key, tried = max(better, key=_fit)[0].key, [repair for repair, _ in trials]
+        rivals = [r for r, trial in screened if r.key == key and _sigmas(trial, now) > 1]
+        more = [(one, attempt(one)) for one in rivals[:_FINALISTS] if one not in tried]
+        repair, before = max(better + [x for x in more if _is_better(x[1], before)], key=_fit)
         found.append(repair)
     return found
 
 
 def _trial(drafter: OfflineDrafter, texts: Sequence[Text], every: int) -> Trial:
     runs, fits, config = [], [], drafter.config
-    slots = config.block_size - 1  # Those that every repair has.
+    slots = min(_SLOTS, config.block_size - 1)
     for text in texts:
-        drafts = drafter.draft(text, every)
-        runs.append(accepted(text, drafts, 2 * config.block_size, config.topk))
+        drafts = drafter.draft(text, every, slots)
+        runs.append(accepted(text, drafts, 2 * slots + 2, config.topk))
         weights = 0.6 ** torch.arange(slots, device=drafts.truth.device)
-        fits.append((drafts.log_probs[:, :slots] * weights).sum(1))
+        fits.append((drafts.log_probs * weights).sum(1))
     return Trial(torch.cat(runs).float(), torch.cat(fits))
 
 
 def _finalists(screened: list[tuple[Repair, Trial]], now: Trial) -> list[Repair]:
     """The best few that are not clearly worse, and at most two of a kind."""
     chosen: list[Repair] = []
-    for repair, trial in sorted(screened, key=lambda pair: -pair[1].fit.mean().item()):
+    for repair, trial in sorted(screened, key=_fit, reverse=True):
         if _sigmas(trial, now) > -1 and sum(one.key == repair.key for one in chosen) < 2:
             chosen.append(repair)
     return chosen[:_FINALISTS]
+
+
+def _fit(pair: tuple[Repair, Trial]) -> float:
+    return pair[1].fit.mean().item()
 
 
 def _is_better(after: Trial, before: Trial) -> bool:

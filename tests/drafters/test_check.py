@@ -34,7 +34,7 @@ def test_a_fault_is_named(kind, trained_drafter, target, texts):
         rows = target.model.lm_head.weight[[repair.value, config.mask_token_id]]
         assert torch.cosine_similarity(*rows, dim=0) > 0.99
     elif kind == "RoPE theta":  # Short answers hardly tell the high ones apart.
-        assert 0.2 <= repair.value / config.rope_theta <= 5
+        assert 0.1 <= repair.value / config.rope_theta <= 10
     else:
         assert repair.value == (getattr(config, key) or kind == "embedding scale")
 
