@@ -1,6 +1,6 @@
 """Shared servers. Each starts when a test first needs it, and all run in float32."""
 
-from contextlib import ExitStack
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.soak.speculative import PLAIN_FLAGS
 from tests.support import reference
-from tests.support.servers import Zygote
+from tests.support.servers import Pool, Zygote
 
 QUESTIONS = [
     ("Mia has 4 boxes with 6 pencils each. She gives away 5. How many pencils are left?", 40),
@@ -64,8 +64,9 @@ def serve(zygote, smollm, trained_drafter):
 
 @pytest.fixture(scope="package")
 def server(serve):
-    with ExitStack() as stack:
-        yield cache(lambda name: stack.enter_context(serve(*SERVERS[name])))
+    """Each takes 2 GB, so only four are up at once."""
+    with closing(Pool(lambda name: serve(*SERVERS[name]), 4)) as pool:
+        yield pool
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from sglang_lilicorr.cli import app
+from sglang_lilicorr.runtime import watch
 from sglang_lilicorr.training.target import Target
 from tests.support import layouts, reference, retargeted, tiny
 from tests.support.lattices import assert_served, offline_lattices
@@ -68,9 +69,11 @@ def test_dspark_scores_as_stocks_does_and_low_acceptance_is_logged_once(serve, t
             row = wanted.argmax()
 
 
-def test_a_trained_drafter_logs_no_warning(server, alone):
-    alone("tree replayed")
-    assert "stays near one" not in server("tree replayed").log()
+def test_a_trained_drafter_logs_no_warning(server, cases):
+    ours, steps = server("tree replayed"), 0
+    while steps <= watch._TRIES:
+        steps += sum(rounds(ours.churn(cases, concurrency=7)))
+    assert "stays near one" not in ours.log()
 
 
 def test_a_rotated_target_takes_the_same_rounds(

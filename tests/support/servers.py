@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -95,6 +95,29 @@ class Zygote:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
+
+
+class Pool:
+    """Servers by name, each started when asked for. Those used longest ago stop to make room."""
+
+    def __init__(self, start, size):
+        self._start, self._size, self._up = start, size, {}
+
+    def __call__(self, name):
+        if name not in self._up:
+            self._shrink(self._size - 1)
+            stack = ExitStack()
+            self._up[name] = stack.enter_context(self._start(name)), stack
+        self._up[name] = self._up.pop(name)
+        return self._up[name][0]
+
+    def close(self):
+        self._shrink(0)
+
+    def _shrink(self, size):
+        while len(self._up) > size:
+            _, stack = self._up.pop(next(iter(self._up)))
+            stack.close()
 
 
 def tokens(answers):
