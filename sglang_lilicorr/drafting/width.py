@@ -10,6 +10,8 @@ _DECAY = 0.99
 """What a step leaves of the weight of earlier acceptance."""
 _MEMORY = 160
 """The most drafts that acceptance is averaged over. A large batch can thus change it quickly."""
+_UNLIKELY = 1e-3
+"""The chance below which a run of failed drafts disproves the mean acceptance."""
 _TIMINGS = 9
 _FRESH = 3
 """The steps of a run that tell its mode's cost. Later ones tell how the machine's pace drifts."""
@@ -94,7 +96,7 @@ class WidthPolicy:
         # A tree's gain is what it accepts beyond the next narrower one.
         self._gains = {mode: _Gain(0.3 if mode in self._trees[2:] else 1.0) for mode in modes}
         self._costs = _Costs()
-        self._step = 0
+        self._step = self._failures = 0
         self._last_run = dict.fromkeys(modes, 0)
         self._patience: dict[Mode, float] = dict.fromkeys(modes, _SHORTEST_GAP)
 
@@ -118,6 +120,19 @@ class WidthPolicy:
             if tree <= mode:
                 count = sum(narrower.width <= node < tree.width for node in nodes)
                 self._gains[tree].add(count, requests)
+        if mode.width > 1:
+            self._failures = 0 if nodes else self._failures + requests
+            self._doubt()
+
+    def _doubt(self) -> None:
+        """Lookup accepts in bursts. A mean alone would lose what each gained on failures after it.
+
+        If drafts gain g tokens on average, about one in 1 + g gains none.
+        """
+        gain = self._tokens(self._trees[-1]) - 1
+        if self._failures and gain > (credible := _UNLIKELY ** (-1 / self._failures) - 1):
+            for tree in self._trees:
+                self._gains[tree].mean *= credible / gain
 
     def _choose(self, requests: int, modes: list[Mode]) -> Mode:
         cost = self._estimate(requests)

@@ -71,6 +71,15 @@ def test_pauses_probes_and_resumes():
     assert device.run(500, 2, GOOD) > 0.96
 
 
+def test_pauses_soon_after_a_burst_of_acceptance():
+    device = Device(gpu)
+    device.run(500, 1, USELESS)
+    device.run(150, 1, dict.fromkeys(range(1, 16), 1.0))
+    assert device.chosen[-1] == Mode(16)
+    device.run(200, 1, USELESS)
+    assert sum(mode.width > 1 for mode in device.chosen) < 100  # By the mean alone, all 200.
+
+
 def test_follows_the_load_at_once():
     device = Device(cpu)
     for _ in range(2):
