@@ -1,3 +1,5 @@
+import ctypes
+import gc
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,13 @@ def pytest_addoption(parser):
     parser.addoption("--drafter", type=Path, default=bundled_drafter(DEMO_TARGET), help=text)
     text = "a model from benchmarks/dllm_train.py (default: train one briefly)"
     parser.addoption("--diffusion-model", type=Path, help=text)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _memory_returned():
+    """glibc would keep the gigabytes of earlier modules' models, which the servers need."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(scope="session")

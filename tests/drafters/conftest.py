@@ -8,24 +8,24 @@ from sglang_lilicorr.diagnosis.texts import QUESTIONS, write_texts
 from sglang_lilicorr.training.target import Target
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def target(smollm):
     return Target.load(smollm, torch.device("cpu"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def texts(target):
     """What `lilicorr check` measures on, with the stream after every layer."""
     prompts = [[{"role": "user", "content": question}] for question in QUESTIONS]
     return write_texts(target, prompts, range(len(target.layers)), 64)
 
 
-@pytest.fixture(scope="session", params=["trained_drafter", "starter"])
+@pytest.fixture(scope="package", params=["trained_drafter", "starter"])
 def source(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def drafts(target, texts):
     """A drafter's lattices along one answer."""
 

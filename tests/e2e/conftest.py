@@ -64,8 +64,8 @@ def serve(zygote, smollm, trained_drafter):
 
 @pytest.fixture(scope="package")
 def server(serve):
-    """Each takes 2 GB, so only four are up at once."""
-    with closing(Pool(lambda name: serve(*SERVERS[name]), 4)) as pool:
+    """Each takes 2 GB, so only three are up at once."""
+    with closing(Pool(lambda name: serve(*SERVERS[name]), 3)) as pool:
         yield pool
 
 

@@ -80,11 +80,18 @@ def test_short_drafts(short, cases):
     assert max(len(step["path"]) for step in steps) == 4
 
 
+def launches_of_a_shrinking_batch(server, cases):
+    batch = [(cases[0], 8), (cases[2], 20), (cases[3], 32)]
+    prompts = [case.prompt for case, _ in batch]
+    sampling = [{"temperature": 0, "max_new_tokens": length} for _, length in batch]
+    with server.recording("launches") as steps:
+        answers = server.post("/generate", input_ids=prompts, sampling_params=sampling).json()
+    assert tokens(answers) == [case.answer[:length] for case, length in batch]
+    return steps
+
+
 def test_a_step_never_syncs_and_its_launches_do_not_grow_with_the_batch(short, cases):
-    batch = [cases[1], cases[2], cases[4]]
-    with short.recording("launches") as steps:
-        answers = short.churn(batch, concurrency=3)
-    assert tokens(answers) == [case.answer for case in batch]
+    steps = launches_of_a_shrinking_batch(short, cases)
     assert {2, 3} <= {step["requests"] for step in steps}
     assert [sync for step in steps for sync in step["syncs"]] == []
     assert {step["launches"].count("replay") for step in steps} == {2}
@@ -94,8 +101,7 @@ def test_a_step_never_syncs_and_its_launches_do_not_grow_with_the_batch(short, c
 
 def test_the_tree_takes_no_more_launches_than_stock(short, server, cases):
     def between_and_after(one):
-        with one.recording("launches") as steps:
-            one.churn([cases[1], cases[2], cases[4]], concurrency=3)
+        steps = launches_of_a_shrinking_batch(one, cases)
         launches = next(step["launches"] for step in steps if step["requests"] == 3)
         draft, verify = (place for place, name in enumerate(launches) if name == "replay")
         return verify - draft - 1, len(launches) - verify - 1

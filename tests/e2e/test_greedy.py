@@ -7,28 +7,29 @@ from tests.support.servers import rounds, tokens
 OURS = ["tree replayed", "tree eager", "chain replayed", "chain eager"]
 
 
-@pytest.mark.parametrize("name", [*OURS, "stock", "plain"])
+def on(names):
+    """pytest runs each server's tests together, if its place in `names` is always the same."""
+    return pytest.mark.parametrize("name", names, scope="module")
+
+
+@on([*OURS, "stock", "plain"])
 def test_alone_equals_transformers(name, alone, cases):
     assert tokens(alone(name)) == [case.answer for case in cases]
 
 
-@pytest.mark.parametrize("name", OURS)
+@on([*OURS, "stock", "plain"])
 def test_a_churning_batch_changes_neither_tokens_nor_rounds(name, server, alone, cases):
     expected = alone(name)
     server(name).flush()
     answers = server(name).churn(cases, concurrency=5)
     assert tokens(answers) == [case.answer for case in cases]
-    assert rounds(answers) == rounds(expected)
+    if name in OURS:
+        assert rounds(answers) == rounds(expected)
 
 
-@pytest.mark.parametrize("name", ["stock", "plain"])
-def test_the_baselines_serve_a_batch(name, server, cases):
-    assert tokens(server(name).churn(cases, concurrency=5)) == [case.answer for case in cases]
-
-
-@pytest.mark.parametrize("name", ["chain replayed", "chain eager"])
-def test_the_chain_takes_the_rounds_of_stock(name, alone):
-    assert rounds(alone(name)) == rounds(alone("stock"))
+@pytest.mark.parametrize("chain", OURS[2:])
+def test_the_chain_takes_the_rounds_of_stock(chain, alone):
+    assert rounds(alone(chain)) == rounds(alone("stock"))
 
 
 def test_the_tree_beats_the_chain_which_beats_plain_decoding(alone, cases):
@@ -41,7 +42,7 @@ def test_replayed_trees_are_the_eager_ones(alone):
     assert rounds(alone("tree replayed")) == rounds(alone("tree eager"))
 
 
-@pytest.mark.parametrize("name", OURS)
+@on(OURS)
 def test_forwards_run_where_the_flags_say(name, server, cases):
     def counts():
         server(name).flush()
@@ -56,7 +57,7 @@ def test_forwards_run_where_the_flags_say(name, server, cases):
         assert after[forwards][unused] == before[forwards][unused]
 
 
-@pytest.mark.parametrize("name", ["tree replayed", "tree eager"])
+@on(OURS[:2])
 def test_the_prefix_cache_holds_the_accepted_path(name, server, cases):
     prompt, answer = cases[0]
     server(name).flush()
@@ -69,7 +70,7 @@ def test_the_prefix_cache_holds_the_accepted_path(name, server, cases):
     assert rounds([warm]) == rounds([cold])
 
 
-@pytest.mark.parametrize("name", ["tree replayed", "tree eager"])
+@on(OURS[:2])
 def test_lookup_copies_from_the_prompt_deeper_than_the_block(name, server, tokenizer):
     line = "Quartz jackdaws vex my sphinx, while 73 blowzy night frumps dwell in Oz.\n"
     prompt = tokenizer.encode(line * 2 + "Quartz jackdaws")

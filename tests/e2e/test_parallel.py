@@ -11,6 +11,16 @@ from tests.support.reference import answer_logprobs
 from tests.support.servers import logprobs, rounds, tokens
 
 
+def test_two_replicas(serve, alone, cases):
+    flags = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16 --dp-size 2"
+    with serve(f"{flags} --disable-cuda-graph") as replicas:
+        answers = replicas.churn(cases[3:], concurrency=4)
+        assert held_slots(replicas.url) == 0
+    assert {answer["meta_info"]["dp_rank"] for answer in answers} == {0, 1}
+    assert tokens(answers) == [case.answer for case in cases[3:]]
+    assert rounds(answers) == rounds(alone("tree replayed")[3:])
+
+
 @pytest.fixture(scope="module")
 def two_ranks(serve, smollm, trained_drafter, tmp_path_factory):
     """The second rank's own candidates and picks are always others, as after a tie."""
@@ -49,13 +59,3 @@ def test_two_ranks_sample_alike(two_ranks, server, cases):
     )
     assert ours["output_ids"] == plain["output_ids"]
     assert held_slots(two_ranks.url) == 0
-
-
-def test_two_replicas(serve, alone, cases):
-    flags = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16 --dp-size 2"
-    with serve(f"{flags} --disable-cuda-graph") as replicas:
-        answers = replicas.churn(cases[3:], concurrency=4)
-        assert held_slots(replicas.url) == 0
-    assert {answer["meta_info"]["dp_rank"] for answer in answers} == {0, 1}
-    assert tokens(answers) == [case.answer for case in cases[3:]]
-    assert rounds(answers) == rounds(alone("tree replayed")[3:])

@@ -1,0 +1,1 @@
+"""A package, so that its shared target is freed when its tests end."""
