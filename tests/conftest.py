@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import os
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,20 @@ def pytest_addoption(parser):
     parser.addoption("--drafter", type=Path, default=bundled_drafter(DEMO_TARGET), help=text)
     text = "a model from benchmarks/dllm_train.py (default: train one briefly)"
     parser.addoption("--diffusion-model", type=Path, help=text)
+
+
+def pytest_configure(config):
+    if workers := config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, one process has SmolLM2's shared servers, and one all the rest."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "shared servers" if "server" in item.fixturenames else "rest"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="module", autouse=True)
