@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, one process has SmolLM2's shared servers, and one all the rest."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            group = "shared servers" if "server" in item.fixturenames else "rest"
+            group = "shared servers" if {"server", "smollm"} <= {*item.fixturenames} else "rest"
             item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -69,6 +69,12 @@ def server(serve):
         yield pool
 
 
+@pytest.fixture(scope="module")
+def room(server):
+    """Stops the shared servers, for a module whose own need the memory."""
+    server.close()
+
+
 @pytest.fixture(scope="session")
 def model(smollm):
     return AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32).eval()
@@ -97,7 +103,7 @@ def alone(server, cases):
     )
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def interpreter_zygote(tmp_path_factory):
     """For servers that run SGLang's own Triton kernels on the CPU."""
     process = Zygote(tmp_path_factory, TRITON_INTERPRET="1")

@@ -13,6 +13,8 @@ from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.server import running_server
 from tests.support.servers import Server
 
+pytestmark = pytest.mark.usefixtures("room")
+
 
 @pytest.fixture(scope="class")
 def launched(trained_drafter):

@@ -10,6 +10,8 @@ from tests.support import padded
 from tests.support.reference import answer_logprobs
 from tests.support.servers import logprobs, rounds, tokens
 
+pytestmark = pytest.mark.usefixtures("room")
+
 
 def test_two_replicas(serve, alone, cases):
     flags = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16 --dp-size 2"

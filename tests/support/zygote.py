@@ -3,6 +3,7 @@
 A cold start is nearly all imports, in each of three processes. Forking skips them and nothing else.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -42,6 +43,7 @@ def main():
     os.dup2(2, 1)
     importlib.import_module("sglang.srt.entrypoints.http_server")
     importlib.import_module("sglang.srt.models.registry")
+    gc.freeze()  # A collection would copy the pages that the servers share.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if pid := os.fork():

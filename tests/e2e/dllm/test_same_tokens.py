@@ -33,6 +33,33 @@ def assert_matches(answer, expected):
     assert logprobs(answer) == pytest.approx(right, abs=1e-3)
 
 
+def test_sglangs_triton_attention_reads_rows_of_its_own_forward(
+    serve_dllm, interpreter_zygote, prompts, reference
+):
+    flags = "low_confidence --attention-backend triton --cuda-graph-bs-decode 2 4"
+    with serve_dllm(flags, ["triton_in_graphs"], parent=interpreter_zygote, threshold=0) as server:
+        answer = ask(server, prompts[0][:9], 7, LOGPROBS)
+        assert forwards(server) == {"replayed": 2, "eager": 0}
+    assert_matches(answer, reference.decode(prompts[0][:9], 7, threshold=0))
+
+
+def test_the_yaml_sets_the_block_the_mask_and_the_options(serve_dllm, prompts, reference):
+    flags = "factor --disable-cuda-graph --disable-radix-cache"
+    with serve_dllm(flags, block_size=8, mask_id=1, factor=3) as server:
+        answer = ask(server, prompts[0][:13], 12, LOGPROBS)
+    assert_matches(answer, reference.decode(prompts[0][:13], 12, "factor", 8, 1, factor=3))
+
+
+def test_llada2_with_its_experts_and_blocks_of_32_equals_stocks(serve_dllm, tmp_path):
+    tiny.save_llada2(tmp_path)
+    cases, answers = [(list(range(3, 73)), 30), (list(range(40, 72)), 5)], []
+    for rule in ("LowConfidence --disable-cuda-graph", "low_confidence --cuda-graph-bs-decode 1 2"):
+        with serve_dllm(f"{rule} --skip-tokenizer-init", model=tmp_path, threshold=0.6) as server:
+            answers.append(tokens(together(plain(server), cases)))
+    assert answers[0] == answers[1]
+    assert len(set(answers[0][0])) > 5
+
+
 @pytest.fixture(scope="module")
 def stocks(dllm, boundary_cases):
     return tokens(together(plain(dllm("stock")), boundary_cases, 1))
@@ -121,30 +148,3 @@ def test_a_long_prompt_takes_few_forwards(dllm, prompts):
     with stock.recording("forwards") as seen:
         assert plain(stock)(prompt, 4)["output_ids"] == answer["output_ids"]
     assert len(seen) - max(steps(answer)) - 1 == 128
-
-
-def test_sglangs_triton_attention_reads_rows_of_its_own_forward(
-    serve_dllm, interpreter_zygote, prompts, reference
-):
-    flags = "low_confidence --attention-backend triton --cuda-graph-bs-decode 2 4"
-    with serve_dllm(flags, ["triton_in_graphs"], parent=interpreter_zygote, threshold=0) as server:
-        answer = ask(server, prompts[0][:9], 7, LOGPROBS)
-        assert forwards(server) == {"replayed": 2, "eager": 0}
-    assert_matches(answer, reference.decode(prompts[0][:9], 7, threshold=0))
-
-
-def test_the_yaml_sets_the_block_the_mask_and_the_options(serve_dllm, prompts, reference):
-    flags = "factor --disable-cuda-graph --disable-radix-cache"
-    with serve_dllm(flags, block_size=8, mask_id=1, factor=3) as server:
-        answer = ask(server, prompts[0][:13], 12, LOGPROBS)
-    assert_matches(answer, reference.decode(prompts[0][:13], 12, "factor", 8, 1, factor=3))
-
-
-def test_llada2_with_its_experts_and_blocks_of_32_equals_stocks(serve_dllm, tmp_path):
-    tiny.save_llada2(tmp_path)
-    cases, answers = [(list(range(3, 73)), 30), (list(range(40, 72)), 5)], []
-    for rule in ("LowConfidence --disable-cuda-graph", "low_confidence --cuda-graph-bs-decode 1 2"):
-        with serve_dllm(f"{rule} --skip-tokenizer-init", model=tmp_path, threshold=0.6) as server:
-            answers.append(tokens(together(plain(server), cases)))
-    assert answers[0] == answers[1]
-    assert len(set(answers[0][0])) > 5
