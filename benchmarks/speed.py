@@ -1,6 +1,6 @@
 """The project's speed targets: plain decoding, stock DFLASH and ours, with default flags.
 
-Besides the bundled drafter and any others, ours runs with random weights, which accept nothing.
+Beside the bundled drafter, ours also runs with random weights, which accept nothing.
 """
 
 from pathlib import Path
@@ -33,7 +33,7 @@ def shuffled(drafter: Path, folder: Path) -> Path:
 def main(
     spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
     output: Path,
-    drafter: Annotated[list[Path] | None, typer.Option(help="Another one. May repeat.")] = None,
+    drafter: Annotated[Path | None, typer.Option(help="Default: the bundled one.")] = None,
     concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1 and 16.")] = None,
     samples: int = 6,
     max_new_tokens: int = 160,
@@ -52,20 +52,18 @@ def main(
         for requests in concurrency or (1, 16)
         for group, prompts in groups.items()
     ]
-    drafters = {"bundled": bundled_drafter(DEMO_TARGET)} | {p.name: p for p in drafter or ()}
+    path = drafter or bundled_drafter(DEMO_TARGET)
+    # The two sides of each ratio take neighbouring turns.
+    chosen = [systems.stock(path), systems.ours(path), systems.System(systems.PLAIN)]
+    if drafter is None:
+        chosen.append(systems.ours(shuffled(path, output / "random"), "random weights"))
     console = Console(highlight=False, markup=False, width=130)
-    for name, path in drafters.items():
-        # The two sides of each ratio take neighbouring turns.
-        chosen = [systems.stock(path), systems.ours(path), systems.System(systems.PLAIN)]
-        if name == "bundled":
-            chosen.append(systems.ours(shuffled(path, output / "random"), "random weights"))
-        console.rule(name)
-        # The smaller KV pool lets the servers be up together. No request waits for it.
-        flags = ["--model-path", DEMO_TARGET, "--max-total-tokens", "16384"]
-        run = Run(flags, workloads, console.print)
-        run.measure(chosen)
-        report.save(run, output / name)
-        report.show(run, console)
+    # The smaller KV pool lets the servers be up together. No request waits for it.
+    flags = ["--model-path", DEMO_TARGET, "--max-total-tokens", "16384"]
+    run = Run(flags, workloads, console.print)
+    run.measure(chosen)
+    report.save(run, output)
+    report.show(run, console)
 
 
 if __name__ == "__main__":
