@@ -1,6 +1,6 @@
 """The project's speed targets: plain decoding, stock DFLASH and ours, with default flags.
 
-Beside the bundled drafter, ours also runs with random weights, which accept nothing.
+Beside the bundled drafter, ours also runs with random weights, which leave it only lookup.
 """
 
 from pathlib import Path
