@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_spec
-
 from sglang_lilicorr.runtime import admission
 from sglang_lilicorr.runtime.admission import spare_columns
+from sglang_lilicorr.runtime.attention import hooks as attention
 from sglang_lilicorr.runtime.patching import Hooks
 from sglang_lilicorr.runtime.refusals import why_refused
 from sglang_lilicorr.runtime.sampling.seeds import draw_seeded
@@ -15,23 +14,9 @@ from sglang_lilicorr.runtime.taps import tap
 Original = Callable[..., Any]
 
 
-def _capture_with_mask(original: Original, runner: Any, num_tokens: int) -> Any:
-    """SGLang captures DFlash graphs without a mask, and would verify our tree as a chain."""
-    spec_info = original(runner, num_tokens)
-    if not runner.model_runner.is_draft_worker and get_spec().speculative_eagle_topk > 1:
-        spec_info.custom_mask = runner.buffers.custom_mask
-        runner.lilicorr_captured_mask = True
-    return spec_info
-
-
 def _widen_rows(original: Original) -> int:
     """At page size 1, a request near the context limit would write into the next one's row."""
     return max(original(), spare_columns())
-
-
-def _widen_mask(original: Original, *, max_context_len: int, **kwargs: Any) -> Any:
-    """Without exact lengths on the host, our mask is sized by the reserved slots."""
-    return original(max_context_len=max_context_len + spare_columns(), **kwargs)
 
 
 def _relay_no_hidden_states(_original: Original) -> bool:
@@ -78,13 +63,10 @@ def _report(original: Original, controller: Any, state: dict[str, Any]) -> None:
 _SRT = "sglang.srt."
 HOOKS: Hooks = {
     **admission.HOOKS,
+    **attention.HOOKS,
     _SRT + "configs.model_config.ModelConfig.__init__": _override_only_the_target,
-    _SRT + "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
-        _capture_with_mask
-    ),
     _SRT + "model_executor.model_runner.configure_aux_hidden_state_capture": tap,
     _SRT + "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": _widen_rows,
-    _SRT + "layers.attention.verify_mask.maybe_create_verify_mask": _widen_mask,
     _SRT + "speculative.spec_utils.spec_need_hidden_states": _relay_no_hidden_states,
     _SRT + "speculative.dflash_utils.validate_dflash_request": _refuse_inexact_requests,
     _SRT + "layers.sampler.Sampler._sample_from_probs": draw_seeded,

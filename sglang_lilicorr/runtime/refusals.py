@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_platform
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from sglang.srt.utils import is_cpu
 
@@ -72,6 +73,8 @@ def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
     ]
     if args.device not in ("cuda", "cpu"):
         refused.append(f"--device {args.device}")
+    if get_platform().is_hip:  # It calls its device "cuda".
+        refused.append("AMD GPUs (ROCm)")
     if is_cpu():
         refused.append("SGLANG_USE_CPU_ENGINE")
     return refused

@@ -1,0 +1,1 @@
+"""How each of SGLang's attention backends sees a tree."""
