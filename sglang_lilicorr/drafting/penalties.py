@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.drafting.chunks import chunks
 from sglang_lilicorr.drafting.tree import Tree
 
 
@@ -21,8 +22,9 @@ def penalise(logits: Tensor, counts: Tensor, rates: Rates) -> None:
     is_seen = counts > 0
     logits.sub_(rates.frequency * counts + rates.presence * is_seen)
     factor = torch.where(is_seen, rates.repetition, 1.0)
-    negative = logits.clamp(max=0).mul_(factor)
-    logits.clamp_(min=0).div_(factor).add_(negative)
+    for some in chunks(logits):
+        negative = logits[some].clamp(max=0).mul_(factor[some])
+        logits[some].clamp_(min=0).div_(factor[some]).add_(negative)
 
 
 def penalise_tree(logits: Tensor, counts: Tensor, rates: Rates, tree: Tree) -> None:

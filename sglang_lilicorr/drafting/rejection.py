@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.tree import Tree
+from sglang_lilicorr.drafting.tree import Tree, chain
+from sglang_lilicorr.kernels.filters import Filters, truncate
 from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE
 
 
@@ -27,44 +28,45 @@ def sample_chain(
     candidates, steps = (part[:, : width - 1] for part in lattice)
     steps = steps.nan_to_num(nan=IMPOSSIBLE).clamp(IMPOSSIBLE, 0.0)
     probs = (steps / temperatures[..., None, None]).softmax(-1)
-    successors = _draw(probs, uniforms.unsqueeze(2))
+    successors = (probs / _waits(uniforms.unsqueeze(2).clone())).argmax(-1)
     walk = [torch.zeros_like(seeds).unsqueeze(1)]
     for slot in successors.unbind(1):
         walk.append(slot.gather(1, walk[-1]))
     ranks = torch.stack(walk, dim=1)
     tokens = torch.cat([seeds.unsqueeze(1), candidates.gather(2, ranks[:, 1:])[..., 0]], dim=1)
 
-    depths = torch.arange(width, device=seeds.device).repeat(len(seeds), 1)
-    ancestors = depths.unsqueeze(1) <= depths.unsqueeze(2)
     taken = probs.take_along_dim(ranks[:, :-1, :, None], dim=2)[:, :, 0]
-    return Tree(tokens, (depths - 1).clamp(min=0), depths, ancestors), Proposal(candidates, taken)
+    return chain(tokens), Proposal(candidates, taken)
 
 
 def reject_or_keep(probs: Tensor, tokens: Tensor, proposal: Proposal) -> Tensor:
     """Picks [N, Q] for a chain's `tokens`, each an exact draw from the target's `probs` [N, Q, V].
 
     A drafted token stays with probability p / q. Otherwise the pick comes from what p has over q,
-    which is never that token.
+    which is never that token. `probs` is used up.
     """
     drafted = tokens[:, 1:, None]
     q = (proposal.probs * (proposal.candidates == drafted)).sum(-1, keepdim=True)
     is_kept = torch.rand_like(q) * q < probs.gather(2, drafted)
+    likeliest = probs.argmax(-1)
     candidates, mass = (F.pad(part, (0, 0, 0, 1)) for part in proposal)
-    rest = probs.scatter_add(2, candidates, -mass).clamp_(min=0)
-    rest = torch.where(rest.sum(-1, keepdim=True) > 0, rest, probs)  # Rounding may leave none.
-    picks = _draw(rest, torch.rand_like(rest))
+    rest = probs.scatter_add_(2, candidates, -mass).clamp_(min=0)
+    race, picks = rest.div_(_waits(torch.rand_like(rest))).max(-1)
+    picks = picks.where(race > 0, likeliest)  # Rounding may leave no rest.
     picks[:, :-1] = torch.where(is_kept, drafted, picks[:, :-1, None])[..., 0]
     return picks
 
 
-def truncate(probs: Tensor, top_ks: Tensor, top_ps: Tensor) -> Tensor:
-    """`probs` [N, Q, V] after each request's top-k and top-p, which both see the full softmax."""
-    ranked, order = probs.sort(dim=-1, descending=True)
-    rank = torch.arange(probs.shape[-1], device=probs.device)
-    ranked *= (rank < top_ks[:, None, None]) & (ranked.cumsum(-1) - ranked <= top_ps[:, None, None])
-    return torch.empty_like(probs).scatter_(-1, order, ranked / ranked.sum(-1, keepdim=True))
+def softmax_within(logits: Tensor, temperatures: Tensor, filters: Filters | None) -> Tensor:
+    """The probabilities that `logits` [N, Q, V] give under each request's own settings."""
+    probs = (logits / temperatures.unsqueeze(1)).softmax(-1)
+    if filters is not None:
+        each = (part.repeat_interleave(probs.shape[1]) for part in filters)
+        truncate(probs.flatten(0, 1), Filters(*each))
+        probs /= probs.sum(-1, keepdim=True)
+    return probs
 
 
-def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """The winner of an exponential race. A weight of zero never wins."""
-    return (weights / uniforms.clamp(min=1e-30).log().neg().clamp(min=1e-30)).argmax(-1)
+def _waits(uniforms: Tensor) -> Tensor:
+    """For an exponential race, in place. A weight of zero never wins it."""
+    return uniforms.clamp_(min=1e-30).log_().neg_().clamp_(min=1e-30)

@@ -27,6 +27,12 @@ class Tree(NamedTuple):
         return Tree(tokens, parents, depths, ancestors[..., :width])
 
 
+def chain(tokens: Tensor) -> Tree:
+    """The tree without siblings that `tokens` [N, Q] form."""
+    depths = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+    return Tree(tokens, (depths - 1).clamp(min=0), depths, depths[:, None] <= depths[:, :, None])
+
+
 def max_width(depth: int, fanout: int) -> int:
     """The number of nodes in the full tree, the seed included."""
     return sum(fanout**level for level in range(depth + 1))

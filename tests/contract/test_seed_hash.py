@@ -6,7 +6,7 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"
 import torch
 from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
-from sglang_lilicorr.runtime.cpu.hashing import murmur3
+from sglang_lilicorr.kernels.hashing import murmur3
 
 seeds = torch.tensor([0, 42, -1, 2**63 - 1, -(2**40) + 7]).to(torch.uint64)
 positions, columns = torch.tensor([0, 1, 77, 4096, 10**6]), torch.arange(151_900, 151_932)

@@ -1,6 +1,8 @@
 """The drafting kernels against their twins, on a GPU or under the interpreter. Torch alone."""
 
+from functools import partialmethod
 from itertools import product
+from unittest.mock import patch
 
 import torch
 from torch.testing import assert_close
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 from benchmarks.rig import STAGES, TWINS
 from sglang_lilicorr.drafting import accept, layout, lookup, tree
 from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.kernels import commit, filters, near_attention
 from sglang_lilicorr.kernels.top_k import top_k
 from tests.support.logit_cases import awkward_logits
 
@@ -70,6 +73,9 @@ def check_awkward_cases(device):
         assert top_k(torch.full((1, 600), torch.nan), 4).tokens.tolist() == [[0, 1, 2, 3]]
         _check_lookup()
         _check_trees()
+        _check_commit()
+        _check_filters()
+        _check_near_attention()
 
 
 def _check_lookup():
@@ -92,10 +98,83 @@ def _check_trees():
         lattice = Lattice(torch.arange(3).expand(2, 4, -1), steps)
         grown = tree.grow(seeds, lattice, width, fanout)
         check_tree(grown, tree.grow_torch(seeds, lattice, width, fanout), lattice)
-        for some, slack in ((1, 0), (3, 40), (width, 0)):
-            place = grown, some, lengths, 1503 + slack
-            assert_close(layout.lay_out(*place), layout.lay_out_torch(*place))
+        for some, spans_prefix in ((1, True), (3, False), (width, True)):
+            masks = [layout.TreeMask(row, spans_prefix) for row in torch.ones(2, 31000).byte()]
+            place = grown, some, lengths
+            assert_close(layout.lay_out(*place, masks[0]), layout.lay_out_torch(*place, masks[1]))
+            assert torch.equal(masks[0].buffer, masks[1].buffer)
             picks, slots = torch.randint(3, (2, some)).int(), torch.randperm(2 * some).view(2, -1)
             for one in (grown, grown._replace(tokens=grown.tokens % 2)):  # Equal siblings.
                 drawn = one, picks, slots, lengths
                 assert_close(accept.accept(*drawn), accept.accept_torch(*drawn))
+
+
+def _check_commit():
+    """Paths in place, shifted by one and scattered; rows of several types, one over two tiles."""
+    slots = torch.randperm(24).view(4, 6)
+    nodes = torch.tensor([[0, 1, 2, 3, 4, 5], [0, 2, 3, 4, 5, 5], [0, 1, 4, 3, 4, 5], [*range(6)]])
+    sources, lengths = slots.gather(1, nodes), torch.tensor([6, 5, 3, 1]).int()
+    for move in (commit.commit, commit.commit_torch):
+        buffers = [torch.randn(24, 2, 8).half(), torch.randn(24, 700), torch.arange(24)]
+        expected = [one.index_copy(0, slots.flatten(), one[sources.flatten()]) for one in buffers]
+        move(commit.SlotBuffers(buffers), slots, sources, lengths)
+        assert all(map(torch.equal, buffers, expected))
+
+
+def filter_cases(vocab):
+    """Rows with many ties, as 16-bit logits give, each under its own filters."""
+    settings = [(1, 1, 0), (20, 0.95, 0), (2**30, 0.9, 0), (2**30, 1, 0.05), (50, 0.5, 0.2)]
+    settings += [(vocab - 3, 1, 0), (2**30, 0.999, 0), (2**30, 1e-6, 0)]
+    logits = torch.randn(2 * len(settings), vocab) * 2
+    logits[::2] = (logits[::2] * 2).round() / 2
+    logits[1::4, 5::3] = -torch.inf
+    top_ks, top_ps, min_ps = torch.tensor(settings).float().repeat_interleave(2, 0).T.contiguous()
+    return logits.softmax(1), filters.Filters(top_ks.int(), top_ps, min_ps)
+
+
+def _check_filters():
+    probs, settings = filter_cases(1300)
+    rows, positions = torch.randperm(len(probs)), torch.randint(10**5, (len(probs),))
+    drawn = probs, settings, positions, rows, torch.randint(-(2**62), 2**62, rows.shape)
+    as_on_a_gpu = partialmethod(torch.Tensor.sort, stable=True)
+    with patch.object(torch.Tensor, "sort", as_on_a_gpu):
+        assert torch.equal(filters.draw_by_rank(*drawn), filters.draw_by_rank_torch(*drawn))
+    twin = probs.clone()
+    filters.truncate(probs, settings)
+    filters.truncate_torch(twin, settings)
+    assert torch.equal(probs, twin)
+
+    lost, some = torch.full((1, 1300), torch.nan), filters.Filters(*(x[2:3] for x in settings))
+    assert filters.draw_by_rank(lost, some, positions, rows[:1] * 0, rows[:1]) == 0
+    filters.truncate(lost, some)
+    assert not lost.any()
+
+
+def _check_near_attention():
+    """Sizes that fill no tile, a request without far keys, unread slots, and each kind of cache."""
+    half, e4m3, e5m2 = torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
+    for width, group, key_dim, value_dim, keys, stored, cap in (
+        (1, 1, 16, 16, 9, half, 0.0),
+        (12, 3, 24, 16, 45, half, 2.0),
+        (5, 2, 32, 32, 5, e4m3, 0.0),
+        (5, 2, 32, 32, 5, e5m2, 0.0),
+    ):
+        queries = torch.randn(2 * width, 2 * group, key_dim).half()
+        caches = [torch.randn(100, 2, dim).to(stored) for dim in (key_dim, value_dim)]
+        caches[0][0] = caches[1][0] = torch.nan
+        slots = (torch.randperm(99)[: 2 * keys] + 1).view(2, keys)
+        slots[:, 3] = -1
+        visible = (torch.rand(2, width, keys) < 0.5).byte()
+        visible[..., -1] = 1
+        output, mass = (
+            torch.randn(2 * width, 2 * group, value_dim),
+            torch.randn(2 * group, 2 * width),
+        )
+        output[:width], mass[:, :width] = torch.nan, -torch.inf
+        far, near = (
+            near_attention.Far(output.half(), mass.T, 0.7),
+            near_attention.Near(slots, visible),
+        )
+        given = queries, *caches, far, near, near_attention.Scales(0.3, 1.5, cap)
+        ours, twin = near_attention.attend_near(*given), near_attention.attend_near_torch(*given)
+        assert_close(ours, twin, atol=5e-3, rtol=5e-3)

@@ -23,14 +23,15 @@ def test_equals_dense_attention(sizes, kind, window, cap, has_sinks):
     keys, values = torch.full((2, 80, 2, 8), torch.nan)
     queries, sinks = torch.randn(int(new.sum()), 4, 8), torch.randn(4) if has_sinks else None
 
-    expected, mask = [], []
-    for row, (start, count) in zip(rows, sizes, strict=True):
+    expected = []
+    mask = (torch.rand(len(sizes), 4, 4) < 0.6) | torch.eye(4, dtype=torch.bool)
+    for row, own, (start, count) in zip(rows, mask, sizes, strict=True):
         slots = req_to_token[row, : start + count]
         keys[slots], values[slots] = torch.randn(2, len(slots), 2, 8)
         key = torch.arange(len(slots))
         for position in range(start, start + count):
-            mask.append((torch.rand(len(slots)) < 0.6) | (key == position))
-            visible = {"causal": key <= position, "block": key >= 0, "mask": mask[-1]}[kind]
+            masked = torch.cat([key[:start] >= 0, own[position - start, :count]])
+            visible = {"causal": key <= position, "block": key >= 0, "mask": masked}[kind]
             seen = slots[visible & (key >= position - window) if window >= 0 else visible]
             k, v = (cache[seen].repeat_interleave(2, dim=1) for cache in (keys, values))
             scores = torch.einsum("hd,khd->hk", queries[len(expected)], k) * 0.3
@@ -38,9 +39,9 @@ def test_equals_dense_attention(sizes, kind, window, cap, has_sinks):
             total = weights.sum(-1) + (sinks.exp() if has_sinks else 0)
             expected.append(torch.einsum("hk,khd->hd", weights / total[:, None], v))
 
-    flat = torch.cat(mask) if kind == "mask" else None
+    mask = mask.byte() if kind == "mask" else None
     visibility = Visibility(kind != "block", window)
-    groups = plan(req_to_token, rows, cached, new, flat, visibility, None, torch.float32)
+    groups = plan(req_to_token, rows, cached, new, mask, visibility, None, torch.float32)
     output = attend(groups, queries, keys, values, 0.3, cap, sinks)
     torch.testing.assert_close(output, torch.stack(expected))
 

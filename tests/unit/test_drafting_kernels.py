@@ -70,7 +70,7 @@ KERNELS = [
         "*i64 *i64 *fp32 *i64 *i64 *i64 *u1 i32 i32 i32",
         (9, 16, 64, 64),
     ),
-    (layout_triton.lay_out_nodes, "*i64 *i64 *u1 *i64 *i64 *i64 *u1 i32 i32", (64, 32, 32, 1024)),
+    (layout_triton.lay_out_nodes, "*i64 *i64 *u1 *i64 *u8 *i64 *i64 *i64", (True, 64, 32, 32, 256)),
     (
         accept_triton.accept_paths,
         "*i64 " * 3 + "*u1 " + "*i64 " * 6 + "*i32" + " *i64" * 3,

@@ -7,7 +7,8 @@ from sglang.srt.layers.sampler import top_k_top_p_min_p_sampling_from_probs_torc
 
 from sglang_lilicorr.drafting.accept import accept
 from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.rejection import reject_or_keep, sample_chain, truncate
+from sglang_lilicorr.drafting.rejection import reject_or_keep, sample_chain, softmax_within
+from sglang_lilicorr.kernels.filters import Filters
 
 DRAWS, VOCAB = 40_000, 5
 
@@ -43,4 +44,6 @@ def test_truncation_is_sglangs():
         probs, top_ks, top_ps, None, False, None, None, return_filtered_probs=True
     )
     expected = torch.zeros_like(probs).scatter(1, tokens.long(), weights / weights.sum(1, True))
-    torch.testing.assert_close(truncate(probs[:, None], top_ks, top_ps)[:, 0], expected)
+    filters = Filters(top_ks, top_ps, torch.zeros(4))
+    within = softmax_within(2 * probs.log()[:, None], torch.full((4, 1), 2.0), filters)
+    torch.testing.assert_close(within[:, 0], expected)

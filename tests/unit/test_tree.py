@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sglang_lilicorr.drafting.accept import accept
 from sglang_lilicorr.drafting.lattice import Lattice, from_scores
-from sglang_lilicorr.drafting.layout import lay_out
+from sglang_lilicorr.drafting.layout import TreeMask, lay_out
 from sglang_lilicorr.drafting.tree import grow, max_width
 
 SEED = 999
@@ -123,17 +123,23 @@ def test_acceptance_follows_the_targets_picks(example, seed, width, has_equal_si
 @given(
     grown(),
     st.lists(st.integers(1, 9), min_size=2, max_size=2),
-    st.integers(0, 5),
+    st.booleans(),
     st.integers(2, 24),
 )
-def test_the_packed_mask_is_each_requests_rows(example, lengths, slack, width):
+def test_the_packed_mask_is_each_requests_rows(example, lengths, spans_prefix, width):
     tree = example[2]
     width = min(width, tree.tokens.shape[1])
-    rows = [
-        torch.cat([torch.ones(width, length, dtype=torch.bool), block], dim=1).flatten()
-        for length, block in zip(lengths, tree.ancestors[:, :width, :width], strict=True)
-    ]
-    layout = lay_out(tree, width, torch.tensor(lengths), sum(lengths) + slack)
-    assert torch.equal(layout.mask, torch.cat([*rows, torch.ones(slack * width, dtype=torch.bool)]))
+    rows = torch.cat(
+        [
+            torch.cat([torch.ones(width, length * spans_prefix), block], dim=1).flatten()
+            for length, block in zip(lengths, tree.ancestors[:, :width, :width], strict=True)
+        ]
+    )
+    mask = TreeMask(torch.ones(len(rows), dtype=torch.uint8), spans_prefix)
+    layout = lay_out(tree, width, torch.tensor(lengths), mask)
+    assert torch.equal(mask.buffer, rows.byte())
+    assert len(layout.cells) == 2 * width * width
     assert torch.equal(layout.tokens, tree.tokens[:, :width])
     assert torch.equal(layout.positions, tree.depths[:, :width] + torch.tensor(lengths)[:, None])
+    mask.erase(layout.cells)
+    assert mask.buffer.all() or not spans_prefix

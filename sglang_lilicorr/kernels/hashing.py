@@ -10,14 +10,15 @@ def murmur3(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
     seeds, positions = seeds.long().unsqueeze(1), positions.long().unsqueeze(1)
     state = seeds.new_zeros(())
     for word in (seeds, seeds >> 32, positions, columns):
-        word = _rotate((word & _WORD) * 0xCC9E2D51, 15) * 0x1B873593
-        state = (_rotate(state ^ word, 13) * 5 + 0xE6546B64) & _WORD
+        word = (_rotate((word & _WORD) * 0xCC9E2D51 & _WORD, 15) * 0x1B873593) & _WORD
+        state = _rotate(state ^ word, 13).mul_(5).add_(0xE6546B64).bitwise_and_(_WORD)
     state ^= 16
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        state = ((state ^ (state >> shift)) * factor) & _WORD
+        state.bitwise_xor_(state >> shift).mul_(factor).bitwise_and_(_WORD)
     return state
 
 
-def _rotate(value: Tensor, bits: int) -> Tensor:
-    value = value & _WORD
-    return ((value << bits) | (value >> (32 - bits))) & _WORD
+def _rotate(word: Tensor, bits: int) -> Tensor:
+    """In place."""
+    high = word >> (32 - bits)
+    return word.bitwise_left_shift_(bits).bitwise_or_(high).bitwise_and_(_WORD)

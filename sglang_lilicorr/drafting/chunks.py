@@ -1,0 +1,12 @@
+"""A tree's logits are large, so whatever needs a copy of them takes a few requests at a time."""
+
+from torch import Tensor
+
+ROWS = 128
+"""About one for each multiprocessor of a GPU."""
+
+
+def chunks(logits: Tensor) -> list[slice]:
+    """The requests of `logits` [N, Q, V], in runs of at most `ROWS` nodes or of one request."""
+    requests, step = len(logits), max(1, ROWS // logits.shape[1])
+    return [slice(start, start + step) for start in range(0, requests, step)]

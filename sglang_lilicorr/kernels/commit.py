@@ -1,0 +1,39 @@
+"""Moves the accepted nodes' rows into place, in every buffer that has a row for each KV slot."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.kernels.commit_triton import commit_triton
+from sglang_lilicorr.kernels.launch import kernel, on_triton
+
+
+class SlotBuffers:
+    """Buffers [slots, ...] of any types, whose rows are contiguous and whole 32-bit words."""
+
+    def __init__(self, buffers: Sequence[Tensor]) -> None:
+        self.rows = [buffer.view(len(buffer), -1).view(torch.int32) for buffer in buffers]
+        table = [(rows.data_ptr(), rows.stride(0), rows.shape[1]) for rows in self.rows]
+        self.table = torch.tensor(table, device=buffers[0].device)
+        """[buffers, 3]: address, stride and words."""
+
+
+@kernel
+def commit(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: Tensor) -> None:
+    """The first `lengths` of each request's `slots` [N, Q] take the rows at its `sources`.
+
+    A source is never before its slot in that order, and past `lengths` it is the slot itself.
+    """
+    if on_triton(slots):
+        commit_triton(buffers.table, slots, sources, lengths)
+    else:
+        commit_torch(buffers, slots, sources, lengths)
+
+
+def commit_torch(buffers: SlotBuffers, slots: Tensor, sources: Tensor, _lengths: Tensor) -> None:
+    is_moved = slots != sources
+    if is_moved.any():
+        slots, sources = slots[is_moved], sources[is_moved]
+        for rows in buffers.rows:
+            rows.index_copy_(0, slots, rows.index_select(0, sources))

@@ -1,0 +1,76 @@
+"""Kernels compiled for GPUs with real arguments: no spills, and no variant left for traffic."""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+from sglang_lilicorr.kernels.commit_triton import commit_triton
+from sglang_lilicorr.kernels.filters_triton import draw_by_rank_triton, truncate_triton
+from sglang_lilicorr.kernels.near_attention_triton import attend_near_triton
+
+MATRIX = pytest.mark.matrix
+
+
+@pytest.fixture(params=[pytest.param(80, marks=MATRIX), 90, pytest.param(100, marks=MATRIX)])
+def compiled(request, monkeypatch):
+    """Fills with the binaries that launches on meta tensors would run."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: request.param,
+        get_current_stream=lambda _device: None,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    binaries, run = set(), jit.JITFunction.run
+
+    def compile_only(function, *args, warmup, **kwargs):
+        binaries.add(run(function, *args, warmup=True, **kwargs).asm["cubin"])
+
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(jit.JITFunction, "run", compile_only)
+    with torch.device("meta"):
+        yield binaries
+
+
+def stack_bytes(binary, folder):
+    (folder / "kernel.cubin").write_bytes(binary)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def test_one_commit_serves_every_batch_and_width(compiled, tmp_path):
+    for requests, width in ((1, 4), (16, 16), (48, 32), (7, 12)):
+        slots, lengths = torch.empty(requests, width).long(), torch.empty(requests).int()
+        commit_triton(torch.empty(83, 3).long(), slots, slots, lengths)
+    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0]
+
+
+def test_one_of_each_filter_serves_every_batch(compiled, tmp_path):
+    for rows in (1, 16, 100):
+        probs, floats = torch.empty(rows, 151_936), torch.empty(rows)
+        truncate_triton(probs, floats.int(), floats, floats)
+        draw_by_rank_triton(probs, floats.int(), floats, floats, *[floats.long()] * 3)
+    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("width", "near", "dim", "stored"),
+    [
+        (32, 64, 128, torch.bfloat16),
+        pytest.param(1, 33, 128, torch.bfloat16, marks=MATRIX),
+        pytest.param(16, 16, 256, torch.bfloat16, marks=MATRIX),
+        pytest.param(32, 32, 128, torch.float8_e4m3fn, marks=MATRIX),
+    ],
+)
+def test_near_attention(width, near, dim, stored, compiled, tmp_path):
+    """With FlashAttention's log-sum-exp, whose stride is the batch's size."""
+    for requests in (1, 3, 48):
+        queries = torch.empty(requests * width, 32, dim).bfloat16()
+        cache, mass = torch.empty(4096, 8, dim, dtype=stored), torch.empty(32, requests * width).T
+        keys = torch.empty(requests, near).long(), torch.empty(requests, width, near).byte()
+        attend_near_triton(queries, cache, cache, queries, mass, 1.0, *keys, 0.1, 1.0, 0.0)
+    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0]
