@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -77,7 +76,7 @@ def _worker_class(_server_args: Any) -> type:
 def _before(step: str, launch_function: str) -> None:
     @register_resolution_hook(step)
     def hook(server_args: Any, previous: Any) -> None:
-        if (resolving_view(server_args).speculative_algorithm or "").upper() == ALGORITHM:
+        if (server_args.speculative_algorithm or "").upper() == ALGORITHM:
             from sglang_lilicorr.runtime import launch
 
             getattr(launch, launch_function)(server_args)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import max_speculative_num_draft_tokens
 from torch import Tensor
 
 Tail = Callable[[Any, Any], None]
@@ -27,13 +28,9 @@ class BlockForward:
     def __call__(self, forward_batch: Any) -> Any:
         output = self.runner.forward(forward_batch)
         self.counts["replayed" if output.can_run_graph else "eager"] += 1
-        if self._tail is not None and not self._ran_with_tail(output, forward_batch):
+        if self._tail is not None and not output.can_run_graph:
             self._tail(output.logits_output, forward_batch)
         return output
-
-    def _ran_with_tail(self, output: Any, forward_batch: Any) -> bool:
-        """A batch too large for these graphs may run in a prefill graph, which has no tail."""
-        return output.can_run_graph and self.graphs and self.graphs.can_run_graph(forward_batch)
 
     @property
     def graphs(self) -> Any:
@@ -66,27 +63,25 @@ class Window:
     """[N, W]: length, length + 1, ..."""
     slots: Tensor
     """[N, W]"""
-    exact_host_lengths: Tensor | None
-    reserved_host_lengths: Tensor
+    host_bounds: Tensor
+    """[N], on the host: `lengths`, or more by at most one step's tokens."""
 
     @classmethod
     def of(cls, batch: Any, width: int) -> "Window":
-        rows, lengths = batch.req_pool_indices, batch.seq_lens
+        rows, lengths, bounds = batch.req_pool_indices, batch.seq_lens, batch.seq_lens_cpu
         positions = lengths.unsqueeze(1) + torch.arange(width, device=lengths.device)
         slots = batch.req_to_token_pool.req_to_token[rows.unsqueeze(1), positions].long()
-        return cls(
-            rows, lengths, positions, slots, batch.seq_lens_cpu, batch.spec_info.nxt_kv_lens_cpu
-        )
+        if bounds is None:  # Under overlap scheduling, the step before may still be running.
+            step = max_speculative_num_draft_tokens()
+            bounds = torch.tensor([req.kv.kv_committed_len + step for req in batch.reqs])
+        return cls(rows, lengths, positions, slots, bounds)
 
     @property
     def width(self) -> int:
         return self.slots.shape[1]
 
     def host_lengths(self, extra: int) -> Tensor:
-        """`lengths + extra` on the host; an upper bound for backends that need no more."""
-        if self.exact_host_lengths is None:
-            return self.reserved_host_lengths
-        return self.exact_host_lengths + extra
+        return self.host_bounds + extra if extra else self.host_bounds
 
     def plan(self, runner: Any) -> Any:
         """SGLang's plan for a forward that writes these slots."""

@@ -23,7 +23,7 @@ from torch import Tensor
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.lookup import graft
 from sglang_lilicorr.drafting.rejection import Proposal, sample_chain
-from sglang_lilicorr.drafting.tree import Tree, grow
+from sglang_lilicorr.drafting.tree import Tree, chain, grow
 from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.model.ends import slot_rows
 from sglang_lilicorr.runtime import draft_model, ranks, staging
@@ -32,7 +32,6 @@ from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.memory import DraftMemory
 from sglang_lilicorr.runtime.shape import DraftShape
 from sglang_lilicorr.runtime.switches import Switches
-from sglang_lilicorr.runtime.widths import CapturedWidths
 
 
 class Drafter:
@@ -55,7 +54,6 @@ class Drafter:
         self.model.set_block_size(self._rows)
         self.model.borrow_from(target.model, shape.depth)
         self._is_mrope = target.model_config.model_is_mrope
-        self._widths, self._width = CapturedWidths(self.runner), shape.width
         self.forward = BlockForward(self.runner, tail=self._grow)
         self._spec_info = make_draft_block_spec_info(
             draft_token_num=self._rows, device=self.runner.device
@@ -79,37 +77,34 @@ class Drafter:
         slots, topk = self.shape.depth, self.model.drafter_config.topk
         # A graph's results must land at fixed addresses.
         with torch.device(self.runner.device):
-            tokens, parents, depths = torch.zeros(3, rows, width, dtype=torch.long)
-            ancestors = torch.zeros(rows, width, width, dtype=torch.bool)
+            self._tree = chain(torch.zeros(rows, width, dtype=torch.long))
             candidates = torch.zeros(rows, slots, topk + self.looks_up, dtype=torch.long)
             steps = torch.zeros(*candidates.shape, candidates.shape[-1], dtype=torch.float32)
-        self._tree = Tree(tokens, parents, depths, ancestors)
+        self._context = self.memory.anchors.new_empty(rows * width, self.memory.anchors.shape[1])
         self._lattice = Lattice(candidates, steps)
 
     def init_attention_backends(self) -> None:
         with self._set_up():
             self.worker.init_attention_backends()
 
-    def capture(self, widths: list[int]) -> None:
-        """The graphs of each width differ only in their tails."""
+    def capture(self) -> None:
+        """One set of graphs serves every width, since a tree's first nodes are a narrower tree."""
         with self._set_up():
             self.worker.init_cuda_graphs()
             self.forward.check_capture(self._rows)
-            if (widest := self.forward.graphs) is not None:
-                for width in sorted({*widths} - {1, self.shape.width}, reverse=True):
-                    self._width = width
-                    self._widths.capture(width, widest, tokens=self._rows)
 
     def propose(self, batch: Any, mode: Mode) -> tuple[Tree, Proposal | None]:
         """A tree after each request's seed, of which `mode.width` nodes hold until the next."""
         seeds = batch.spec_info.bonus_tokens
+        if mode.width > 1:
+            self._draft(Window.of(batch, self._rows), seeds)
+        return self.last_draft(batch, mode, seeds)
+
+    def last_draft(self, batch: Any, mode: Mode, seeds: Tensor) -> tuple[Tree, Proposal | None]:
         requests = len(seeds)
         tree = Tree(*(part[:requests] for part in self._tree))
         if mode.width == 1:
             return tree.first(1)._replace(tokens=seeds.unsqueeze(1)), None
-        self._width = mode.width
-        with self._widths.at(mode.width):
-            self._draft(Window.of(batch, self._rows), seeds)
         if not mode.sampled:
             return tree, None
         lattice = Lattice(*(part[:requests] for part in self._lattice))
@@ -149,13 +144,10 @@ class Drafter:
 
     @torch.no_grad()
     def _grow(self, output: Any, forward_batch: Any) -> None:
-        """The tail of the draft's forward: head, lookup and tree.
-
-        Slots that the tree cannot reach skip the LM head, which is most of a draft's arithmetic.
-        """
-        requests, block, width = forward_batch.batch_size, self._rows, self._width
+        """The tail of the draft's forward: head, lookup and tree."""
+        requests, block, width = forward_batch.batch_size, self._rows, self.shape.width
         hidden = output.hidden_states.unflatten(0, (requests, block))
-        slot_hidden = slot_rows(hidden, self.model.drafter_config)[:, : width - 1]
+        slot_hidden = slot_rows(hidden, self.model.drafter_config)
         anchors = self.memory.anchors[forward_batch.req_pool_indices]
         seeds = forward_batch.input_ids[::block]
         lattice = Lattice(*map(ranks.agree, self.model.lattice(slot_hidden, anchors, seeds)))
@@ -173,7 +165,9 @@ class Drafter:
         context row. So a commit only moves slots, and the memory is whole after a pause."""
         positions = self.memory.temporal(forward_batch.positions, forward_batch.req_pool_indices)
         parts = forward_batch.input_ids, positions, forward_batch.out_cache_loc
-        output.hidden_states = self.write(output.hidden_states, *parts)
+        context = self.write(output.hidden_states, *parts)
+        # Each graph would otherwise keep rows of its own.
+        output.hidden_states = self._context[: len(context)].copy_(context)
 
     def write(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         with draft_tp_context(self.layout):

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import (
-    attention_backends_of,
     declare_resolution,
     model_config_of,
     resolving_view,
@@ -13,6 +12,7 @@ from sglang.srt.arg_groups.overrides import (
 from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_attention_backend
 
 from sglang_lilicorr.bundled import bundled_drafter
+from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.fit import check_fit
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.locate import locate
@@ -21,12 +21,12 @@ from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime import staging
+from sglang_lilicorr.runtime.attention.choice import TREE_BACKENDS, redirect_verify, step_backends
 from sglang_lilicorr.runtime.compat import ALGORITHM
 from sglang_lilicorr.runtime.gguf_target import declare_rope
 from sglang_lilicorr.runtime.refusals import check_launch
 from sglang_lilicorr.runtime.shape import DraftShape, resolve_shape
 from sglang_lilicorr.runtime.switches import Switches
-from sglang_lilicorr.runtime.taps import needs_hooks
 from sglang_lilicorr.runtime.targets import check_shards, why_no_tree
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,10 @@ _MAX_RUNNING_REQUESTS = 48  # As for SGLang's own speculative algorithms.
 
 
 def plan(server_args: Any) -> None:
-    """Check the drafter and fix the shape, which decides SGLang's default attention backend."""
+    """Check the drafter and the shape. Until `finish`, SGLang then resolves the launch as DFLASH.
+
+    So each default that depends on the algorithm or the fanout, such as the backend, is stock's.
+    """
     args = resolving_view(server_args)
     check_launch(args)
     declare_rope(server_args)
@@ -45,13 +48,7 @@ def plan(server_args: Any) -> None:
     check_fit(config, target.hf_text_config, target.model_path)
     check_shards(config, args.tp_size)
     config = fit_to(files, config, tensors).config
-    shape = resolve_shape(
-        width=args.speculative_num_draft_tokens,
-        depth=args.speculative_num_steps,
-        fanout=args.speculative_eagle_topk,
-        slots=config.num_slots,
-        topk=config.topk,
-    )
+    _asked_shape(server_args, config)
     _declare(
         server_args,
         speculative_draft_model_path=str(staging.stage(source, config, files, target.dtype)),
@@ -59,26 +56,25 @@ def plan(server_args: Any) -> None:
         speculative_draft_model_quantization=None,
         speculative_draft_load_format="safetensors",
     )
-    if needs_hooks(target, config.target_layer_ids):  # These graphs would not run them.
-        _declare(server_args, disable_prefill_cuda_graph=True)
     if args.enable_memory_saver:  # Weight updates restore only the target after a release.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
-    _declare_shape(server_args, shape)
+    _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
 
 
 def finish(server_args: Any) -> None:
     """What depends on the attention backend, now that SGLang has chosen it."""
+    _declare(server_args, speculative_algorithm=ALGORITHM)
     args = resolving_view(server_args)
     check_launch(args)
-    _declare_shape(server_args, shape_of(args))
+    config = staging.settings(args.speculative_draft_model_path)
+    _declare_shape(server_args, _asked_shape(server_args, config))
     modes_of(server_args, shape_of(resolving_view(server_args)))  # Refuse a bad variable now.
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
 
     wanted = args.speculative_draft_attention_backend
     _resolve_dflash_draft_attention_backend(server_args)
-    sinks = staging.settings(args.speculative_draft_model_path).attention_sinks
-    if sinks and args.speculative_draft_attention_backend == "flashinfer":
+    if config.attention_sinks and args.speculative_draft_attention_backend == "flashinfer":
         _declare(server_args, speculative_draft_attention_backend="triton")
         if wanted == "flashinfer":
             logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
@@ -108,11 +104,28 @@ def _drafter_source(args: Any) -> Path:
     return folder
 
 
+def _asked_shape(server_args: Any, drafter: DrafterConfig) -> DraftShape:
+    return resolve_shape(
+        width=server_args.speculative_num_draft_tokens,
+        depth=server_args.speculative_num_steps,
+        fanout=server_args.speculative_eagle_topk,
+        slots=drafter.num_slots,
+        topk=drafter.topk,
+    )
+
+
+def _place_tree(server_args: Any) -> str | None:
+    """Put the verify on a backend that takes a tree, or give the reason that none will."""
+    if reason := why_no_tree(model_config_of(server_args)):
+        return reason
+    _declare(server_args, **redirect_verify(server_args))
+    if (backend := step_backends(server_args).verify) not in TREE_BACKENDS:
+        return f"the {backend} attention backend takes no tree mask (fa3, flashinfer and triton do)"
+    return None
+
+
 def _declare_shape(server_args: Any, shape: DraftShape) -> None:
-    args = resolving_view(server_args)
-    prefill, decode = attention_backends_of(args)
-    backend = decode if args.speculative_attention_mode == "decode" else prefill
-    if shape.is_tree and (reason := why_no_tree(model_config_of(server_args), backend)):
+    if shape.is_tree and (reason := _place_tree(server_args)):
         shape = shape.as_chain()
         logger.warning(
             "%s verifies a chain of %d tokens, not a tree, because %s.",

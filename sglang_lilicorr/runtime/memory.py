@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import Path
 from sglang_lilicorr.drafting.lookup import Match, find
-from sglang_lilicorr.runtime.block import Window
+from sglang_lilicorr.runtime.targets import kv_buffers
 from sglang_lilicorr.runtime.temporal import shifts
 
 
@@ -46,10 +45,9 @@ class DraftMemory:
         self._tokens[slots] = tokens
         return self._model.write_context(taps, positions, slots, self._pool)
 
-    def keep(self, window: Window, path: Path) -> None:
-        """Move the accepted nodes into place."""
-        self._pool.move_kv_cache(window.slots.flatten(), path.sources.flatten())
-        self._tokens[window.slots] = self._tokens[path.sources]
+    def slot_buffers(self) -> list[Tensor]:
+        """All that has a row for each KV slot."""
+        return [*kv_buffers(self._pool), self._tokens]
 
     def text(self, rows: Tensor, columns: int) -> Tensor:
         """[N, columns]: the requests' tokens. Those past a committed length mean nothing."""

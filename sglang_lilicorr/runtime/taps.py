@@ -1,20 +1,14 @@
 """The target's hidden states, where SGLang's model does not hand them all out itself."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from sglang_lilicorr.checkpoint.fit import count_layers
 from sglang_lilicorr.errors import LiLiCorrError
 
 _BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own taps leave out its residual.
-
-
-def needs_hooks(target: Any, layer_ids: Sequence[int]) -> bool:
-    """`target` is SGLang's model configuration."""
-    is_last_tapped = layer_ids[-1] == count_layers(target.hf_text_config) - 1
-    return is_last_tapped or _BY_HOOKS in target.hf_config.architectures
 
 
 def tap(original: Callable[..., None], *, model: Any, **kwargs: Any) -> None:
@@ -50,10 +44,15 @@ def _append_streams(stack: Any, readers: dict[nn.Module, Callable[[Any], Any]], 
     for module, read in readers.items():
         module.register_forward_hook(lambda _module, _in, out, read=read: seen.append(read(out)))
 
-    def complete(_stack: Any, _inputs: Any, output: Any) -> tuple[Tensor, list[Tensor]]:
+    forward = stack.forward
+
+    @functools.wraps(forward)
+    def complete(*args: object, **kwargs: object) -> tuple[Tensor, list[Tensor]]:
+        seen.clear()
+        output = forward(*args, **kwargs)
         hidden, taps = output if isinstance(output, tuple) else (output, [])
         taps = [*taps, *seen][:count]
         seen.clear()
         return hidden, taps
 
-    stack.register_forward_hook(complete)
+    stack.forward = complete  # Prefill graphs capture this method, without the module's hooks.

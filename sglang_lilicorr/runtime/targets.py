@@ -3,13 +3,13 @@
 from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.configs.model_config import AttentionArch, is_minimax_sparse
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.memory_pool import KVCache, MHATokenToKVPool
+from torch import Tensor
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
-
-_MASKED_BACKENDS = ("triton", "flashinfer", ATTENTION_BACKEND)
 
 
 def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
@@ -21,17 +21,29 @@ def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
         )
 
 
-def why_no_tree(target: Any, backend: str | None) -> str | None:
-    """The reason that this target needs a chain. `backend` is None until SGLang has chosen."""
+def why_no_tree(target: Any) -> str | None:
+    """The reason that this target needs a chain."""
     if mambaish_config(target) is not None:
         return "the target's recurrent (Mamba or gated-delta) layers keep one state a request"
     if _has_window(target):
         return "the target's sliding windows go by a node's index instead of its depth"
     if target.attention_arch != AttentionArch.MHA:
         return "trees are not implemented for the target's latent attention (MLA)"
-    if backend is not None and backend not in _MASKED_BACKENDS:
-        return f"the {backend} attention backend takes no tree mask (triton and flashinfer do)"
+    if is_minimax_sparse(target.hf_config) or target.has_attention_sinks:
+        return "trees are not implemented for the target's sparse attention or attention sinks"
+    if envs.SGLANG_USE_HND_KVCACHE.get():
+        return "SGLANG_USE_HND_KVCACHE scatters a token's KV over its page"
     return None
+
+
+def kv_buffers(pool: KVCache) -> list[Tensor]:
+    """Each [slots, heads, D]. A commit moves their rows."""
+    if type(pool) is not MHATokenToKVPool or pool.use_hnd:
+        raise LiLiCorrError(
+            f"A tree cannot be committed in SGLang's {type(pool).__name__}. "
+            "Add --speculative-eagle-topk 1."
+        )
+    return [*pool.k_buffer, *pool.v_buffer]
 
 
 def _has_window(target: Any) -> bool:

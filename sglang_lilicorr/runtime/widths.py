@@ -1,39 +1,51 @@
-"""A model's graphs at each width. SGLang captures the widest, and we capture the others."""
+"""The target's attention and graphs at each width. SGLang makes the widest, and we the others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.model_runner_components.attention_backend_setup import (
+    _build_backend_from_str,
+)
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_spec
 
+Graphs = DecodeCudaGraphRunner | None
 
-class CapturedWidths:
-    """A graph is bound to its attention backend's buffers, so each width has its own backend."""
 
-    def __init__(self, runner: Any) -> None:
+class Widths:
+    """SGLang's backends are built for one width. Ours share their large buffers."""
+
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
-        self._captured: dict[int, tuple[Any, Any]] = {}
+        self._added: dict[int, tuple[AttentionBackend, Graphs]] = {}
 
-    def capture(self, width: int, widest: Any, tokens: int) -> None:
-        """`widest` is SGLang's own graph runner. A forward has `tokens` a request."""
-        graphs = type(widest) if width > 1 else _for_plain_decoding(type(widest))
-        with get_spec().override(speculative_num_draft_tokens=tokens):
-            backend = self._runner._get_attention_backend()
-            self._runner.kv_index_translator.bind_and_verify_backends([backend])
+    def add(self, width: int, backend_name: str, widest: Graphs) -> None:
+        """`widest` is SGLang's own graph runner, unless graphs are off."""
+        runner, graphs = self._runner, self._runner.decode_cuda_graph_runner
+        with get_spec().override(speculative_num_draft_tokens=width):
+            backend = _build_backend_from_str(
+                model_runner=runner, backend_str=backend_name, init_new_workspace=False
+            )
+            runner.kv_index_translator.bind_and_verify_backends([backend])
             for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):
-                setattr(backend, name, getattr(self._runner, name))
-            with self._using(backend, None):
-                self._captured[width] = backend, graphs(self._runner)
+                setattr(backend, name, backend_name)
+            if widest is not None:
+                kind = type(widest) if width > 1 else _for_plain_decoding(type(widest))
+                with self._using(backend, None):
+                    graphs = kind(runner)
+        self._added[width] = backend, graphs
 
     @contextmanager
     def at(self, width: int) -> Iterator[None]:
         own = self._runner.attn_backend, self._runner.decode_cuda_graph_runner
-        with self._using(*self._captured.get(width, own)):
+        with self._using(*self._added.get(width, own)):
             yield
 
     @contextmanager
-    def _using(self, backend: Any, graphs: Any) -> Iterator[None]:
+    def _using(self, backend: AttentionBackend, graphs: Graphs) -> Iterator[None]:
         runner = self._runner
         own = runner.attn_backend, runner.decode_cuda_graph_runner
         runner.attn_backend, runner.decode_cuda_graph_runner = backend, graphs
@@ -43,7 +55,7 @@ class CapturedWidths:
             runner.attn_backend, runner.decode_cuda_graph_runner = own
 
 
-def _for_plain_decoding(graphs: Any) -> type:
+def _for_plain_decoding(graphs: type) -> type:
     """A verify of one token would miss the attention kernels that are tuned for decoding."""
 
     class PlainGraphs(graphs):

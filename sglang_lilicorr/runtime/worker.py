@@ -6,8 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, compute_position
+from sglang.srt.model_executor.model_runner import SamplingPrewarmResult
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
@@ -15,14 +18,20 @@ from sglang.srt.utils import async_h2d
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import Path, accept
-from sglang_lilicorr.runtime import hooks, patching, ranks, sampling
+from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.kernels.commit import SlotBuffers, commit
+from sglang_lilicorr.runtime import hooks, patching, ranks, reserve, sampling
 from sglang_lilicorr.runtime.admission import spare_columns
+from sglang_lilicorr.runtime.attention.choice import step_backends
 from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.drafter import Drafter
 from sglang_lilicorr.runtime.launch import modes_of, shape_of
 from sglang_lilicorr.runtime.pacer import Pacer
+from sglang_lilicorr.runtime.rehearsal import rehearse
 from sglang_lilicorr.runtime.sampling.grammar import Barrier
+from sglang_lilicorr.runtime.sampling.logprobs import add_logprobs
 from sglang_lilicorr.runtime.switches import Switches
+from sglang_lilicorr.runtime.targets import kv_buffers
 from sglang_lilicorr.runtime.verifier import Verdict, Verifier
 from sglang_lilicorr.runtime.watch import Watch
 
@@ -38,7 +47,8 @@ class LiLiCorrWorker(BaseSpecWorker):
         self._target_worker = target_worker
         self.model_runner = target_worker.model_runner
         self.shape = shape_of(get_spec())
-        modes = modes_of(server_args, self.shape)
+        modes = self._modes = modes_of(server_args, self.shape)
+        self._backends = step_backends(server_args)
         self.widths = [mode.width for mode in modes if not mode.sampled]
         self.pacer = Pacer(modes, bool(Switches.read().sampled_chain), self.model_runner.device)
         self.watch = Watch(server_args, self.model_runner.device)
@@ -52,6 +62,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         self.verifier = Verifier(self.shape, target_worker, tail=self.drafter.absorb)
         self._draft_worker = self.drafter.worker
         self.draft_parallel_layout = self.drafter.layout
+        patching.install(reserve.hooks(reserve.demand_of(server_args, self.widths)))
         logger.info(
             "LILICORR verifies a %s of %s tokens, from %d drafted slots%s.",
             "tree" if self.shape.is_tree else "chain",
@@ -65,13 +76,20 @@ class LiLiCorrWorker(BaseSpecWorker):
         if columns < self.model_runner.model_config.context_len + spare_columns():
             raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
         self.drafter.alloc_memory_pool(**pools)
+        if self.shape.is_tree:
+            targets = kv_buffers(self.model_runner.token_to_kv_pool)
+            self._slot_buffers = SlotBuffers([*targets, *self.drafter.memory.slot_buffers()])
 
     def init_attention_backends(self) -> None:
         self.drafter.init_attention_backends()
 
     def init_cuda_graphs(self) -> None:
-        self.verifier.capture(self.widths)
-        self.drafter.capture(self.widths)
+        self.verifier.add_widths(self.widths, self._backends)
+        self.drafter.capture()
+
+    def prewarm_sampling(self) -> SamplingPrewarmResult:
+        rehearse(self.model_runner, self._modes, self._rehearse)
+        return super().prewarm_sampling()
 
     @property
     def spec_v2_attn_backends(self) -> tuple[Any, ...]:
@@ -164,14 +182,33 @@ class LiLiCorrWorker(BaseSpecWorker):
         )
 
     def _commit(self, batch: Any, window: Window, verdict: Verdict, path: Path) -> None:
-        self.verifier.commit(batch, window, verdict, path)
+        self.verifier.commit_states(batch, path)
+        self._keep(batch, window, verdict.output, path)
         self.drafter.memory.anchors[window.rows] = _take_hidden(verdict.output)[path.last]
         if self.shape.is_tree and window.width > 1:
-            self.drafter.memory.keep(window, path)
             self.pacer.saw(path)
         if window.width > 1:
             guesses = self.drafter.first_guesses(len(batch.reqs))
             self.watch.saw(batch.reqs, guesses, path.tokens[:, 0])
+
+    def _keep(
+        self, batch: ScheduleBatch, window: Window, output: LogitsProcessorOutput, path: Path
+    ) -> None:
+        """Put the accepted nodes' KV and logprobs in the order of the path."""
+        if self.shape.is_tree and window.width > 1:
+            commit(self._slot_buffers, window.slots, path.sources, path.lengths)
+        if batch.return_logprob:
+            add_logprobs(batch, output, path)
+
+    def _rehearse(
+        self, batch: ScheduleBatch, window: Window, mode: Mode, output: LogitsProcessorOutput
+    ) -> None:
+        tree, proposal = self.drafter.last_draft(batch, mode, window.rows)
+        picker = sampling.Picker(batch, window, tree, self.drafter.memory, None)
+        with self.verifier.laid_out(window, tree) as (_, positions, _):
+            verdict = Verdict(output, positions, None, False)
+        picks = picker.pick(self.model_runner.sampler, verdict, proposal)
+        self._keep(batch, window, output, accept(tree, picks, window.slots, window.lengths))
 
 
 def _take_hidden(output: Any) -> Tensor:

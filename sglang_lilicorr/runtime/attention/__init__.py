@@ -1,1 +1,1 @@
-"""How each of SGLang's attention backends sees a tree."""
+"""How each of SGLang's attention backends verifies a tree, without a sync and in shared buffers."""

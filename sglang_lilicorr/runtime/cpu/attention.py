@@ -41,11 +41,10 @@ def plan(
     slot_map: Tensor | None,
     dtype: torch.dtype,
 ) -> list[Group]:
-    """Who reads which slots. `mask` is SGLang's flat one, W x (L + W) for each request."""
+    """Who reads which slots. `mask` [N, W, W] says which new tokens each sees."""
     counts = torch.as_tensor(new).expand_as(cached).long()
     ends = cached + counts
     first_token = counts.cumsum(0) - counts
-    first_cell = (counts * ends).cumsum(0) - counts * ends
     groups = []
     for members in _similar(counts.tolist(), ends.tolist()):
         index = torch.tensor(members)
@@ -56,7 +55,8 @@ def plan(
 
         visible = (key < end).repeat(1, len(token), 1)
         if mask is not None:
-            visible &= mask[first_cell[index, None, None] + token * end + key.minimum(end - 1)]
+            node = (key - start).clamp(0, len(token) - 1)
+            visible &= (key < start) | mask[index[:, None, None], token, node].bool()
         elif visibility.causal:
             visible &= key <= start + token
         if visibility.window >= 0:

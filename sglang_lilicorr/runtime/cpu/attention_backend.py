@@ -1,9 +1,8 @@
-"""Our attention behind SGLang's backend interface, with Triton's conventions for graphs."""
+"""Our attention behind SGLang's backend interface."""
 
 import os
 from typing import Any
 
-import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.radix_attention import AttentionType
@@ -12,11 +11,13 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.runtime.attention.layers import nodes_mask
 from sglang_lilicorr.runtime.cpu.attention import Group, Visibility, attend, plan
 
 
 class PortableAttnBackend(AttentionBackend):
     needs_cpu_seq_lens = False
+    tree_mask_spans_prefix = False
 
     def __init__(self, runner: Any) -> None:
         super().__init__()
@@ -33,8 +34,6 @@ class PortableAttnBackend(AttentionBackend):
             )
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
-        self._graph_mask = torch.ones(0, dtype=torch.bool)
-        self._mask: Tensor | None = None
         self._plans: dict[tuple[Visibility, bool], list[Group]] = {}
 
     def support_triton(self) -> bool:
@@ -47,22 +46,7 @@ class PortableAttnBackend(AttentionBackend):
         return 1
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        self._graph_rows = max_num_tokens
-
-    def init_forward_metadata(self, forward_batch: Any) -> None:
-        self._mask = _mask_of(forward_batch)
-        self._plans = {}
-
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        """A graph reads our static mask if the capture had a mask, and otherwise never any."""
-        mask = _mask_of(forward_batch)
-        if mask is not None:
-            if not len(self._graph_mask):
-                columns = self.req_to_token_pool.req_to_token.shape[1] + len(mask)
-                self._graph_mask = mask.new_ones(self._graph_rows * columns)
-            self._graph_mask[: len(mask)] = mask
-        if in_capture:
-            self._mask = None if mask is None else self._graph_mask
+        """All that a graph reads is in its batch."""
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self._plans = {}
@@ -92,7 +76,7 @@ class PortableAttnBackend(AttentionBackend):
                 self.req_to_token_pool.req_to_token,
                 forward_batch.req_pool_indices,
                 *_cached_and_new(forward_batch),
-                self._mask,
+                nodes_mask(forward_batch),
                 visibility,
                 slot_map,
                 q.dtype,
@@ -109,11 +93,6 @@ class PortableAttnBackend(AttentionBackend):
         return output.flatten(1)
 
     forward_decode = forward_extend
-
-
-def _mask_of(forward_batch: Any) -> Tensor | None:
-    verifies = forward_batch.forward_mode.is_target_verify()
-    return forward_batch.spec_info.custom_mask if verifies else None
 
 
 def _cached_and_new(forward_batch: Any) -> tuple[Tensor, Tensor | int]:

@@ -15,12 +15,12 @@ from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_flags, get_parallel
 from sglang.srt.speculative import dflash_utils
 
+from sglang_lilicorr.kernels.hashing import murmur3
 from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.runtime import patching
 from sglang_lilicorr.runtime.cpu import dense_gguf, memory
 from sglang_lilicorr.runtime.cpu.activation import ATTENTION_BACKEND
 from sglang_lilicorr.runtime.cpu.attention_backend import PortableAttnBackend
-from sglang_lilicorr.runtime.cpu.hashing import murmur3
 from sglang_lilicorr.runtime.patching import instead
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,6 @@ HOOKS: patching.Hooks = {
     _SRT + "mem_cache.allocation.assign_req_to_token_pool_func": instead(memory.write_slots),
     _SRT + "mem_cache.allocation.get_last_loc": instead(get_last_loc_torch),
     _SRT + "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _move_kv_in_torch,
-    _SRT + "mem_cache.memory_pool.move_kv_cache_native": instead(memory.move_kv),
     _SRT + "layers.sampler.murmur_hash32": instead(murmur3),
     _SRT + "layers.sampler.multinomial_with_seed": _run_uncompiled,
     _SRT + "batch_invariant_ops.enable_batch_invariant_mode": instead(_warn_of_variance),

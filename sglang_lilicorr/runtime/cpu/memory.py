@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.kernels.launch import kernel
-
 
 def read_slots(
     req_pool_indices: Tensor,
@@ -35,13 +33,3 @@ def write_slots(
     ):
         req_to_token[row, start:end] = out_cache_loc[taken : taken + end - start]
         taken += end - start
-
-
-@kernel
-def move_kv(keys: list[Tensor], values: list[Tensor], to: Tensor, source: Tensor) -> None:
-    """Most slots of a commit are in place already."""
-    is_moved = to != source
-    if is_moved.any():
-        to, source = to[is_moved], source[is_moved]
-        for cache in (*keys, *values):
-            cache.index_copy_(0, to, cache.index_select(0, source))

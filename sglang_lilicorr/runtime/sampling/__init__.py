@@ -3,11 +3,14 @@
 import dataclasses
 from typing import Any
 
+import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from torch import Tensor
 
-from sglang_lilicorr.drafting.rejection import Proposal, reject_or_keep, truncate
+from sglang_lilicorr.drafting.chunks import chunks
+from sglang_lilicorr.drafting.rejection import Proposal, reject_or_keep, softmax_within
 from sglang_lilicorr.drafting.tree import Tree
+from sglang_lilicorr.kernels.filters import Filters
 from sglang_lilicorr.runtime import ranks
 from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.memory import DraftMemory
@@ -28,7 +31,7 @@ def allows_rejection(batch: Any) -> bool:
 
 def prepare_prefill(batch: Any) -> None:
     """SGLang draws the first token itself. It restores `sampling_info` after each forward."""
-    batch.sampling_info = seeds.with_seeds(batch.sampling_info, batch.reqs, width=1)
+    batch.sampling_info = seeds.with_seeds(batch.sampling_info, batch.reqs, 1, spares_probs=True)
     penalties.resume(batch.sampling_info, batch.reqs)
 
 
@@ -58,30 +61,36 @@ class Picker:
             logits.add_(info.logit_bias.unsqueeze(1))
         if proposal is not None:
             sampler._preprocess_logits(flat, info)
-            return ranks.agree(self._reject_or_keep(logits, proposal))
+            parts = [self._reject_or_keep(logits, proposal, some) for some in chunks(logits)]
+            return ranks.agree(_joined(parts))
 
         def draw_one(row: int, node: int) -> int:
             one = slice(row, row + 1), slice(node, node + 1)
-            return int(self._draw(sampler, logits[one], positions[one], one[0]))
+            token = self._draw(sampler, logits[one].clone(), positions[one], one[0])
+            return int(ranks.agree(token))
+
+        def draw(some: slice) -> Tensor:
+            is_spared = batch.return_logprob and not info.is_all_greedy
+            own = logits[some].clone() if is_spared else logits[some]
+            return self._draw(sampler, own, positions[some], some)
 
         has_processors = info.has_custom_logit_processor
         walked = processors.walk(batch, logits, *context, draw_one) if has_processors else []
-        picks = self._draw(sampler, logits, positions, slice(None))
+        runs = [slice(None)] if info.is_all_greedy else chunks(logits)
+        picks = ranks.agree(_joined([*map(draw, runs)]))
         for row, node, token in walked:
             picks[row, node] = token
         return picks
 
     def _draw(self, sampler: Any, logits: Tensor, positions: Tensor, rows: slice) -> Tensor:
-        """For `logits` [n, q, V] of the requests `rows`."""
+        """For `logits` [n, q, V] of the requests `rows`. A sampler overwrites them."""
         info, width = self._batch.sampling_info, positions.shape[1]
         if info.has_custom_logit_processor or info.grammars:
             info = dataclasses.replace(info, has_custom_logit_processor=False, grammars=None)
         if not info.is_all_greedy:
             fields = {n: getattr(info, n)[rows].repeat_interleave(width, 0) for n in _PER_REQUEST}
             info = dataclasses.replace(info, **fields)
-            info = seeds.with_seeds(info, self._batch.reqs[rows], width)
-            if self._batch.return_logprob or rows != slice(None):
-                logits = logits.clone()
+            info = seeds.with_seeds(info, self._batch.reqs[rows], width, spares_probs=False)
         picks = sampler(
             LogitsProcessorOutput(next_token_logits=logits.flatten(0, 1)),
             info,
@@ -90,11 +99,17 @@ class Picker:
             token_ids_logprobs=None,
             positions=positions.flatten(),
         )
-        return ranks.agree(picks).view(positions.shape)
+        return picks.view(positions.shape)
 
-    def _reject_or_keep(self, logits: Tensor, proposal: Proposal) -> Tensor:
-        info = self._batch.sampling_info
-        probs = (logits / info.temperatures.unsqueeze(1)).softmax(-1)
+    def _reject_or_keep(self, logits: Tensor, proposal: Proposal, rows: slice) -> Tensor:
+        info, filters = self._batch.sampling_info, None
         if info.need_top_k_sampling or info.need_top_p_sampling:
-            probs = truncate(probs, info.top_ks, info.top_ps)
-        return reject_or_keep(probs, self._tree.tokens, proposal)
+            filters = Filters(info.top_ks[rows], info.top_ps[rows], info.min_ps[rows])
+        probs = softmax_within(logits[rows], info.temperatures[rows], filters)
+        own = Proposal(*(part[rows] for part in proposal))
+        return reject_or_keep(probs, self._tree.tokens[rows], own)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Always int64, so that what follows is compiled once."""
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).long()

@@ -16,6 +16,8 @@ from sglang.srt.sampling.sampling_params import TOP_K_ALL
 from sglang.srt.utils import async_h2d
 from torch import Tensor
 
+from sglang_lilicorr.kernels.filters import Filters, draw_by_rank, truncate
+
 _DETERMINISTIC_DEFAULT = 42  # SGLang's.
 
 
@@ -28,10 +30,13 @@ def seed_of(req: Any) -> int | None:
     return params.sampling_seed
 
 
-def with_seeds(info: Any, reqs: list[Any], width: int) -> Any:
-    """A copy of `info`, whose requests have `width` rows each, for `draw_seeded`."""
+def with_seeds(info: Any, reqs: list[Any], width: int, spares_probs: bool) -> Any:
+    """A copy of `info`, whose requests have `width` rows each, for `draw_seeded`.
+
+    With `spares_probs`, the sampler reads its probabilities again after the draw.
+    """
     info = dataclasses.replace(info, sampling_seed=None)
-    info.lilicorr_seeds = defaultdict(list)
+    info.lilicorr_seeds, info.lilicorr_spares_probs = defaultdict(list), spares_probs
     for place, req in enumerate(reqs):
         if (seed := seed_of(req)) is not None:
             params = req.sampling_params
@@ -42,19 +47,33 @@ def with_seeds(info: Any, reqs: list[Any], width: int) -> Any:
 
 
 def draw_seeded(
-    original: Callable[..., Any], self: Any, probs: Tensor, info: Any, positions: Tensor, *rest: Any
+    original: Callable[..., Any],
+    self: Any,
+    probs: Tensor,
+    info: Any,
+    positions: Tensor,
+    is_unfiltered: bool,
 ) -> Any:
-    """Around `Sampler._sample_from_probs`."""
-    tokens, capture = original(self, probs, info, positions, *rest)
+    """Around `Sampler._sample_from_probs`. It also spares a tree the torch backend's sort."""
+    filters, seeded = Filters(info.top_ks, info.top_ps, info.min_ps), []
     for is_filtered, pairs in getattr(info, "lilicorr_seeds", {}).items():
-        rows, seeds = async_h2d(pairs, dtype=torch.long, device=probs.device).T.contiguous()
-        own = probs[rows]
+        rows, seeds = (
+            async_h2d(x, dtype=torch.long, device=probs.device) for x in zip(*pairs, strict=True)
+        )
         if is_filtered:
-            own *= own >= own.amax(-1, keepdim=True) * info.min_ps[rows, None]
-            drawn = sampler.top_k_top_p_min_p_sampling_from_probs_torch(
-                own, info.top_ks[rows], info.top_ps[rows], None, False, seeds, positions[rows]
-            )
+            drawn = draw_by_rank(probs, filters, positions, rows, seeds)
         else:
-            drawn = sampler.sampling_from_probs_torch(own, seeds, positions[rows])
+            drawn = sampler.sampling_from_probs_torch(probs[rows], seeds, positions[rows])
+        seeded.append((rows, drawn))
+    if not is_unfiltered and not getattr(info, "lilicorr_spares_probs", True) and _would_sort(info):
+        truncate(probs, filters)
+        is_unfiltered = True
+    tokens, capture = original(self, probs, info, positions, is_unfiltered)
+    for rows, drawn in seeded:
         tokens[rows] = drawn.to(tokens.dtype)
     return tokens, capture
+
+
+def _would_sort(info: Any) -> bool:
+    has_top_k = info.max_top_k is not None and info.max_top_k < info.vocab_size
+    return get_exec().kernel.sampling_backend == "pytorch" and not has_top_k
