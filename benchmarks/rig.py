@@ -77,6 +77,8 @@ class Rig:
         self.places = self.head.places(sizes.block - 1)
         self.inputs = self._random_inputs()
         self.state = SimpleNamespace()
+        cells = self.table.new_ones(requests * width * width, dtype=torch.uint8)
+        self.mask = layout.TreeMask(cells, spans_prefix=False)
 
     def _random_inputs(self) -> SimpleNamespace:
         sizes, requests, slots = self.sizes, self.requests, self.sizes.block - 1
@@ -122,8 +124,7 @@ class Rig:
             case "grow":
                 return ops.grow(given.seeds, state.graft, width, self.sizes.topk)
             case "lay_out":
-                total = self.requests * self.sizes.context
-                return ops.lay_out(state.grow, width, given.lengths, total)
+                return ops.lay_out(state.grow, width, given.lengths, self.mask)
         return ops.accept(state.grow, given.picks, given.slots, given.lengths)
 
     def run(self, ops: SimpleNamespace = KERNELS, stages: tuple[str, ...] = STAGES) -> None:

@@ -11,6 +11,7 @@ from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+TIERS = ("matrix", "slow", "quick")
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -32,9 +33,21 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 
 
+def _give_one_tier(item):
+    """The slowest that it is marked with."""
+    marked = {mark.name for mark in item.iter_markers()}
+    starts_a_server = any("zygote" in name for name in item.fixturenames)
+    default = "slow" if starts_a_server else "quick"
+    tier = next((name for name in TIERS if name in marked), default)
+    item.own_markers[:] = [mark for mark in item.own_markers if mark.name not in TIERS]
+    item.add_marker(tier)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, one process has SmolLM2's shared servers, and one all the rest."""
+    for item in items:
+        _give_one_tier(item)
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             group = "shared servers" if {"server", "smollm"} <= {*item.fixturenames} else "rest"

@@ -53,15 +53,19 @@ def test_the_tree_is_the_default(algorithm, resolve):
     assert shape(resolve(algorithm=algorithm)) == (12, 5, 4)
 
 
-@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+@pytest.mark.parametrize("backend", ["triton", "flashinfer", "fa3"])
 def test_backends_with_masks_keep_the_tree(backend, resolve):
     assert shape(resolve(f"--attention-backend {backend}")) == (12, 5, 4)
 
 
 def test_a_backend_without_masks_gets_the_chain_and_one_log_line(resolve, capfd, caplog):
-    assert shape(resolve("--attention-backend fa3 --speculative-num-draft-tokens 16")) == (6, 5, 1)
+    assert shape(resolve("--attention-backend torch_native --speculative-num-draft-tokens 16")) == (
+        6,
+        5,
+        1,
+    )
     log = caplog.text or capfd.readouterr().err
-    assert log.count("not a tree, because the fa3 attention backend") == 1
+    assert log.count("not a tree, because the torch_native attention backend") == 1
 
 
 @pytest.mark.parametrize(
@@ -187,3 +191,13 @@ def test_a_variable_that_cannot_be_honoured(name, value, flags, message, resolve
     monkeypatch.setenv(f"SGLANG_LILICORR_{name}", value)
     with pytest.raises(LiLiCorrError, match=message):
         resolve(flags)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_each_kind_of_drafter_gets_its_own_shape(kind, resolve):
+    config = tiny.KINDS[kind]
+    assert shape(resolve(drafter=config)) == (
+        2 * config.num_slots + 2,
+        config.num_slots,
+        config.topk,
+    )

@@ -13,18 +13,28 @@ from pathlib import Path
 from sglang.srt.plugins import load_plugins
 
 from sglang_lilicorr import runtime
+from tests.support.stand_ins import flash_attention
 
 PINNED = Path(__file__).with_name("signatures.txt")
 # Methods that we call on SGLang's objects, and functions that we reach through their module.
 CALLED = {
     "constrained.base_grammar_backend.GrammarMask": "apply",
     "distributed.parallel_state.GroupCoordinator": "broadcast",
-    "layers.sampler": "sampling_from_probs_torch top_k_top_p_min_p_sampling_from_probs_torch",
+    "layers.attention.hybrid_attn_backend.HybridAttnBackend": "_select_backend",
+    "layers.attention.triton_backend.TritonAttnBackend": "init_cuda_graph_state",
+    "layers.attention.flashattention_backend": "flash_attn_with_kvcache",
+    "layers.attention.flashattention_backend.FlashAttentionBackend": (
+        "__init__ forward_extend get_paged_mha_kv_cache prepare_paged_mha_query"
+    ),
+    "layers.attention.flashinfer_backend.FlashInferAttnBackend": "__init__ forward_extend",
+    "layers.sampler": "sampling_from_probs_torch",
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator": "_profile_available_bytes",
+    "mem_cache.kv_index_translator.KVIndexTranslator": "pack_read_stream",
     "layers.sampler.Sampler": "forward _preprocess_logits",
     "managers.scheduler_components.output_streamer.SchedulerOutputStreamer": "stream_output",
     "managers.tp_worker.TpModelWorker": "alloc_memory_pool init_cuda_graphs",
-    "mem_cache.memory_pool.MHATokenToKVPool": "move_kv_cache set_kv_buffer",
-    "model_executor.model_runner.ModelRunner": "forward _get_attention_backend",
+    "mem_cache.memory_pool.MHATokenToKVPool": "get_kv_buffer set_kv_buffer",
+    "model_executor.model_runner.ModelRunner": "forward",
     "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": "can_run_graph capture",
     "models.dflash.DFlashAttention": "apply_k_norm apply_k_rope kv_proj_only",
     "models.dflash.DFlashDraftModel": "forward load_weights project_target_hidden set_block_size",
@@ -54,6 +64,7 @@ def touched():
 
 def signatures():
     load_plugins()
+    flash_attention.import_backend()
     for name in sorted({name for name in touched() if name.startswith("sglang.")}):
         target = pkgutil.resolve_name(name)
         if inspect.isroutine(target) or (inspect.isclass(target) and type(target) is not EnumType):

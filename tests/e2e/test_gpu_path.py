@@ -4,39 +4,12 @@ from itertools import takewhile
 
 import pytest
 
-from tests.support.reference import answer_logprobs
-from tests.support.servers import logprobs, tokens
-
-TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
-
-
-def took_a_later_sibling(step):
-    parents = step["parents"]
-    return any(parents[node] in parents[1:node] for node in step["path"][1:])
-
-
-def check_later_siblings(server, model, prompt, length):
-    """A later sibling is accepted, and whatever follows it has the target's own probability."""
-    with server.recording("steps") as steps:
-        answer = server.generate(prompt, length, extra={"return_logprob": True})
-    if not any(map(took_a_later_sibling, steps[: answer["meta_info"]["spec_verify_ct"]])):
-        pytest.fail("This prompt no longer tests the mask.")
-    if server.state()["lilicorr"]["verify_forwards"]["replayed"] == 0:
-        pytest.fail("No graph was replayed.")
-    expected = answer_logprobs(model, prompt, answer["output_ids"])
-    assert logprobs(answer) == pytest.approx(expected, abs=1e-3)
+from tests.support.exactness import check_later_siblings, took_a_later_sibling
+from tests.support.servers import tokens
 
 
 def test_a_later_sibling_sees_only_its_ancestors(server, model, cases):
     check_later_siblings(server("tree replayed"), model, cases[0].prompt, 40)
-
-
-def test_that_check_fails_if_the_graph_drops_the_mask(serve, model, cases):
-    probes = ["steps", "mask_dropped_at_capture"]
-    with serve(f"{TREE} --cuda-graph-bs-decode 1", probes) as faulty:
-        with pytest.raises(AssertionError, match="approx"):
-            check_later_siblings(faulty, model, cases[0].prompt, 40)
-        assert faulty.generate(cases[0].prompt, 40)["output_ids"] != cases[0].answer
 
 
 def before_a_later_sibling(server, prompt):

@@ -1,8 +1,6 @@
 """Automatic width. A probe dictates the modes, since the policy's own choice depends on a clock."""
 
-import json
 import re
-from contextlib import contextmanager
 
 import pytest
 
@@ -20,15 +18,6 @@ def automatic(serve):
         yield server
 
 
-@contextmanager
-def scripted(server, *modes):
-    server.flush()
-    (server.folder / "modes.json").write_text(json.dumps(modes))
-    with server.recording("steps") as steps:
-        yield steps
-    (server.folder / "modes.json").unlink()
-
-
 def test_the_policy_tries_the_widths_by_itself(automatic, cases):
     assert automatic.generate(cases[0].prompt, 40)["output_ids"] == cases[0].answer
     state = automatic.state()["lilicorr"]
@@ -38,7 +27,7 @@ def test_the_policy_tries_the_widths_by_itself(automatic, cases):
 
 
 def test_any_order_of_widths_is_exact(automatic, model, cases):
-    with scripted(automatic, [16], [1], [4], [1], [1], [8]) as steps:
+    with automatic.scripted([16], [1], [4], [1], [1], [8]) as steps:
         answers = automatic.churn(cases, concurrency=5)
         scored = automatic.generate(cases[0].prompt, 20, extra={"return_logprob": True})
     assert {len(step["parents"]) for step in steps} == {1, 4, 8, 16}
@@ -49,18 +38,18 @@ def test_any_order_of_widths_is_exact(automatic, model, cases):
 
 def test_a_pause_leaves_the_drafters_memory_whole(automatic, cases):
     prompt, answer = cases[0]
-    with scripted(automatic, *[[1]] * 14, *[[16]] * 30) as paused:
+    with automatic.scripted(*[[1]] * 14, *[[16]] * 30) as paused:
         before = automatic.state()["lilicorr"]["draft_forwards"]["replayed"]
         automatic.generate(prompt, 40)
     drafts = automatic.state()["lilicorr"]["draft_forwards"]["replayed"] - before
-    with scripted(automatic, [16]) as prefilled:
+    with automatic.scripted([16]) as prefilled:
         automatic.generate(prompt + answer[:14], 26)
     assert paused[14:] == prefilled
     assert drafts == len(prefilled) > 4
 
 
 def test_the_log_and_the_metrics_show_width_and_acceptance(automatic, cases):
-    with scripted(automatic, [4]):
+    with automatic.scripted([4]):
         automatic.generate(cases[0].prompt, 40)
     assert "LILICORR steps by width, 4: 5" in automatic.log()
     metrics = local_session().get(automatic.url + "/metrics").text
@@ -71,7 +60,7 @@ def test_the_log_and_the_metrics_show_width_and_acceptance(automatic, cases):
 
 def test_the_sampled_chain_draws_from_the_target(automatic, model, cases):
     settings = {"temperature": 1.2, "top_k": 6, "top_p": 0.9}
-    with scripted(automatic, [8, True]) as steps:
+    with automatic.scripted([8, True]) as steps:
         draws, answers = draw_answers(automatic, model, cases, settings)
     assert {tuple(step["parents"]) for step in steps} == {(0, 0, 1, 2, 3, 4, 5, 6)}
     assert 1.25 * sum(rounds(answers)) < 16 * 24

@@ -7,13 +7,12 @@ import zlib
 from pathlib import Path
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from sglang_lilicorr.drafting.width import Mode
-from sglang_lilicorr.kernels.launch import LaunchObserver, kernel
+from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.runtime import patching
-from sglang_lilicorr.runtime.cpu.recorder import needs_the_host
+from tests.support.device import ON_GPU
+from tests.support.steps import Step, Transfers
 
 RUNTIME = "sglang_lilicorr.runtime."
 REPLAY = RUNTIME + "cpu.graph_backend.ReplayBackend.replay"
@@ -55,7 +54,9 @@ def mask_dropped_at_capture(_folder):
 
     def hook(original, runner, num_tokens):
         runner.lilicorr_captured_mask = True
-        return original(runner, num_tokens)
+        spec_info = original(runner, num_tokens)
+        spec_info.custom_mask = None
+        return spec_info
 
     from sglang_lilicorr.runtime.hooks import HOOKS
 
@@ -63,30 +64,43 @@ def mask_dropped_at_capture(_folder):
     HOOKS[target] = hook
 
 
+def added_item(folder):
+    """While the file `item` exists, each step reads one value on the host."""
+
+    def hook(original, *args):
+        path = original(*args)
+        if Path(folder, "item").exists():
+            path.lengths[0].item()
+        return path
+
+    patching.install({RUNTIME + "worker.accept": hook})
+
+
 def triton_in_graphs(_folder):
-    """Under Triton's interpreter: record its launches, with their arguments frozen."""
-    from triton.runtime.interpreter import InterpretedFunction
+    from tests.support.stand_ins import triton
 
-    run = InterpretedFunction.run
+    triton.record_launches()
 
-    class Call:
-        def __init__(self, *frozen):
-            self.frozen = frozen
 
-    # The tensors go in as arguments too, so that a replay hands over the ones it has computed.
-    @kernel
-    def launch_with(call, tensors):
-        function, args, kwargs = call.frozen
-        fresh = iter(tensors)
-        args = [next(fresh) if torch.is_tensor(arg) else arg for arg in args]
-        kwargs = {k: next(fresh) if torch.is_tensor(v) else v for k, v in kwargs.items()}
-        run(function, *args, **kwargs)
+def gpu_kernels(_folder):
+    """Without a GPU: stand-ins under SGLang's FlashAttention, FlashInfer and prefill graphs."""
+    if not ON_GPU:
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-    def launch(function, *args, **kwargs):
-        tensors = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
-        launch_with(Call(function, args, kwargs), tensors)
+        from sglang_lilicorr.runtime.cpu.platform import PortableCpuPlatform
+        from tests.support.stand_ins import flash_attention, flashinfer, prefill_graphs
 
-    InterpretedFunction.run = launch
+        for stand_in in (flash_attention, flashinfer, prefill_graphs):
+            stand_in.install()
+        PortableCpuPlatform.supports_speculative_draft_attention_backend = lambda *_: True
+        register_resolution_hook("handle_cpu_backends")(lambda *_: None)  # It forces a sampler.
+
+
+def blackwell_kernels(_folder):
+    if not ON_GPU:
+        from tests.support.stand_ins import trtllm
+
+        trtllm.install()
 
 
 def oracle_drafts(folder):
@@ -104,51 +118,20 @@ def oracle_drafts(folder):
     patching.install({RUNTIME + "drafter.Drafter.propose": hook})
 
 
-class _Step(LaunchObserver):
-    """Counts launches. Tensors are the device's unless they stem from SGLang's host lengths."""
+def _host_buffers():
+    from sglang.srt.model_executor.input_buffers import _forward_input_buffer_pool as pool
 
-    def __init__(self, host_tensors):
-        super().__init__()
-        self.host = [tensor for tensor in host_tensors if tensor is not None]
-        self.launches = []
-        self.syncs = []
-
-    def on_host(self, tensor):
-        address = tensor.untyped_storage().data_ptr()
-        return any(address == known.untyped_storage().data_ptr() for known in self.host)
-
-    def launched(self, target, args, kwargs, result):
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        if not isinstance(target, torch._ops.OpOverload):
-            self.launches.append(target.__name__)
-        elif inputs and all(map(self.on_host, inputs)):
-            self.host += [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
-        elif needs_the_host(target, args) or (
-            target is torch.ops.aten.copy_.default and self.on_host(args[0])
-        ):
-            self.syncs.append(str(target))
-        elif not target.is_view and "empty" not in str(target):
-            self.launches.append(str(target))
+    return [buffer for (name, *_), buffer in pool.items() if name == "seq_lens_cpu"]
 
 
-class _Exports(TorchFunctionMode):
-    def __init__(self, step):
-        super().__init__()
-        self.step = step
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        exports = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu)
-        if func in exports and not self.step.on_host(args[0]):
-            self.step.syncs.append(func.__name__)
-        return func(*args, **(kwargs or {}))
-
-
-def _observe(folder, step, runners, batch):
+def _observe(folder, step, batch):
     if not Path(folder, "launches.jsonl").exists() or batch.forward_mode.is_extend():
         return step()
     host = [batch.seq_lens_cpu, batch.spec_info.nxt_kv_lens_cpu]
-    seen = _Step(host + [one.decode_cuda_graph_runner.buffers.seq_lens_cpu for one in runners])
-    with _Exports(seen), seen:
+    seen = Step(host + _host_buffers())
+    if batch.seq_lens_cpu is not None:
+        seen.syncs.append("the scheduler waited for the lengths")
+    with Transfers(seen), seen:
         result = step()
     record = {"requests": len(batch.reqs), "syncs": seen.syncs, "launches": seen.launches}
     _append(folder, "launches", record)
@@ -163,8 +146,7 @@ def launches(folder):
     """Each decode step's host syncs and launches. A graph replay is one launch, as on a GPU."""
 
     def hook(original, worker, batch, *rest):
-        runners = worker.drafter.runner, worker.model_runner
-        return _observe(folder, lambda: original(worker, batch, *rest), runners, batch)
+        return _observe(folder, lambda: original(worker, batch, *rest), batch)
 
     patching.install(
         {RUNTIME + "worker.LiLiCorrWorker._decode": hook, REPLAY: _as_one_launch},
@@ -175,8 +157,7 @@ def stock_launches(folder):
     """The same for stock, and never more than it has on a GPU, where it fuses these parts."""
 
     def hook(original, worker, batch, **kwargs):
-        runners = worker.draft_model_runner, worker.model_runner
-        return _observe(folder, lambda: original(worker, batch, **kwargs), runners, batch)
+        return _observe(folder, lambda: original(worker, batch, **kwargs), batch)
 
     def uncounted(original, *args):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -331,8 +312,8 @@ def dllm_syncs(folder):
 
     def hook(original, denoiser, reqs):
         nonlocal step
-        step = _Step([denoiser._forward.graphs.buffers.seq_lens_cpu])
-        with _Exports(step), step:
+        step = Step([denoiser._forward.graphs.buffers.seq_lens_cpu])
+        with Transfers(step), step:
             replayed = original(denoiser, reqs)
         _append(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
         return replayed

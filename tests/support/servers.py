@@ -43,6 +43,12 @@ class Server:
         with ThreadPoolExecutor(concurrency) as pool:
             return list(pool.map(send, range(len(cases))))
 
+    def together(self, cases):
+        """Answers to requests that arrive as one batch."""
+        sampling = [{"temperature": 0, "max_new_tokens": len(case.answer)} for case in cases]
+        prompts = [case.prompt for case in cases]
+        return self.post("/generate", input_ids=prompts, sampling_params=sampling).json()
+
     def flush(self):
         assert self.post("/flush_cache?timeout=60").ok
 
@@ -63,6 +69,15 @@ class Server:
         self.flush()
         records += map(json.loads, path.read_text().splitlines())
         path.unlink()
+
+    @contextmanager
+    def scripted(self, *modes):
+        """The steps take these modes in turn. It needs the probes `scripted_modes` and `steps`."""
+        self.flush()
+        (self.folder / "modes.json").write_text(json.dumps(modes))
+        with self.recording("steps") as steps:
+            yield steps
+        (self.folder / "modes.json").unlink()
 
 
 class Zygote:

@@ -1,0 +1,167 @@
+"""Launch arguments as GPUs resolve them, beside stock DFLASH's and the CPU platform's."""
+
+import json
+import shutil
+from itertools import product
+
+import pytest
+import torch
+from sglang.srt.plugins import load_plugins
+
+from sglang_lilicorr.checkpoint.tensors import expected_shapes
+from sglang_lilicorr.runtime.cpu import activation, defaults
+from tests.support import as_gpu, tiny
+
+ARCHITECTURES = 80, 89, 90, 100
+DEFAULTS = {80: "flashinfer", 89: "flashinfer", 90: "fa3", 100: "trtllm_mha"}
+# Besides the shape, and where the drafter is.
+OURS = {"speculative_algorithm", "random_seed", "speculative_draft_load_format"}
+OURS |= {f"speculative_{name}" for name in ("num_draft_tokens", "num_steps", "eagle_topk")}
+OURS |= {f"speculative_draft_model_{name}" for name in ("path", "quantization")}
+REDIRECTED = {"decode_attention_backend", "speculative_attention_mode", "verify"}
+FLAGS = [
+    (90, "--page-size 64", "fa3", "fa3"),
+    (90, "--speculative-eagle-topk 2", "fa3", "fa3"),
+    (90, "--kv-cache-dtype fp8_e5m2", "triton", "triton"),
+    (90, "--prefill-attention-backend trtllm_mha", "fa3", "fa3"),
+    (100, "--attention-backend trtllm_mha", "flashinfer", "trtllm_mha"),
+    (100, "--attention-backend fa4", "fa4", "fa4"),
+    (100, "--decode-attention-backend triton", "triton", "triton"),
+]
+
+
+def line(target, drafter, algorithm, flags=""):
+    draft = f"--speculative-draft-model-path {drafter}"
+    return f"--model-path {target} --speculative-algorithm {algorithm} {draft} {flags}"
+
+
+def side_by_side(launches):
+    """{key: (stock's, ours)} for {key: (architecture, target, drafter, flags)}."""
+    lines = [
+        (architecture, line(target, drafter, algorithm, flags))
+        for architecture, target, drafter, flags in launches.values()
+        for algorithm in ("DFLASH", "LILICORR")
+    ]
+    results = as_gpu.resolve(lines)
+    return dict(zip(launches, zip(results[::2], results[1::2], strict=True), strict=True))
+
+
+def differences(one, other):
+    assert "error" not in one | other, (one.get("error"), other.get("error"))
+    return {name for name in one if one[name] != other[name]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGLANG_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for kind in ("llama", "gemma3_text"):
+        tiny.save_target(kind, folder / kind)
+    tiny.save_drafter(folder / "drafter", tiny.drafter_config(target_layer_ids=(0, 3)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def resolved(models):
+    """One process resolves them all, since importing SGLang is what takes the time."""
+    keys = [(one, "") for one in (*ARCHITECTURES, "rocm")] + [row[:2] for row in FLAGS]
+    keys += [(100, "--speculative-eagle-topk 1"), (100, "--decode-attention-backend trtllm_mha")]
+    launches = {key: (key[0], models / "llama", models / "drafter", key[1]) for key in keys}
+    return side_by_side(launches | {"gemma": (90, models / "gemma3_text", models / "drafter", "")})
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_default_flags_keep_stocks_backend_and_get_a_tree(architecture, resolved):
+    stock, ours = resolved[architecture, ""]
+    assert ours["attention_backend"] == ours["paused"] == DEFAULTS[architecture]
+    assert ours["verify"] == ("flashinfer" if architecture == 100 else DEFAULTS[architecture])
+    assert (ours["speculative_algorithm"], ours["speculative_eagle_topk"]) == ("LILICORR", 4)
+    assert differences(stock, ours) - OURS == (REDIRECTED if architecture == 100 else set())
+
+
+@pytest.mark.parametrize(("architecture", "flags", "verify", "paused"), FLAGS)
+def test_other_flags_get_a_tree(architecture, flags, verify, paused, resolved):
+    stock, ours = resolved[architecture, flags]
+    assert (ours["verify"], ours["paused"]) == (verify, paused)
+    assert ours["speculative_eagle_topk"] > 1
+    if "topk" not in flags:  # That flag moves stock off fa3.
+        assert differences(stock, ours) <= OURS | REDIRECTED
+
+
+@pytest.mark.parametrize(
+    "flags", ["--speculative-eagle-topk 1", "--decode-attention-backend trtllm_mha"]
+)
+def test_a_chain_stays_on_trtllm(flags, resolved):
+    _, ours = resolved[100, flags]
+    assert (ours["verify"], ours["speculative_eagle_topk"]) == ("trtllm_mha", 1)
+
+
+@pytest.mark.parametrize("key", ["gemma", (90, "")], ids=["Gemma 3", "the last layer tapped"])
+def test_prefill_graphs_stay_as_stock_has_them(key, resolved):
+    stock, ours = resolved[key]
+    assert ours["cuda_graph_config"] == stock["cuda_graph_config"]
+    assert ours["cuda_graph_config"]["prefill"]["backend"] == "breakable"
+
+
+def test_rocm_is_refused(resolved):
+    assert "does not support AMD GPUs (ROCm)" in resolved["rocm", ""][1]["error"]
+
+
+@pytest.mark.skipif(not activation.is_needed(), reason="needs the CPU platform")
+def test_the_cpu_platform_changes_only_the_defaults_that_its_page_lists(
+    resolved, models, monkeypatch, pytestconfig
+):
+    load_plugins()
+    monkeypatch.setattr(defaults, "has_fast_bfloat16", lambda: False)
+    cpu = as_gpu.resolved_fields(line(models / "llama", models / "drafter", "LILICORR"))
+    gpu = resolved[90, ""][1]
+    on_a_gpu = {
+        "attention_backend": "fa3",
+        "speculative_draft_attention_backend": "fa3",
+        "sampling_backend": "flashinfer",
+        "dtype": "auto",
+        "max_total_tokens": None,
+        "sleep_on_idle": False,
+        "disable_prefill_cuda_graph": False,
+        "cuda_graph_bs_decode": None,
+    }
+    # SGLang derives these from the above, or from the device's memory.
+    derived = {"device", "verify", "paused", "random_seed", "cuda_graph_config"}
+    derived |= {"chunked_prefill_size", "mem_fraction_static", "torch_compile_max_bs"}
+    derived |= {"speculative_draft_model_path"}
+    assert {name: gpu[name] for name in differences(cpu, gpu) - derived} == on_a_gpu
+    page = (pytestconfig.rootpath / "docs" / "cpu-platform.md").read_text()
+    assert [name for name in on_a_gpu if f"--{name.replace('_', '-')}" not in page] == []
+
+
+@pytest.mark.slow
+def test_real_targets_resolve_as_under_stock(real_configs, tmp_path):
+    launches = {}
+    for file, architecture in product((real_configs.parent / "targets").iterdir(), ARCHITECTURES):
+        target, drafter = tmp_path / file.stem, tmp_path / f"{file.stem}-drafter"
+        launches[file.stem, architecture] = architecture, target, drafter, ""
+        if not target.exists():
+            target.mkdir()
+            config = json.loads(shutil.copyfile(file, target / "config.json").read_text())
+            sizes = {n: config.get("text_config", config)[n] for n in ("hidden_size", "vocab_size")}
+            thin = tiny.drafter_config(**sizes, target_layer_ids=(1,), head=None, block_size=16)
+            shapes = expected_shapes(thin).items()
+            tiny.save_drafter(drafter, thin, {n: torch.ones(s).bfloat16() for n, s in shapes})
+
+    trees = set()
+    for (name, architecture), (stock, ours) in side_by_side(launches).items():
+        print(name, architecture, *(one.get("error") or one["verify"] for one in (stock, ours)))
+        if "error" in stock:
+            assert ours == stock
+            continue
+        is_tree = ours.get("speculative_eagle_topk", 0) > 1
+        redirected = REDIRECTED if is_tree and stock["verify"] == "trtllm_mha" else set()
+        assert differences(stock, ours) - OURS == redirected, (name, architecture)
+        trees |= {(name, architecture)} if is_tree else set()
+    assert trees == {*product(("Qwen--Qwen3-8B", "meta-llama--Meta-Llama-3.1-8B"), ARCHITECTURES)}

@@ -1,0 +1,75 @@
+"""Resolves launch lines as a machine with a GPU would. It needs a process without the CPU platform."""
+
+import json
+import subprocess
+import sys
+import traceback
+from unittest.mock import patch
+
+import msgspec
+
+from tests.support.servers import ROOT
+
+MEMORY_MIB = {80: 81920, 89: 24564, 90: 81559, 100: 183359, "rocm": 196592}
+
+
+def resolve(launches):
+    """For each (architecture, flags): the resolved arguments, or {"error": message}."""
+    command = [sys.executable, "-m", __name__]
+    done = subprocess.run(
+        command, input=json.dumps(launches), cwd=ROOT, text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def resolved_fields(flags):
+    from sglang.srt.arg_groups.overrides import resolving_view
+    from sglang.srt.server_args import prepare_server_args
+
+    from sglang_lilicorr.runtime.attention.choice import step_backends
+
+    server_args = prepare_server_args(flags.split())
+    server_args.resolve_once()
+    view = resolving_view(server_args)
+    fields = {name: getattr(view, name) for name in server_args.__struct_fields__} | step_backends(
+        server_args
+    )._asdict()
+    return json.loads(json.dumps(msgspec.to_builtins(fields, enc_hook=str)))
+
+
+def _resolve_on(architecture, flags):
+    from sglang.srt.runtime_context import override_platform
+
+    sm = 94 if architecture == "rocm" else architecture
+    facts = {
+        "is_cuda": architecture != "rocm",
+        "is_hip": architecture == "rocm",
+        "has_flashinfer": architecture != "rocm",
+        **dict.fromkeys(("is_sm90", "is_hopper_with_cuda_12_3"), sm == 90),
+        **dict.fromkeys(("is_sm100", "is_sm100_or_sm110", "is_blackwell"), sm == 100),
+        "device_sm": sm,
+        "device_capability": divmod(sm, 10),
+    }
+    memory = "sglang.srt.arg_groups.memory_hook.get_device_memory_capacity"
+    with (
+        override_platform(**facts),
+        patch(memory, lambda _device: MEMORY_MIB[architecture]),
+        patch("torch.cuda.get_device_capability", lambda *_: divmod(sm, 10)),
+        patch("sglang.srt.utils.is_cuda", lambda: facts["is_cuda"]),
+    ):
+        try:
+            return resolved_fields(f"--device cuda {flags}")
+        except Exception as error:
+            traceback.print_exc()
+            return {"error": f"{type(error).__name__}: {error}"}
+
+
+if __name__ == "__main__":
+    from sglang_lilicorr.runtime.cpu import activation
+
+    activation.is_needed = lambda: False
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    print(json.dumps([_resolve_on(*launch) for launch in json.load(sys.stdin)]))
