@@ -7,12 +7,13 @@ def register() -> None:
     if not compat.is_supported():
         compat.refuse_when_selected()
         return
-    from sglang_lilicorr.runtime import algorithm
+    from sglang_lilicorr.runtime import algorithm, selected
     from sglang_lilicorr.runtime.cpu import activation
     from sglang_lilicorr.runtime.dllm import selection
 
     algorithm.register()
     selection.register()
+    selected.register()
     activation.register()
 
 

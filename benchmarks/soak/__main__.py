@@ -4,19 +4,26 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from types import SimpleNamespace
 from typing import Annotated
 
 import psutil
 import typer
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks.soak import diffusion, speculative
+from benchmarks.soak import agents, diffusion, fuzz, speculative
 from benchmarks.soak.orders import random_order
 from benchmarks.soak.traffic import held_slots
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.server import Launched, launched_server
+from sglang_lilicorr.cli.server import launched_server
+from sglang_lilicorr.training.small_diffusion import tasks
+from tests.support import agent_model
 from tests.support.diffusion import Reference
+from tests.support.servers import Zygote
 
 ROUND, CLIENTS = 50, 8
 CRAMPED = (
@@ -31,20 +38,63 @@ SERVERS = [
 RETRACTING = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "13"}
 """Answers this short seldom outgrow their room."""
 
+TINY_ROUND, TINY_CLIENTS = 250, 16
+GRAPHS = "--cuda-graph-bs-decode 1 2 4 8 12 16"
+TINY_SERVERS = [
+    ("--max-total-tokens 4096 --chunked-prefill-size 64", "", True, RETRACTING),
+    ("--max-total-tokens 4096 --page-size 16", "--enable-strict-thinking", False, {}),
+]
+"""Our flags, those that the plain server shares, whether widths are random, and variables."""
+
 
 def launch(model: str | Path, flags: str, **env: str):
     common = ["--model-path", str(model), "--dtype", "float32", "--cuda-graph-max-bs-decode", "4"]
     return launched_server([*common, *flags.split()], os.environ | env)
 
 
-def in_rounds(server: Launched, requests: int, one_round: Callable[[int], tuple]) -> Counter:
-    server.wait()
+def in_rounds(server, requests: int, one_round: Callable[[int], tuple], size=ROUND) -> Counter:
     total, process = Counter(), psutil.Process(server.pid)
     while total["requests"] < requests:
-        seen, lines = one_round(min(ROUND, requests - total["requests"]))
+        seen, lines = one_round(min(size, requests - total["requests"]))
         total.update(seen, **{"leaked slots": held_slots(server.url)})
         memory = sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
         print(*lines, f"{memory / 2**20:.0f} MiB after {dict(total)}", sep="\n", flush=True)
+    return total
+
+
+def fuzzed(server, model: Path, prompts: list, rng: random.Random, requests: int) -> Counter:
+    fuzzer = fuzz.Fuzzer(rng, prompts, AutoConfig.from_pretrained(model))
+    good = fuzz.good_answers(server.url, prompts)
+    one_round = partial(fuzz.soak, server.url, fuzzer, good, clients=TINY_CLIENTS)
+    return in_rounds(server, requests, one_round, TINY_ROUND)
+
+
+def on_the_tiny_target(
+    models: tuple[Path, Path], scratch: str, rng: random.Random, mixed: int, odd: int
+) -> Counter:
+    total, tokenizer = Counter(), AutoTokenizer.from_pretrained(models[0])
+    folders = SimpleNamespace(mktemp=lambda name: Path(mkdtemp(prefix=name, dir=scratch)))
+    prompts = [agent_model.prompt(tokenizer, agent_model.question(rng)) for _ in range(12)]
+    for flags, shared, is_scripted, env in TINY_SERVERS:
+        print(flags, shared, "(random widths)" * is_scripted, flush=True)
+        with (
+            closing(Zygote(folders, **env)) as zygote,
+            agents.serve_ours(zygote, models, f"{flags} {shared} {GRAPHS}", is_scripted) as server,
+        ):
+            if mixed:
+                with (
+                    closing(Zygote(folders)) as steady,
+                    agents.serve_plain(steady, models, f"{shared} {GRAPHS}") as plain,
+                ):
+                    one_round = partial(
+                        agents.soak,
+                        *(server.url, plain.url, tokenizer, rng),
+                        clients=TINY_CLIENTS,
+                        has_budgets=bool(shared),
+                    )
+                    total.update(in_rounds(server, mixed // 2, one_round, TINY_ROUND))
+            total.update(fuzzed(server, models[0], prompts, rng, odd // 2))
+            print("Steps by width:", server.state()["lilicorr"]["steps"], flush=True)
     return total
 
 
@@ -52,10 +102,13 @@ def main(
     requests: Annotated[int, typer.Option(help="For LILICORR, over its two servers.")] = 1000,
     diffusion_model: Annotated[Path | None, typer.Option(help="From dllm_train.py.")] = None,
     diffusion_requests: int = 200,
+    diffusion_fuzz: Annotated[int, typer.Option(help="Fuzzed requests to that model.")] = 0,
+    agent_requests: Annotated[int, typer.Option(help="Mixed ones, on a tiny target.")] = 0,
+    fuzz_requests: Annotated[int, typer.Option(help="Fuzzed ones, on that target.")] = 0,
+    agent_folder: Annotated[Path | None, typer.Option(help="Keeps it for the next run.")] = None,
     seed: int = 0,
 ) -> None:
-    rng, tokenizer = random.Random(seed), AutoTokenizer.from_pretrained(DEMO_TARGET)
-    total = Counter()
+    rng, total = random.Random(seed), Counter()
 
     def speculate(count: int) -> tuple:
         orders = [random_order(rng, tokenizer, longest=40) for _ in range(count)]
@@ -65,18 +118,27 @@ def main(
         return diffusion.soak(server.url, reference, rng, count, CLIENTS)
 
     if requests:
+        tokenizer = AutoTokenizer.from_pretrained(DEMO_TARGET)
         with launch(DEMO_TARGET, speculative.PLAIN_FLAGS) as plain:
             for flags in SERVERS:
                 print(flags)
                 with launch(DEMO_TARGET, flags, **RETRACTING) as server:
                     plain.wait()
+                    server.wait()
                     total.update(in_rounds(server, requests // len(SERVERS), speculate))
     if diffusion_model:
         reference = Reference(diffusion_model)
         flags = "--dllm-algorithm low_confidence --max-total-tokens 160 --context-length 64"
         print(flags)
         with launch(diffusion_model, flags) as server:
+            server.wait()
             total.update(in_rounds(server, diffusion_requests, unmask))
+            prompts = [problem.prompt_ids for problem in tasks.problems(12, rng)]
+            total.update(fuzzed(server, diffusion_model, prompts, rng, diffusion_fuzz))
+    if agent_requests or fuzz_requests:
+        with TemporaryDirectory() as scratch:
+            models = agent_model.build(agent_folder or Path(scratch))
+            total.update(on_the_tiny_target(models, scratch, rng, agent_requests, fuzz_requests))
     print(f"In all: {dict(total)}")
     raise typer.Exit(bool(total["faults"] + total["leaked slots"]))
 

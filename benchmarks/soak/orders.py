@@ -44,11 +44,11 @@ def reads_the_answer() -> type:
     return NoRecentToken
 
 
-def random_order(rng: random.Random, tokenizer, longest: int) -> Order:
+def random_order(rng: random.Random, tokenizer, longest: int, question: str | None = None) -> Order:
     def sometimes(share: float) -> bool:
         return rng.random() < share
 
-    question = rng.choice(QUESTIONS).format(a=rng.randint(2, 9), b=rng.randint(2, 9))
+    question = question or rng.choice(QUESTIONS).format(a=rng.randint(2, 9), b=rng.randint(2, 9))
     chat = [{"role": "user", "content": question}]
     body = {"input_ids": tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids}
     common = tokenizer.encode(" the a, is. To")

@@ -33,7 +33,11 @@ def plain_answers(url: str, orders: list[Order], clients: int) -> dict[int, Orde
 
 def soak(url: str, plain_url: str, orders: list[Order], clients: int) -> tuple[Counter, list[str]]:
     """What was seen, and a line for each tie and fault."""
-    send_all(url, orders, clients)
+    return compare(plain_url, send_all(url, orders, clients), clients)
+
+
+def compare(plain_url: str, orders: list[Order], clients: int) -> tuple[Counter, list[str]]:
+    """Of `orders` that have our answers."""
     plain, seen, lines = plain_answers(plain_url, orders, 2 * clients), Counter(), []
     for index, order in enumerate(orders):
         seen["requests"] += 1
@@ -87,7 +91,7 @@ def judge(plain_url: str, order: Order, ours: dict, plain: Order) -> tuple[str, 
     return "equal", ""
 
 
-_COUNTS = ("finish_reason", "completion_tokens")
+_COUNTS = ("finish_reason", "completion_tokens", "reasoning_tokens")
 
 
 def _logprobs(answer: dict) -> list[float]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.checkpoint import gguf_names as names
+from sglang_lilicorr.checkpoint.lfs import refuse_pointer
 from sglang_lilicorr.checkpoint.parse import ARCHITECTURES
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -27,6 +28,7 @@ def open_gguf(path: Path) -> Any:
     try:
         return gguf.GGUFReader(path)
     except _DAMAGE as error:
+        refuse_pointer(path)
         raise LiLiCorrError(
             f"{path} is cut short or is no GGUF file ({error}). Download it again."
         ) from None

@@ -12,6 +12,7 @@ from torch import Tensor
 from sglang_lilicorr.checkpoint.canonical import Tensors, canonical
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.gguf_read import is_gguf, read_gguf
+from sglang_lilicorr.checkpoint.lfs import refuse_pointer
 from sglang_lilicorr.checkpoint.locate import MASK_FILE, locate
 from sglang_lilicorr.checkpoint.parse import parse_config
 from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
@@ -41,6 +42,7 @@ def read_json(path: Path) -> Any:
             f"{path} cannot be read ({error.strerror}). Name the folder that holds {path.name}."
         ) from None
     except (ValueError, RecursionError) as error:
+        refuse_pointer(path)
         raise LiLiCorrError(f"{path} is not valid JSON: {error}. Repair the file.") from None
 
 
@@ -48,6 +50,7 @@ def read_safetensors(file: Path) -> Tensors:
     try:
         return load_file(file)
     except (SafetensorError, OSError) as error:
+        refuse_pointer(file)
         raise LiLiCorrError(f"{file} cannot be read ({error}). Download it again.") from None
 
 
@@ -73,6 +76,7 @@ def _read_mask_vector(file: Path, config: DrafterConfig) -> Tensor:
     try:
         saved = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive raises nearly anything.
+        refuse_pointer(file)
         raise LiLiCorrError(
             f"{file} is damaged, or holds more than tensors and numbers "
             f"({type(error).__name__}). Nothing in it was run. Download or export it again."

@@ -8,6 +8,7 @@ from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from sglang_lilicorr.checkpoint.lfs import refuse_pointer
 from sglang_lilicorr.checkpoint.load import read_json
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -43,6 +44,7 @@ class TargetFiles:
                 name = _shortest(stored.keys(), suffix)
                 return stored.get_tensor(name) if name else None
         except (SafetensorError, OSError) as error:
+            refuse_pointer(file)
             raise LiLiCorrError(f"{file} cannot be read ({error}). Download it again.") from None
 
 

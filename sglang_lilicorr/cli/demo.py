@@ -10,6 +10,7 @@ from rich.console import Console
 
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.demo_dllm import show_unmasking
+from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.cli.server import running_server, stream
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -49,6 +50,7 @@ def demo(
         return
     if model_path or dllm_algorithm:
         raise LiLiCorrError("--model-path and --dllm-algorithm need --dllm. Add it, or drop them.")
+    download(DEMO_TARGET)
     console.print(f"Starting SGLang with {DEMO_TARGET}. This takes a minute or two.")
     totals = _Totals()
     with running_server(

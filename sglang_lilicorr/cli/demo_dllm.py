@@ -11,6 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.cli.server import local_session, running_server, stream
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -30,6 +31,7 @@ def show_unmasking(
     except dllm_algorithms.RuleError as error:
         raise LiLiCorrError(str(error)) from None
     model = model_path or str(_small_model(console))
+    download(model)
     console.print(f"Starting SGLang with {model} and {rule}. This takes a minute or two.")
     tokens, seconds = 0, 0.0
     with running_server(["--model-path", model, "--dllm-algorithm", rule]) as url:

@@ -1,11 +1,10 @@
-"""What we refuse, by name, rather than serve inexactly. Most of it holds for diffusion too."""
+"""The launches that we refuse, by name. Most of it holds for diffusion too."""
 
-import math
 from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
-from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import is_cpu
 
 from sglang_lilicorr.errors import LiLiCorrError
@@ -42,7 +41,6 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "enable_mixed_chunk": _OFF,
     "rl_on_policy_target": _OFF,
     "enable_watermark": _OFF,
-    "enable_strict_thinking": _OFF,
     "enable_return_routed_experts": _OFF,
     "enable_return_indexer_topk": _OFF,
 }
@@ -62,7 +60,33 @@ _SPECULATIVE: dict[str, tuple[Any, ...]] = {
     "speculative_draft_load_format": (None, "auto", "safetensors"),
 }
 
-_REQUEST = ("return_hidden_states", "return_sampling_mask")
+# Each with its least and its largest value. Beyond them, a launch fails late or never ends.
+_LIMITS = {
+    "speculative_num_draft_tokens": (2, 1024),  # A kernel holds a tree's whole mask in one tile.
+    "max_running_requests": (1, 2**16),
+    "cuda_graph_max_bs_decode": (1, 2**14),
+    "cuda_graph_bs_decode": (1, 2**14),
+    "context_length": (2, 2**27),
+    "max_total_tokens": (1, 2**40),
+    "page_size": (1, 2**14),
+    "tp_size": (1, 1024),
+    "dp_size": (1, 1024),
+    "tokenizer_worker_num": (1, 1024),
+    "detokenizer_worker_num": (1, 1024),
+    "stream_interval": (1, 2**31 - 1),
+    "decode_log_interval": (1, 2**31 - 1),
+}
+
+
+def check_limits(args: ServerArgs) -> None:
+    for name, (least, most) in _LIMITS.items():
+        given = getattr(args, name)
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and not least <= value <= most:
+                raise LiLiCorrError(
+                    f"--{name.replace('_', '-')} is {value}, but it must be from {least} to "
+                    f"{most}. Change it, or leave it out."
+                )
 
 
 def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
@@ -78,26 +102,6 @@ def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
     if is_cpu():
         refused.append("SGLANG_USE_CPU_ENGINE")
     return refused
-
-
-def refused_options(req: Any) -> list[str]:
-    return [name for name in _REQUEST if getattr(req, name)]
-
-
-def why_invalid(req: Any) -> str | None:
-    """Values that SGLang lets through, and that would stop the server."""
-    vocabulary = range(req.vocab_size)
-    if not all(token in vocabulary for token in req.logprob.token_ids_logprob or ()):
-        return f"token_ids_logprob must hold token ids below {len(vocabulary)}."
-    if not 0 <= req.logprob.top_logprobs_num < len(vocabulary):
-        return f"top_logprobs_num must be from 0 to {len(vocabulary) - 1}."
-    if not all(map(_is_bias, (req.sampling_params.logit_bias or {}).values())):
-        return "Each logit_bias must be a number below 1e30."
-    return None
-
-
-def _is_bias(value: Any) -> bool:
-    return isinstance(value, int | float) and -math.inf <= value < 1e30
 
 
 def check_launch(args: Any) -> None:
@@ -116,26 +120,3 @@ def check_launch(args: Any) -> None:
             f"{ALGORITHM} does not support {', '.join(refused)}. "
             "Remove that, or serve without --speculative-algorithm."
         )
-
-
-def why_refused(req: Any) -> str | None:
-    """The message for a request that we cannot serve exactly."""
-    if names := refused_options(req):
-        return (
-            f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or "
-            "use a server without speculation."
-        )
-    return why_invalid(req) or _why_unloadable(req.custom_logit_processor)
-
-
-def _why_unloadable(processor: str | None) -> str | None:
-    """SGLang would load it later, and stop. It only gets here with its flag."""
-    try:
-        if processor is not None:
-            CustomLogitProcessor.from_str(processor)
-    except Exception as error:
-        return (
-            f"The server cannot load the custom_logit_processor ({error!r}). Send the `to_str()` "
-            "of a class whose imports the server has."
-        )
-    return None

@@ -167,6 +167,8 @@ class LiLiCorrWorker(BaseSpecWorker):
         picks = picker.pick(self.model_runner.sampler, verdict, proposal)
         path = accept(tree, picks, window.slots, window.lengths)
         publish(path.ends)
+        if picker.is_dead is not None:
+            sampling.dead_ends.report(verdict.output, picker.is_dead.gather(1, path.nodes))
         self._commit(batch, window, verdict, path)
 
         return GenerationBatchResult(

@@ -7,7 +7,7 @@ from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
-from sglang_lilicorr.runtime.hooks import HOOKS
+from sglang_lilicorr.runtime.output.runs import cut
 
 EOS = "<|im_end|>"
 
@@ -27,8 +27,7 @@ def test_the_earliest_stop_wins(run, options, length, reason, smollm):
     params.normalize(tokenizer)
     req = Req("id", "", array("q", [1]), params, vocab_size=len(tokenizer))
     req.tokenizer = tokenizer
-    req.output_ids.extend(tokenizer.convert_tokens_to_ids(run.split()))
-    hook = HOOKS["sglang.srt.managers.schedule_batch.Req.update_finish_state"]
-    hook(Req.update_finish_state, req, len(req.output_ids))
-    assert len(req.output_ids_through_stop) == length
+    req.output_ids.extend(cut(req, tokenizer.convert_tokens_to_ids(run.split())))
+    req.update_finish_state()
+    assert len(req.output_ids) == length
     assert req.finished_reason.to_json().get("matched") == reason

@@ -14,6 +14,7 @@ from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_flags, get_parallel
 from sglang.srt.speculative import dflash_utils
+from xgrammar import apply_token_bitmask_inplace
 
 from sglang_lilicorr.kernels.hashing import murmur3
 from sglang_lilicorr.kernels.launch import kernel
@@ -98,6 +99,9 @@ HOOKS: patching.Hooks = {
     _SRT + "mem_cache.allocation.assign_req_to_token_pool_func": instead(memory.write_slots),
     _SRT + "mem_cache.allocation.get_last_loc": instead(get_last_loc_torch),
     _SRT + "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _move_kv_in_torch,
+    _SRT + "constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask": instead(
+        lambda logits, vocab_mask: apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+    ),
     _SRT + "layers.sampler.murmur_hash32": instead(murmur3),
     _SRT + "layers.sampler.multinomial_with_seed": _run_uncompiled,
     _SRT + "batch_invariant_ops.enable_batch_invariant_mode": instead(_warn_of_variance),

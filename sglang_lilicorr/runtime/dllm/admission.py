@@ -15,7 +15,7 @@ from sglang.srt.mem_cache.common import release_kv_cache
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Choices
 from sglang_lilicorr.runtime.dllm.progress import Progress, next_block, progress_of
-from sglang_lilicorr.runtime.dllm.requests import choices_of, why_refused_later
+from sglang_lilicorr.runtime.dllm.requests import choices_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,6 @@ def _admit(scheduler: Any, adder: Any, req: Any, seeds: random.Random) -> bool:
     if req.dllm_config is None:  # SGLang leaves it out of some requests that it has refused.
         req.init_diffusion_llm(scheduler.dllm_config)
     if progress_of(req) is None:
-        if reason := why_refused_later(req):
-            req.set_finish_with_abort(reason)
         if req.to_finish:  # It runs one round to deliver its error, and may be unchecked.
             choices = Choices(dllm_algorithms.create("low_confidence", {"threshold": 0}))
         else:

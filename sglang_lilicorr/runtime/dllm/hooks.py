@@ -13,12 +13,13 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 
-from sglang_lilicorr.runtime import patching
+from sglang_lilicorr.runtime import gate, patching
 from sglang_lilicorr.runtime.dllm import admission, results
 from sglang_lilicorr.runtime.dllm.config import load_config
 from sglang_lilicorr.runtime.dllm.denoiser import Denoiser
-from sglang_lilicorr.runtime.dllm.requests import why_refused
+from sglang_lilicorr.runtime.dllm.requests import why_refused, why_refused_early
 from sglang_lilicorr.runtime.dllm.rows import STORE_BEFORE_READING, most_rows
+from sglang_lilicorr.runtime.output import stop_regex, streams
 
 Original = Callable[..., Any]
 
@@ -38,6 +39,9 @@ class RegistryAlgorithm(DllmAlgorithm):
         self._denoiser = cache(lambda runner: Denoiser(runner, config))
         patching.install(
             {
+                **gate.hooks(why_refused_early),
+                **stop_regex.HOOKS,
+                **streams.HOOKS,
                 _SRT + "mem_cache.kv_cache_configurator.KVCacheConfigurator.resolve_max_num_reqs": (
                     self._make_room_for_rows
                 ),

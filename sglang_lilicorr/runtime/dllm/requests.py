@@ -4,15 +4,17 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.scheduler import Scheduler
 
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Choices, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.transfer import upload
-from sglang_lilicorr.runtime.refusals import refused_options, why_invalid
+from sglang_lilicorr.runtime.requests import refused_options
 
 RULE_KEY = "dllm_algorithm"
 STEPS_KEY = "return_dllm_steps"
-_ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides", "session")
+_ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides")
 # Each sampling parameter with its neutral value.
 _SAMPLING: dict[str, Any] = {
     "frequency_penalty": 0.0,
@@ -27,20 +29,12 @@ _SAMPLING: dict[str, Any] = {
 
 
 def why_refused(req: Any) -> str | None:
-    params, names = req.sampling_params, refused_options(req)
-    names += [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
-    names += [name for name in _ALSO_REFUSED if getattr(req, name) is not None]
+    params = req.sampling_params
+    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
     if req.logprob.token_ids_logprob and params.max_new_tokens == 0:
         names.append("scoring a prompt")
     if names:
-        return (
-            f"A diffusion model reveals a block's tokens in no fixed order, and cannot honour "
-            f"{', '.join(names)}. Leave that out of the request. If the request did not set it, it "
-            "comes from the model's generation_config.json, which --sampling-defaults openai turns "
-            "off."
-        )
-    if reason := why_invalid(req):
-        return reason
+        return _cannot_honour(names)
     if type(_own_params(req).get(STEPS_KEY, False)) is not bool:
         return f"custom_params: {STEPS_KEY} must be true or false."
     try:
@@ -50,14 +44,28 @@ def why_refused(req: Any) -> str | None:
     return None
 
 
-def why_refused_later(req: Any) -> str | None:
-    """SGLang fills in `logprob_start_len` only after it has let us check the request."""
-    if req.return_logprob and 0 <= req.logprob_start_len < len(req.origin_input_ids):
+def why_refused_early(_scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
+    """What SGLang acts on, or drops, before it lets us check the request."""
+    names = refused_options(req) + [n for n in _ALSO_REFUSED if getattr(req, n) is not None]
+    if req.session_params is not None and req.session_params.id is not None:
+        names.append("session_params")
+    if names:
+        return _cannot_honour(names)
+    if req.return_logprob and 0 <= req.logprob_start_len < len(req.input_ids):
         return (
             "A diffusion model has no logprobs for a prompt's tokens. Leave out logprob_start_len "
             "or echo, to get those of the answer."
         )
     return None
+
+
+def _cannot_honour(names: list[str]) -> str:
+    return (
+        f"A diffusion model reveals a block's tokens in no fixed order, and cannot honour "
+        f"{', '.join(names)}. Leave that out of the request. If the request did not set it, it "
+        "comes from the model's generation_config.json, which --sampling-defaults openai turns "
+        "off."
+    )
 
 
 def choices_of(req: Any, spare_seed: int, device: str) -> Choices:

@@ -14,7 +14,7 @@ from sglang_lilicorr.kernels.filters import Filters
 from sglang_lilicorr.runtime import ranks
 from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.memory import DraftMemory
-from sglang_lilicorr.runtime.sampling import penalties, processors, seeds
+from sglang_lilicorr.runtime.sampling import dead_ends, penalties, processors, seeds
 from sglang_lilicorr.runtime.sampling.grammar import Barrier, Grammars
 from sglang_lilicorr.runtime.verifier import Verdict
 
@@ -44,6 +44,8 @@ class Picker:
         self._batch, self._window, self._memory = batch, window, memory
         self._tree = tree.first(window.width)
         self._grammars = Grammars(batch, self._tree, barrier) if batch.has_grammar else None
+        self.is_dead: Tensor | None = None
+        """[N, Q], after `pick`: the nodes that had no token left, if there can be any."""
 
     def pick(self, sampler: Any, verdict: Verdict, proposal: Proposal | None) -> Tensor:
         """[N, Q]: the target's token after each node, the same on all ranks.
@@ -60,6 +62,8 @@ class Picker:
         if info.logit_bias is not None:
             logits.add_(info.logit_bias.unsqueeze(1))
         if proposal is not None:
+            if self._grammars:
+                self.is_dead = dead_ends.clear(logits, info.temperatures)
             sampler._preprocess_logits(flat, info)
             parts = [self._reject_or_keep(logits, proposal, some) for some in chunks(logits)]
             return ranks.agree(_joined(parts))
@@ -76,6 +80,8 @@ class Picker:
 
         has_processors = info.has_custom_logit_processor
         walked = processors.walk(batch, logits, *context, draw_one) if has_processors else []
+        if self._grammars or has_processors:
+            self.is_dead = dead_ends.clear(logits, info.temperatures)
         runs = [slice(None)] if info.is_all_greedy else chunks(logits)
         picks = ranks.agree(_joined([*map(draw, runs)]))
         for row, node, token in walked:

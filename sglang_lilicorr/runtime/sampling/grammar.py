@@ -1,13 +1,17 @@
 """A grammar's mask at every node. The host walks the tree while the device verifies it."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
 from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
 from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree, links_of
+from sglang_lilicorr.runtime.patching import Hooks
+
+logger = logging.getLogger(__name__)
 
 Barrier = Callable[[], None]
 """Advances the grammars over the step before, whose result the scheduler has not yet read."""
@@ -21,17 +25,32 @@ class Grammars:
 
     def apply(self, logits: Tensor) -> None:
         """To `logits` [N * Q, V]."""
-        reqs = self._batch.reqs
         mask = build_grammar_vocab_mask(
-            reqs=reqs,
+            reqs=self._batch.reqs,
             tree=self._tree,
             sampling_info=self._batch.sampling_info,
             device=logits.device,
             barrier=self._barrier,
         )
-        if mask is None:
-            return
-        mask.apply(logits)
-        if any(req.sampling_params.min_new_tokens for req in reqs):
-            # A branch where the grammar must end too early has no token left. That stops a sampler.
-            logits.masked_fill_(logits.amax(-1, keepdim=True) == -torch.inf, 0.0)
+        if mask is not None:
+            mask.apply(logits)
+
+
+def _fail_alone(
+    original: Callable[..., None],
+    children: Tensor,
+    siblings: Tensor,
+    tokens: Tensor,
+    grammar: BaseGrammarObject,
+    masks: Tensor,
+    **kwargs: int,
+) -> None:
+    """A grammar that raises an error allows no token, which ends its request."""
+    try:
+        original(children, siblings, tokens, grammar, masks, **kwargs)
+    except Exception:
+        logger.exception("A request's grammar has failed.")
+        masks.zero_()
+
+
+HOOKS: Hooks = {"sglang.srt.speculative.spec_utils.traverse_tree": _fail_alone}

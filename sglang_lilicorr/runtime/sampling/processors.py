@@ -6,11 +6,17 @@ So each is called as in plain decoding: once a token, in order, and never off th
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.runtime.block import Window
 from sglang_lilicorr.runtime.memory import DraftMemory
+from sglang_lilicorr.runtime.output.notes import notes_of
+from sglang_lilicorr.runtime.sampling import dead_ends
 
 Draw = Callable[[int, int], int]
 """The token after a node of a request, from the logits as they now are."""
@@ -38,10 +44,30 @@ def walk(
             node: int | None = 0
             while node is not None:
                 own = logits[row, node : node + 1]
-                own.copy_(entry.processor(own.clone(), [info.custom_params[row]]))
+                _process(entry.processor, own, req)
+                if dead_ends.clear(own.unsqueeze(0), info.temperatures[row]):
+                    own.fill_(torch.nan)  # For the step's own search for dead ends.
+                    break
                 token = draw(row, node)
                 drawn.append((row, node, token))
                 req.output_ids.append(token)
                 node = children.get((node, token))
             del req.output_ids[known:]
     return drawn
+
+
+def apply(logits: Tensor, info: SamplingBatchInfo, reqs: list[Req]) -> None:
+    """To a prefill's `logits` [N, V]."""
+    for entry in info.custom_logit_processor.values():
+        for row in entry.rows:
+            _process(entry.processor, logits[row : row + 1], reqs[row])
+
+
+def _process(processor: CustomLogitProcessor, logits: Tensor, req: Req) -> None:
+    """A processor that fails leaves its request no token."""
+    try:
+        logits.copy_(processor(logits.clone(), [req.sampling_params.custom_params]))
+    except Exception as error:
+        logits.fill_(torch.nan)
+        notes = notes_of(req)
+        notes.cause = notes.cause or f"The custom_logit_processor failed: {error!r}."

@@ -1,9 +1,16 @@
 """The short form of `benchmarks.soak`."""
 
 import random
+import re
 
+import pytest
+from transformers import AutoConfig
+
+from benchmarks.soak import fuzz
 from benchmarks.soak.diffusion import soak
 from benchmarks.soak.traffic import held_slots
+
+pytestmark = pytest.mark.slow
 
 
 def test_random_requests_get_the_references_answers(dllm, reference):
@@ -11,3 +18,26 @@ def test_random_requests_get_the_references_answers(dllm, reference):
     seen, lines = soak(url, reference, random.Random(0), count=24, clients=6)
     assert seen["equal"] == 24, lines
     assert held_slots(url) == 0
+
+
+def test_fuzzed_requests(dllm, small_model, prompts):
+    url = dllm("replayed").url
+    fuzzer = fuzz.Fuzzer(random.Random(0), prompts, AutoConfig.from_pretrained(small_model))
+    seen, lines = fuzz.soak(url, fuzzer, fuzz.good_answers(url, prompts[:2]), 45, clients=6)
+    assert seen["good requests equal"] == 15, lines
+    assert seen["faults"] == 0, lines
+    assert min(seen["HTTP 200"], seen["HTTP 400"]) > 5
+    assert held_slots(url) == 0
+
+
+@pytest.mark.parametrize("params", ["factor", ["factor"]])
+def test_custom_params_that_are_no_object_are_refused(params, dllm, prompts):
+    response = dllm("replayed").request(prompts[0], 4, custom_params=params)
+    assert response.status_code == 400
+    assert "custom_params must be an object" in response.text
+
+
+def test_a_stream_with_an_interval_has_an_event_a_token(dllm, prompts):
+    options = {"extra": {"stream": True}, "stream_interval": 1, "ignore_eos": True}
+    text = dllm("replayed").request(prompts[0], 9, **options).text
+    assert re.findall(r'"completion_tokens":(\d+)', text) == list("123456789")

@@ -1,0 +1,1 @@
+"""Our part of SGLang's HTTP process: request checks, streams and acceptance figures."""

@@ -1,0 +1,30 @@
+"""What we remember of a request between steps."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
+
+
+@dataclass
+class Notes:
+    offered: int = 0
+    """The output tokens that the streamer has seen."""
+    is_past_grammar: bool = False
+    """The latest run ends with a token that follows the grammar's end."""
+    failure: FINISH_ABORT | None = None
+    """The grammar's error after the latest run. It counts only if no stop comes before it."""
+    cause: str | None = None
+    """Why the request has no next token, if its logit processor has raised an error."""
+    has_slow_regex: bool = False
+    """A search for its `stop_regex` has timed out."""
+
+
+def notes_of(req: Req) -> Notes:
+    if (notes := getattr(req, "lilicorr_notes", None)) is None:
+        notes = req.lilicorr_notes = Notes()
+    return notes
+
+
+def bad_request(message: str) -> FINISH_ABORT:
+    return FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")

@@ -1,0 +1,1 @@
+"""What agents send, on a tiny trained target whose steps take random widths."""
