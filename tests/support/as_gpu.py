@@ -1,9 +1,9 @@
-"""Resolves launch lines as a machine with a GPU would. It needs a process without the CPU platform."""
+"""Resolves launch lines as a machine with a GPU would, in a process without the CPU platform."""
 
+import importlib
 import json
 import subprocess
 import sys
-import traceback
 from unittest.mock import patch
 
 import msgspec
@@ -32,9 +32,8 @@ def resolved_fields(flags):
     server_args = prepare_server_args(flags.split())
     server_args.resolve_once()
     view = resolving_view(server_args)
-    fields = {name: getattr(view, name) for name in server_args.__struct_fields__} | step_backends(
-        server_args
-    )._asdict()
+    fields = {name: getattr(view, name) for name in server_args.__struct_fields__}
+    fields |= step_backends(server_args)._asdict()
     return json.loads(json.dumps(msgspec.to_builtins(fields, enc_hook=str)))
 
 
@@ -61,7 +60,6 @@ def _resolve_on(architecture, flags):
         try:
             return resolved_fields(f"--device cuda {flags}")
         except Exception as error:
-            traceback.print_exc()
             return {"error": f"{type(error).__name__}: {error}"}
 
 
@@ -72,4 +70,6 @@ if __name__ == "__main__":
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    # As they are imported, its quantisations would take the facts above for a real device's.
+    importlib.import_module("sglang.srt.arg_groups.pipeline")
     print(json.dumps([_resolve_on(*launch) for launch in json.load(sys.stdin)]))

@@ -95,5 +95,5 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
         far = Far(output, log_mass.T, log_unit=1.0)
         is_scaled = k_descale is not None
         scales = scales_of(layer) if is_scaled else Scales(layer.scaling, 1.0, layer.logit_cap)
-        caches = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
-        return attend_near(q, *caches, far, self._near, scales).flatten(1)
+        keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+        return attend_near(q, keys, values, far, self._near, scales).flatten(1)

@@ -123,9 +123,10 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         if save_kv_cache:
             store_kv(self.token_to_kv_pool, layer, forward_batch, k, v, self._window_slots)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
-        kind, caches = _Kind.of(layer), self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+        kind = _Kind.of(layer)
+        keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         output, log_mass = self._wrappers[kind].forward_return_lse(
-            *(q, caches),
+            *(q, (keys, values)),
             causal=False,
             sm_scale=layer.scaling,
             logits_soft_cap=layer.logit_cap,
@@ -133,7 +134,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
             v_scale=layer.v_scale_float,
         )
         far = Far(output, log_mass, log_unit=math.log(2))
-        return attend_near(q, *caches, far, self._near[kind], scales_of(layer)).flatten(1)
+        return attend_near(q, keys, values, far, self._near[kind], scales_of(layer)).flatten(1)
 
     forward_decode = forward_extend
 
