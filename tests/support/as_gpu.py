@@ -70,6 +70,7 @@ if __name__ == "__main__":
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    # As they are imported, its quantisations would take the facts above for a real device's.
-    importlib.import_module("sglang.srt.arg_groups.pipeline")
+    # As they are imported, its layers would take the facts above for a real device's.
+    for name in ("arg_groups.pipeline", "model_loader", "models.registry"):
+        importlib.import_module(f"sglang.srt.{name}")
     print(json.dumps([_resolve_on(*launch) for launch in json.load(sys.stdin)]))
