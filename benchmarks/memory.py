@@ -33,6 +33,7 @@ SAMPLING = {
     "top-p and min-p": {"top_p": 0.9, "min_p": 0.05},
     "seeded top-p": {"top_p": 0.9, "sampling_seed": 1},
 }
+SORTING = "a sort of every node"
 
 
 def save_models(folder: Path) -> None:
@@ -47,13 +48,13 @@ def save_models(folder: Path) -> None:
     tiny.save_drafter(folder / "drafter", drafter, tensors)
 
 
-def count(zygote: Zygote, models: Path, algorithm: str, backend: str, more: str = "") -> dict:
+def count(zygote: Zygote, models: Path, algorithm: str, backend: str) -> dict:
     """In bytes: `buffers`, and for LILICORR what is `reserved` and the `sampling` peaks."""
     flags = (
         f"--speculative-algorithm {algorithm} --attention-backend {backend} --dtype bfloat16 "
         "--load-format dummy --speculative-draft-load-format safetensors --skip-tokenizer-init "
         f"--skip-server-warmup --max-total-tokens {CONTEXT} --max-running-requests {REQUESTS} "
-        f"--cuda-graph-bs-decode {' '.join(map(str, H100_GRAPHS))} {more}"
+        f"--cuda-graph-bs-decode {' '.join(map(str, H100_GRAPHS))} --sampling-backend flashinfer"
     )
     paths = "--model-path", models / "target", "--speculative-draft-model-path", models / "drafter"
     with zygote.serve(*paths, flags, probes=["benchmarks.memory:on_meta"]) as server:
@@ -78,7 +79,7 @@ def on_meta(folder: str) -> None:
     def start(original, scheduler):
         with mode:
             original(scheduler)
-        Path(folder, "bytes.json").write_text(json.dumps(counts))
+        Path(folder, "bytes.json").write_text(json.dumps(counts, default=int))
 
     def make_pools(original, scheduler):
         gc.collect()
@@ -101,6 +102,7 @@ def on_meta(folder: str) -> None:
             scheduler + "Scheduler.init_model_worker": start,
             scheduler + "Scheduler.init_memory_pools": make_pools,
             scheduler + "Scheduler.init_all_cuda_graphs": capture,
+            "sglang.srt.model_loader.loader.initialize_dummy_weights": nothing,
             probes.RUNTIME + "worker.rehearse": rehearse,
             probes.RUNTIME + "cpu.linear.pack_linears": nothing,
             probes.RUNTIME + "cpu.graph_backend.ReplayBackend.capture_one": nothing,
@@ -133,7 +135,7 @@ def sampling_peaks(mode: OnMeta, runner, finish) -> dict[str, int]:
         )
     each = torch.ones(len(logits))
     by_sorting = sampler.top_k_top_p_min_p_sampling_from_probs_torch
-    peaks["a sort of every node"] = peak_of(by_sorting, logits, each, each, each, False, None, each)
+    peaks[SORTING] = peak_of(by_sorting, logits, each, each, each, False, None, each)
     return peaks
 
 
@@ -146,9 +148,7 @@ def main() -> None:
         with closing(Zygote(folders)) as zygote:
             for backend in ("triton", "flashinfer", "fa3"):
                 stock = count(zygote, Path(scratch), "DFLASH", backend)["buffers"]
-                ours = count(
-                    zygote, Path(scratch), "LILICORR", backend, "--sampling-backend flashinfer"
-                )
+                ours = count(zygote, Path(scratch), "LILICORR", backend)
                 figures = stock, ours["buffers"], ours["buffers"] - stock, ours["reserved"]
                 print(f"{backend:10}", *(f"{size / 1e9:7.2f}" for size in figures), flush=True)
     print(f"Sampling {REQUESTS} x 16 nodes, at its peak; GB")

@@ -96,6 +96,22 @@ def gpu_kernels(_folder):
         register_resolution_hook("handle_cpu_backends")(lambda *_: None)  # It forces a sampler.
 
 
+def gpu_defaults(_folder):
+    """The CPU platform then changes no default that the flags leave open."""
+    from sglang_lilicorr.runtime.cpu import defaults
+
+    defaults.declare_resolution = lambda *_, **__: None
+
+
+def no_memory_to_sample(_folder):
+    """What a GPU's allocator raises. A CPU's would take the memory."""
+
+    def hook(*_args, **_kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    patching.install({RUNTIME + "sampling.Picker._draw": hook})
+
+
 def blackwell_kernels(_folder):
     if not ON_GPU:
         from tests.support.stand_ins import trtllm

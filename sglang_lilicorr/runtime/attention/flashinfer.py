@@ -62,6 +62,8 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
         layers = (one for one in runner.model.modules() if isinstance(one, RadixAttention))
         self._scratch = {kind: self._scratch_for(kind) for kind in map(_Kind.of, layers)}
+        # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
+        self.use_paged: bool = self.use_paged or any(kind.window >= 0 for kind in self._scratch)
         self._settled = self._table.new_zeros(len(self._table), dtype=torch.long)
         self._eager = {kind: self._wrapper(kind) for kind in self._scratch}
         self._captured: dict[int, dict[_Kind, stock.BatchPrefillWithPagedKVCacheWrapper]] = {}
