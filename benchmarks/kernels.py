@@ -3,6 +3,7 @@
 Needs only torch and Triton: `python -m benchmarks.kernels`. The cache is emptied before each run.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -10,6 +11,8 @@ import torch
 from triton.testing import do_bench
 
 from benchmarks.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
+from sglang_lilicorr.drafting.chunks import ROWS
+from sglang_lilicorr.kernels import commit, filters, near_attention
 from sglang_lilicorr.kernels.logit_stats import logit_stats
 
 MASK = 151_669
@@ -42,6 +45,55 @@ def drafting() -> None:
             print(f"The goal of {PAPERS_HEAD_MS} ms for head and tree is {verdict}.")
 
 
+def compare(label: str, ways: dict[str, Callable[[], object]]) -> None:
+    times = (f"{name} {do_bench(way):.3f}" for name, way in ways.items())
+    print(label, *times, sep="  ")
+
+
+def committing(requests: int, width: int = 16) -> None:
+    """Of each path's four nodes, two are out of place."""
+    pools = [torch.zeros(4096, 8, 128, dtype=torch.bfloat16) for _ in range(2 * (36 + 5))]
+    slots = torch.arange(requests * width).view(requests, width)
+    sources = slots.clone()
+    sources[:, 2:4] += 3
+    given = commit.SlotBuffers(pools), slots, sources, torch.full((requests,), 4).int()
+    ways = {"kernel": commit.commit, "torch": commit.commit_torch}
+    compare(f"commit, {requests:2} requests", {n: partial(f, *given) for n, f in ways.items()})
+
+
+def filtering(rows: int) -> None:
+    probs = (torch.randn(rows, Sizes.vocab) * 3).softmax(1)
+    top_p = filters.Filters(*(torch.full((rows,), x) for x in (2**30, 0.9, 0.0)))
+    top_p, places = top_p._replace(top_ks=top_p.top_ks.int()), torch.arange(rows)
+    ways = {
+        "copy and truncate": lambda: filters.truncate(probs.clone(), top_p),
+        "seeded draw": lambda: filters.draw_by_rank(probs, top_p, places, places, places),
+        "sort": probs.sort,
+    }
+    compare(f"top-p, {rows:3} rows", ways)
+
+
+def attending(requests: int, width: int = 16) -> None:
+    """One layer's attention of a tree to itself."""
+    queries = torch.randn(requests * width, 32, 128).bfloat16()
+    cache = torch.randn(requests * width, 8, 128).bfloat16()
+    far = near_attention.Far(queries.clone(), torch.zeros(queries.shape[:2]), 1.0)
+    slots = torch.arange(len(cache)).view(requests, width)
+    near = near_attention.Near(slots, torch.ones(requests, width, width).tril().byte())
+    given = queries, cache, cache, far, near, near_attention.Scales(0.1, 1.0, 0.0)
+    ways = {"kernel": near_attention.attend_near, "torch": near_attention.attend_near_torch}
+    compare(f"own keys, {requests:2} requests", {n: partial(f, *given) for n, f in ways.items()})
+
+
+def verifying() -> None:
+    print("Verifying")
+    with torch.device("cuda"):
+        for requests in (1, 8, 48):
+            attending(requests)
+            filtering(min(16 * requests, ROWS))
+            committing(requests)
+
+
 def by_softmax(logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
     p = logits.softmax(1)
     return *p.topk(2), torch.special.entr(p).sum(1)
@@ -52,8 +104,7 @@ def diffusion() -> None:
     ways = {"kernel": lambda x: logit_stats(x, MASK), "softmax": by_softmax, "read": torch.sum}
     for rows in (4, 32, 256, 1024):
         logits = torch.randn(rows, Sizes.vocab, device="cuda")
-        times = {name: do_bench(partial(way, logits)) for name, way in ways.items()}
-        print(f"{rows:5} rows", *(f"{name} {ms:.3f}" for name, ms in times.items()), sep="  ")
+        compare(f"{rows:5} rows", {name: partial(way, logits) for name, way in ways.items()})
 
 
 if __name__ == "__main__":
@@ -61,4 +112,5 @@ if __name__ == "__main__":
         raise SystemExit("This benchmark needs an NVIDIA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; milliseconds")
     drafting()
+    verifying()
     diffusion()

@@ -12,7 +12,6 @@ import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from transformers import Qwen3Config
@@ -21,7 +20,7 @@ from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.runtime import patching
 from tests.support import probes, tiny
 from tests.support.meta import OnMeta
-from tests.support.servers import Zygote
+from tests.support.servers import Folders, Zygote
 
 REQUESTS, CONTEXT, VOCAB = 48, 131_072, 151_936
 H100_GRAPHS = [*range(1, 9), *range(10, 33, 2), 40, 44, 48]
@@ -141,11 +140,10 @@ def sampling_peaks(mode: OnMeta, runner, finish) -> dict[str, int]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folders = SimpleNamespace(mktemp=lambda name: Path(tempfile.mkdtemp(name, dir=scratch)))
         save_models(Path(scratch))
         print(f"Qwen3-8B, context {CONTEXT}, {REQUESTS} requests; GB")
         print("backend      stock    ours    more  reserved")
-        with closing(Zygote(folders)) as zygote:
+        with closing(Zygote(Folders(scratch))) as zygote:
             for backend in ("triton", "flashinfer", "fa3"):
                 stock = count(zygote, Path(scratch), "DFLASH", backend)["buffers"]
                 ours = count(zygote, Path(scratch), "LILICORR", backend)

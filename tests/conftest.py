@@ -1,12 +1,15 @@
 import ctypes
 import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
+from sglang_lilicorr.cli.download import download
+from sglang_lilicorr.errors import LiLiCorrError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -80,7 +83,10 @@ def real_configs():
 
 @pytest.fixture(scope="session")
 def smollm():
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.txt", "*.safetensors"]
-    return snapshot_download(DEMO_TARGET, allow_patterns=patterns, ignore_patterns=["*/*"])
+    try:
+        folder = download(DEMO_TARGET)
+    except LiLiCorrError as error:
+        if re.search(r"\b40[34]\b", str(error)):
+            pytest.skip(str(error))
+        raise
+    return str(folder)

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
-from types import SimpleNamespace
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import psutil
@@ -23,7 +22,7 @@ from sglang_lilicorr.cli.server import launched_server
 from sglang_lilicorr.training.small_diffusion import tasks
 from tests.support import agent_model
 from tests.support.diffusion import Reference
-from tests.support.servers import Zygote
+from tests.support.servers import Folders, Zygote
 
 ROUND, CLIENTS = 50, 8
 CRAMPED = (
@@ -73,7 +72,7 @@ def on_the_tiny_target(
     models: tuple[Path, Path], scratch: str, rng: random.Random, mixed: int, odd: int
 ) -> Counter:
     total, tokenizer = Counter(), AutoTokenizer.from_pretrained(models[0])
-    folders = SimpleNamespace(mktemp=lambda name: Path(mkdtemp(prefix=name, dir=scratch)))
+    folders = Folders(scratch)
     prompts = [agent_model.prompt(tokenizer, agent_model.question(rng)) for _ in range(12)]
     for flags, shared, is_scripted, env in TINY_SERVERS:
         print(flags, shared, "(random widths)" * is_scripted, flush=True)

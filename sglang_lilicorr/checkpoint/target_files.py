@@ -29,6 +29,10 @@ class TargetFiles:
         except (EntryNotFoundError, HFValidationError, OSError):
             return None
 
+    def weight_names(self) -> set[str]:
+        index = self.find(_INDEXES[0])
+        return {*read_json(index)["weight_map"].values()} if index else {_SINGLE_FILES[0]}
+
     def tensor(self, suffix: str) -> Tensor | None:
         """The one with the shortest name that ends so."""
         if index := next(filter(None, map(self.find, _INDEXES)), None):

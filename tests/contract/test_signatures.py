@@ -32,6 +32,7 @@ CALLED = {
     "mem_cache.kv_index_translator.KVIndexTranslator": "pack_read_stream",
     "layers.sampler.Sampler": "forward _preprocess_logits",
     "managers.scheduler_components.output_streamer.SchedulerOutputStreamer": "stream_output",
+    "managers.scheduler.Scheduler": "handle_generate_request send_abort_output",
     "managers.tp_worker.TpModelWorker": "alloc_memory_pool init_cuda_graphs",
     "mem_cache.memory_pool.MHATokenToKVPool": "get_kv_buffer set_kv_buffer",
     "model_executor.model_runner.ModelRunner": "forward",

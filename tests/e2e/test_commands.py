@@ -13,7 +13,7 @@ from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.server import running_server
 from tests.support.servers import Server
 
-pytestmark = pytest.mark.usefixtures("room")
+pytestmark = pytest.mark.usefixtures("room", "smollm")
 
 
 @pytest.fixture(scope="class")

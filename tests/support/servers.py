@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -78,6 +79,16 @@ class Server:
         with self.recording("steps") as steps:
             yield steps
         (self.folder / "modes.json").unlink()
+
+
+class Folders:
+    """In place of pytest's `tmp_path_factory`."""
+
+    def __init__(self, root):
+        self._root = root
+
+    def mktemp(self, name):
+        return Path(tempfile.mkdtemp(prefix=name, dir=self._root))
 
 
 class Zygote:
