@@ -120,6 +120,8 @@ class Pipeline:
             req.update_reasoning_tokens(run, [tokens[11]])
             req.update_finish_state()
             streamer.stream_output([req], False)
+            if run_lengths and length == 2 and not req.finished():  # As after a retraction.
+                streamer.stream_output([req], False)
             while sent:
                 output = self.detokenizer.handle_batch_token_id_out(sent.pop(0))
                 await self.manager._handle_batch_output(output)

@@ -22,8 +22,8 @@ def _token_by_token(
     skip_req: Req | None = None,
     **kwargs: bool,
 ) -> None:
-    paced = [req for req in reqs if req.stream and req.sampling_params.stream_interval]
-    paced = [req for req in paced if req is not skip_req]
+    reqs = [req for req in reqs if not _is_paced(req) or _has_news(req)]
+    paced = [req for req in reqs if _is_paced(req) and req is not skip_req]
     for lengths in zip_longest(*map(_lengths_on_the_way, paced)):
         moments = [(req, length) for req, length in zip(paced, lengths, strict=True) if length]
         with ExitStack() as stack:
@@ -35,6 +35,15 @@ def _token_by_token(
             req.logprob.output_token_logprobs_val.clear()
             req.logprob.output_token_logprobs_idx.clear()
     original(streamer, reqs, return_logprob, skip_req, **kwargs)
+
+
+def _is_paced(req: Req) -> bool:
+    return bool(req.stream and req.sampling_params.stream_interval)
+
+
+def _has_news(req: Req) -> bool:
+    """A request that was retracted during its step has none, and would send an empty event."""
+    return req.finished() or len(req.output_ids) != notes_of(req).offered
 
 
 def _lengths_on_the_way(req: Req) -> range:
