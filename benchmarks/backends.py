@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
+from harness.servers import Folders, Zygote, rounds, tokens
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
-from tests.support.servers import Folders, Zygote, rounds, tokens
 
 CLIENTS = 4
 COMMON = (

@@ -7,7 +7,7 @@ Run it as `python -m benchmarks.context_growth`.
 import torch
 from torch.utils.benchmark import Timer
 
-from benchmarks.rig import Rig, Sizes
+from harness.rig import Rig, Sizes
 from sglang_lilicorr.runtime.cpu.attention import Visibility, attend, plan
 
 WIDTH, BLOCK = 16, 8

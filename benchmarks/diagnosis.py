@@ -7,29 +7,13 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import typer
 
+from harness.faults import faults
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
-
-
-def faults(config: DrafterConfig) -> dict[str, tuple[str, Any]]:
-    """Each with its key and the wrong value."""
-    taps = config.target_layer_ids
-    return {
-        "taps too high": ("target_layer_ids", tuple(layer + 1 for layer in taps)),
-        "taps too low": ("target_layer_ids", tuple(layer - 1 for layer in taps)),
-        "RoPE style": ("rope_is_neox_style", False),
-        "RoPE theta": ("rope_theta", 1e4),
-        "mask token": ("mask_token_id", 1000),
-        "causality": ("is_causal", True),
-        "embedding scale": ("input_embedding_scale", config.hidden_size**0.5),
-        "anchor": ("sample_from_anchor", True),
-    }
 
 
 def main(drafter: Path, model_path: str = DEMO_TARGET) -> None:

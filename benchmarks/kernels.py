@@ -10,7 +10,7 @@ from itertools import product
 import torch
 from triton.testing import do_bench
 
-from benchmarks.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
+from harness.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
 from sglang_lilicorr.drafting.chunks import ROWS
 from sglang_lilicorr.kernels import commit, filters, near_attention
 from sglang_lilicorr.kernels.logit_stats import logit_stats

@@ -8,10 +8,10 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from harness import tiny
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.runtime.cpu import activation, defaults
 from sglang_lilicorr.runtime.launch import modes_of, shape_of
-from tests.support import tiny
 
 
 @pytest.fixture(scope="module")

@@ -34,10 +34,10 @@ from sglang.srt.server_args import PortArgs, prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from starlette.requests import Request
 
-from benchmarks.soak import chats
+from harness import formats
+from harness.soak import chats
 from sglang_lilicorr.runtime.frontend import hooks as frontend
 from sglang_lilicorr.runtime.output import runs, streams
-from tests.support import formats
 
 TOOL_PARSERS = sorted({*FunctionCallParser.ToolCallParserEnum} - {"response_template"})
 REASONING_PARSERS = sorted({*ReasoningParser.DetectorMap} - {"response_template"})

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from sglang.srt.plugins import load_plugins
 
+from harness.stand_ins import flash_attention
 from sglang_lilicorr import runtime
-from tests.support.stand_ins import flash_attention
 
 PINNED = Path(__file__).with_name("signatures.txt")
 # Methods that we call on SGLang's objects, and functions that we reach through their module.

@@ -7,14 +7,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from benchmarks.diagnosis import faults
+from harness import tiny
+from harness.faults import faults
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.diagnosis.check import check_acceptance
 from sglang_lilicorr.diagnosis.search import find_repairs
 from sglang_lilicorr.errors import LiLiCorrError
-from tests.support import tiny
 
 KINDS = ["taps too high", "RoPE theta", "mask token", "causality", "embedding scale", "anchor"]
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from harness import layouts, tiny
 from sglang_lilicorr.checkpoint.gguf_write import export_gguf
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.errors import LiLiCorrError
-from tests.support import layouts, tiny
 
 
 def convert(source, output, *more):

@@ -4,6 +4,7 @@ import gguf
 import pytest
 import torch
 
+from harness import layouts, retargeted
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import UNROTATED, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
@@ -11,7 +12,6 @@ from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.target import Target
-from tests.support import layouts, retargeted
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.soak.speculative import PLAIN_FLAGS
-from tests.support import reference
-from tests.support.servers import Pool, Zygote
+from harness import reference
+from harness.servers import Pool, Zygote
+from harness.soak.speculative import PLAIN_FLAGS
 
 QUESTIONS = [
     ("Mia has 4 boxes with 6 pencils each. She gives away 5. How many pencils are left?", 40),

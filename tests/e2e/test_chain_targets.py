@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import reference, tiny
-from tests.support.servers import logprobs, rounds
+from harness import reference, tiny
+from harness.servers import logprobs, rounds
 
 
 @pytest.fixture(scope="module")

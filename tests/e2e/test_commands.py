@@ -9,9 +9,9 @@ import sys
 import pytest
 from openai import DefaultHttpxClient, OpenAI
 
+from harness.servers import Server
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.server import running_server
-from tests.support.servers import Server
 
 pytestmark = pytest.mark.usefixtures("room", "smollm")
 

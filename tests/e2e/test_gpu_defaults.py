@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
+from harness import reference, tiny
+from harness.device import ON_GPU
+from harness.lattices import assert_served, offline_lattices
+from harness.servers import logprobs, rounds
 from sglang_lilicorr.training.target import Target
-from tests.support import reference, tiny
-from tests.support.device import ON_GPU
-from tests.support.lattices import assert_served, offline_lattices
-from tests.support.servers import logprobs, rounds
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="FlashAttention takes no float32")
 

@@ -4,8 +4,8 @@ from itertools import takewhile
 
 import pytest
 
-from tests.support.exactness import check_later_siblings, took_a_later_sibling
-from tests.support.servers import tokens
+from harness.exactness import check_later_siblings, took_a_later_sibling
+from harness.servers import tokens
 
 
 def test_a_later_sibling_sees_only_its_ancestors(server, model, cases):

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from benchmarks.soak import chats
-from benchmarks.soak.sessions import Conversation, converse, difference
-from tests.support.agent_model import call
+from harness.agent_model import call
+from harness.soak import chats
+from harness.soak.sessions import Conversation, converse, difference
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,7 @@ class TestWithParsers:
     def pair(self, serve, room):
         flags = "--tool-call-parser qwen25 --reasoning-parser deepseek-r1"
         flags += " --enable-streaming-session --cuda-graph-bs-decode 1"
-        random_modes = ["tests.support.agent_probes:random_modes"]
+        random_modes = ["harness.agent_probes:random_modes"]
         with (
             serve(f"{flags} --speculative-algorithm LILICORR", random_modes) as ours,
             serve(flags) as plain,

@@ -2,9 +2,8 @@
 
 import pytest
 
-from benchmarks import memory
+from harness import memory, tiny
 from sglang_lilicorr.errors import LiLiCorrError
-from tests.support import tiny
 
 
 @pytest.fixture(scope="module")

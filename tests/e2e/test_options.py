@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from benchmarks.soak.orders import GRAMMARS, reads_the_answer
-from benchmarks.soak.traffic import Order, send
-from tests.support.processors import Counting
-from tests.support.servers import logprobs, tokens
+from harness.processors import Counting
+from harness.servers import logprobs, tokens
+from harness.soak.orders import GRAMMARS, reads_the_answer
+from harness.soak.traffic import Order, send
 
 TAGGED = {
     "type": "structural_tag",

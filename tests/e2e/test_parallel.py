@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from benchmarks.soak.orders import GRAMMARS, reads_the_answer
-from benchmarks.soak.traffic import held_slots
-from tests.support import padded
-from tests.support.reference import answer_logprobs
-from tests.support.servers import logprobs, rounds, tokens
+from harness import padded
+from harness.reference import answer_logprobs
+from harness.servers import logprobs, rounds, tokens
+from harness.soak.orders import GRAMMARS, reads_the_answer
+from harness.soak.traffic import held_slots
 
 pytestmark = pytest.mark.usefixtures("room")
 

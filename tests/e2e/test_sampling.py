@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.reference import answer_logprobs
-from tests.support.sampling import SIGNIFICANCE, draw_answers, fit
-from tests.support.servers import logprobs, rounds
+from harness.reference import answer_logprobs
+from harness.sampling import SIGNIFICANCE, draw_answers, fit
+from harness.servers import logprobs, rounds
 
 
 @pytest.mark.parametrize(

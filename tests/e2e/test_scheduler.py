@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from benchmarks.soak.orders import GRAMMARS
-from benchmarks.soak.traffic import Order, held_slots, send, send_all
+from harness.servers import rounds, tokens
+from harness.soak.orders import GRAMMARS
+from harness.soak.traffic import Order, held_slots, send, send_all
 from sglang_lilicorr.cli.server import local_session
-from tests.support.servers import rounds, tokens
 
 
 def batch(server, prompts, each):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from benchmarks.soak import speculative
-from benchmarks.soak.orders import random_order
-from benchmarks.soak.traffic import Order, held_slots, send
+from harness.soak import speculative
+from harness.soak.orders import random_order
+from harness.soak.traffic import Order, held_slots, send
 
 
 @pytest.mark.parametrize("name", ["tree replayed", "cramped"])

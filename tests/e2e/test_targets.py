@@ -9,12 +9,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from harness import layouts, reference, retargeted, tiny
+from harness.lattices import assert_served, offline_lattices
+from harness.servers import rounds
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.runtime import watch
 from sglang_lilicorr.training.target import Target
-from tests.support import layouts, reference, retargeted, tiny
-from tests.support.lattices import assert_served, offline_lattices
-from tests.support.servers import rounds
 
 FIXED = "--speculative-algorithm LILICORR --speculative-num-draft-tokens"
 EAGER = "--disable-cuda-graph --disable-overlap-schedule --skip-tokenizer-init"

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from harness.reference import answer_logprobs
+from harness.sampling import SIGNIFICANCE, draw_answers, fit
+from harness.servers import logprobs, rounds, tokens
 from sglang_lilicorr.cli.server import local_session
-from tests.support.reference import answer_logprobs
-from tests.support.sampling import SIGNIFICANCE, draw_answers, fit
-from tests.support.servers import logprobs, rounds, tokens
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import dllm_algorithms
+from harness.logit_cases import assert_right, awkward_logits
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.step import advance
 from sglang_lilicorr.kernels.logit_stats import logit_stats
-from tests.support.logit_cases import assert_right, awkward_logits
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
+from harness import tiny
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.parse import parse_config
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.errors import LiLiCorrError
-from tests.support import tiny
 
 CONFIG = tiny.drafter_config()
 GEOMETRY = [

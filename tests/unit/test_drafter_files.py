@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness import layouts, tiny
 from sglang_lilicorr.checkpoint import locate
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.errors import LiLiCorrError
-from tests.support import layouts, tiny
 
 CONFIG = tiny.drafter_config()
 VECTOR = torch.arange(64.0)

@@ -10,7 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from benchmarks.rig import Rig, Sizes
+from harness.logit_cases import awkward_logits
+from harness.rig import Rig, Sizes
 from sglang_lilicorr.kernels import (
     accept_triton,
     layout_triton,
@@ -19,7 +20,6 @@ from sglang_lilicorr.kernels import (
     tree_triton,
 )
 from sglang_lilicorr.kernels.top_k import top_k_torch
-from tests.support.logit_cases import awkward_logits
 
 
 def test_the_top_k_twin():
@@ -32,9 +32,9 @@ def test_the_top_k_twin():
 def test_the_kernels_equal_their_twins_under_the_interpreter(pytestconfig):
     script = """
 import torch
-from benchmarks.rig import Rig, Sizes
+from harness.rig import Rig, Sizes
 from sglang_lilicorr.runtime.cpu.recorder import record
-from tests.support.twins import check_awkward_cases, check_rig
+from harness.twins import check_awkward_cases, check_rig
 check_awkward_cases("cpu")
 rig = Rig(3, 24, Sizes(32, 700, 6, 8, 16, 300, "cpu", torch.bfloat16))
 def run():

@@ -4,9 +4,9 @@ import pytest
 import torch
 from sglang.srt.layers import sampler
 
+from harness.twins import filter_cases
 from sglang_lilicorr.kernels.filters import draw_by_rank, truncate
 from sglang_lilicorr.kernels.hashing import murmur3
-from tests.support.twins import filter_cases
 
 
 def by_sorting(probs, filters, seeds, positions):

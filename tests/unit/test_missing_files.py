@@ -8,12 +8,12 @@ import pytest
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
+from harness import tiny
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.errors import LiLiCorrError
-from tests.support import tiny
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 

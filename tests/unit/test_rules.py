@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import dllm_algorithms
 from dllm_algorithms import Reveal, Rule, RuleError, create, register, registry
+from harness.naive_rules import NaiveBlock
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
 from sglang_lilicorr.diffusion.sampling import draw
 from sglang_lilicorr.diffusion.step import advance
-from tests.support.naive_rules import NaiveBlock
 
 VOCABULARY, MASK = 7, 0
 SHARE = st.sampled_from([0.05, 0.3, 0.55, 0.8, 0.97])

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks.soak import agents
-from tests.support import agent_model
+from harness import agent_model
+from harness.soak import agents
 
 CRAMPED = "--max-total-tokens 1536 --chunked-prefill-size 32"
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoConfig
 
-from benchmarks.soak import chats, fuzz
-from benchmarks.soak.traffic import held_slots
-from tests.support import agent_model
+from harness import agent_model
+from harness.soak import chats, fuzz
+from harness.soak.traffic import held_slots
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ import random
 import pytest
 from openai import DefaultHttpxClient, OpenAI
 
-from benchmarks.soak import agents, chats
-from benchmarks.soak.traffic import held_slots
-from tests.support.agent_model import TOOLS, question
-from tests.support.servers import rounds
+from harness.agent_model import TOOLS, question
+from harness.servers import rounds
+from harness.soak import agents, chats
+from harness.soak.traffic import held_slots
 
 pytestmark = pytest.mark.slow
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from benchmarks.soak.traffic import Order, held_slots, send
+from harness.servers import logprobs, tokens
+from harness.soak.traffic import Order, held_slots, send
 from sglang_lilicorr.cli.server import local_session
 from tests.e2e.test_options import EXACT, outcome
-from tests.support.servers import logprobs, tokens
 
 pytestmark = pytest.mark.slow
 

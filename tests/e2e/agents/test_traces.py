@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from benchmarks.soak.sessions import Conversation, converse, difference
-from benchmarks.soak.traffic import held_slots
+from harness.soak.sessions import Conversation, converse, difference
+from harness.soak.traffic import held_slots
 from sglang_lilicorr.cli.server import local_session
 
 pytestmark = pytest.mark.slow

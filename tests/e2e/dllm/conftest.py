@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 import yaml
 
+from harness.diffusion import Reference
 from sglang_lilicorr.training.small_diffusion import tasks
 from sglang_lilicorr.training.small_diffusion.train import train_small_model
-from tests.support.diffusion import Reference
 
 REPLAYED = "--cuda-graph-bs-decode 1 2 4 8 --max-running-requests 6"
 SERVERS = {

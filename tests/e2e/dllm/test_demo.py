@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.support.servers import ROOT
+from harness.servers import ROOT
 
 
 def test_the_demo_unmasks_with_a_third_partys_rule(small_model, tmp_path):

@@ -8,10 +8,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from harness.diffusion import MASK, ask, forwards, together
+from harness.servers import logprobs, tokens
 from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.training.small_diffusion.tasks import TOKENS
-from tests.support.diffusion import MASK, ask, forwards, together
-from tests.support.servers import logprobs, tokens
 
 
 @pytest.fixture

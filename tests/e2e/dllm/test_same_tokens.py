@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support import tiny
-from tests.support.diffusion import MASK, ask, forwards, steps, together
-from tests.support.servers import logprobs, tokens
+from harness import tiny
+from harness.diffusion import MASK, ask, forwards, steps, together
+from harness.servers import logprobs, tokens
 
 OURS = ["replayed", "eager, synchronous", "unfused"]
 LOGPROBS = {"return_logprob": True}

@@ -1,4 +1,4 @@
-"""The short form of `benchmarks.soak`."""
+"""The short form of `harness.soak`."""
 
 import random
 import re
@@ -6,9 +6,9 @@ import re
 import pytest
 from transformers import AutoConfig
 
-from benchmarks.soak import fuzz
-from benchmarks.soak.diffusion import soak
-from benchmarks.soak.traffic import held_slots
+from harness.soak import fuzz
+from harness.soak.diffusion import soak
+from harness.soak.traffic import held_slots
 
 pytestmark = pytest.mark.slow
 

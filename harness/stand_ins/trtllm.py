@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import torch
 
+from harness.stand_ins import flashinfer
+from harness.stand_ins.attention import attend
 from sglang_lilicorr.kernels.launch import kernel
-from tests.support.stand_ins import flashinfer
-from tests.support.stand_ins.attention import attend
 
 
 @kernel

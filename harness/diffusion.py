@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from transformers import Qwen3ForCausalLM
 
-from tests.support import naive_rules
+from harness import naive_rules
 
 MASK = 151669
 

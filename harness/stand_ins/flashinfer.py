@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from harness.stand_ins import triton
+from harness.stand_ins.attention import attend
 from sglang_lilicorr.kernels.launch import kernel
-from tests.support.stand_ins import triton
-from tests.support.stand_ins.attention import attend
 
 CAUSAL, CUSTOM = 1, 2
 

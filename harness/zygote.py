@@ -18,7 +18,7 @@ from contextlib import suppress
 import psutil
 import torch
 
-from tests.support.device import ON_GPU
+from harness.device import ON_GPU
 
 _PROBES = "LILICORR_TEST_PROBES"
 
@@ -29,7 +29,7 @@ def install_probes():
     load_plugins()
     folder, names = json.loads(os.environ[_PROBES])
     for name in names:
-        pkgutil.resolve_name(name if ":" in name else f"tests.support.probes:{name}")(folder)
+        pkgutil.resolve_name(name if ":" in name else f"harness.probes:{name}")(folder)
 
 
 def serve(args, probes, folder, threads):

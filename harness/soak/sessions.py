@@ -3,11 +3,11 @@
 import random
 from typing import NamedTuple
 
-from benchmarks.soak.chats import STOPS
-from benchmarks.soak.speculative import TIE
-from benchmarks.soak.traffic import Order, send
+from harness.agent_model import question
+from harness.soak.chats import STOPS
+from harness.soak.speculative import TIE
+from harness.soak.traffic import Order, send
 from sglang_lilicorr.cli.server import local_session
-from tests.support.agent_model import question
 
 
 class Conversation(NamedTuple):

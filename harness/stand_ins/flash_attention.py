@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import torch
 
+from harness.stand_ins import triton
+from harness.stand_ins.attention import attend
 from sglang_lilicorr.kernels.launch import kernel
-from tests.support.stand_ins import triton
-from tests.support.stand_ins.attention import attend
 
 
 @kernel

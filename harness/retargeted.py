@@ -8,7 +8,7 @@ import gguf
 import torch
 from safetensors.torch import save_file
 
-from tests.support import layouts
+from harness import layouts
 
 
 def rotated(smollm, folder):

@@ -3,7 +3,7 @@
 import torch
 from scipy.stats import kstest, norm
 
-from tests.support.reference import answer_logits
+from harness.reference import answer_logits
 
 SIGNIFICANCE = 1e-3
 

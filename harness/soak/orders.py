@@ -5,7 +5,7 @@ import random
 
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-from benchmarks.soak.traffic import Order
+from harness.soak.traffic import Order
 
 QUESTIONS = [
     "Mia has {a} boxes with {b} pencils each. How many pencils does she have?",

@@ -7,12 +7,12 @@ from unittest.mock import patch
 import torch
 from torch.testing import assert_close
 
-from benchmarks.rig import STAGES, TWINS
+from harness.logit_cases import awkward_logits
+from harness.rig import STAGES, TWINS
 from sglang_lilicorr.drafting import accept, layout, lookup, tree
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.kernels import commit, filters, near_attention
 from sglang_lilicorr.kernels.top_k import top_k
-from tests.support.logit_cases import awkward_logits
 
 
 def check_top_k(result, logits):

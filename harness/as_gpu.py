@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import msgspec
 
-from tests.support.servers import ROOT
+from harness.servers import ROOT
 
 MEMORY_MIB = {80: 81920, 89: 24564, 90: 81559, 100: 183359, "rocm": 196592}
 

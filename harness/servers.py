@@ -15,7 +15,7 @@ import psutil
 
 from sglang_lilicorr.cli.server import free_port, local_session, wait_until_ready
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 class Server:
@@ -95,7 +95,7 @@ class Zygote:
     def __init__(self, folders, **env):
         self._folders = folders
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "tests.support.zygote"],
+            [sys.executable, "-m", "harness.zygote"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,

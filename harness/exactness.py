@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support.device import ON_GPU, SLACK
-from tests.support.reference import answer_logits, answer_logprobs
-from tests.support.servers import logprobs, tokens
+from harness.device import ON_GPU, SLACK
+from harness.reference import answer_logits, answer_logprobs
+from harness.servers import logprobs, tokens
 
 
 def assert_greedy(model, cases, answers):

@@ -14,15 +14,15 @@ import psutil
 import typer
 from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks.soak import agents, diffusion, fuzz, speculative
-from benchmarks.soak.orders import random_order
-from benchmarks.soak.traffic import held_slots
+from harness import agent_model
+from harness.diffusion import Reference
+from harness.servers import Folders, Zygote
+from harness.soak import agents, diffusion, fuzz, speculative
+from harness.soak.orders import random_order
+from harness.soak.traffic import held_slots
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.server import launched_server
 from sglang_lilicorr.training.small_diffusion import tasks
-from tests.support import agent_model
-from tests.support.diffusion import Reference
-from tests.support.servers import Folders, Zygote
 
 ROUND, CLIENTS = 50, 8
 CRAMPED = (

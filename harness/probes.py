@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
+from harness.device import ON_GPU
+from harness.steps import Step, Transfers
 from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.runtime import patching
-from tests.support.device import ON_GPU
-from tests.support.steps import Step, Transfers
 
 RUNTIME = "sglang_lilicorr.runtime."
 REPLAY = RUNTIME + "cpu.graph_backend.ReplayBackend.replay"
@@ -77,7 +77,7 @@ def added_item(folder):
 
 
 def triton_in_graphs(_folder):
-    from tests.support.stand_ins import triton
+    from harness.stand_ins import triton
 
     triton.record_launches()
 
@@ -87,8 +87,8 @@ def gpu_kernels(_folder):
     if not ON_GPU:
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
+        from harness.stand_ins import flash_attention, flashinfer, prefill_graphs
         from sglang_lilicorr.runtime.cpu.platform import PortableCpuPlatform
-        from tests.support.stand_ins import flash_attention, flashinfer, prefill_graphs
 
         for stand_in in (flash_attention, flashinfer, prefill_graphs):
             stand_in.install()
@@ -114,7 +114,7 @@ def no_memory_to_sample(_folder):
 
 def blackwell_kernels(_folder):
     if not ON_GPU:
-        from tests.support.stand_ins import trtllm
+        from harness.stand_ins import trtllm
 
         trtllm.install()
 
@@ -239,7 +239,7 @@ def without_lookup(_folder):
 
 def quantised_lm_head(_folder):
     """The target's head in int8 behind SGLang's `quant_method`. SGLang's own methods need a GPU."""
-    from tests.support.tiny import to_int8
+    from harness.tiny import to_int8
 
     class Int8Method:
         def apply(self, layer, x, bias=None):
@@ -271,7 +271,7 @@ def stock_dspark(folder):
         from sglang.srt.runtime_context import get_spec
         from transformers import Qwen3Config
 
-        from tests.support import layouts
+        from harness import layouts
 
         original(ours, target, slots)
         note = Path(get_spec().speculative_draft_model_path, "source.json")

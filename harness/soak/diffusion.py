@@ -3,9 +3,9 @@
 import random
 from collections import Counter
 
-from benchmarks.soak.traffic import Order, send_all
+from harness.diffusion import Reference
+from harness.soak.traffic import Order, send_all
 from sglang_lilicorr.training.small_diffusion import tasks
-from tests.support.diffusion import Reference
 
 RULES = {
     "low_confidence": {"threshold": 0.6},

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from harness import tiny
 from sglang_lilicorr.checkpoint.load import load_drafter
-from tests.support import tiny
 
 
 def _pad(tensors, heads, kv_heads, head_dim):

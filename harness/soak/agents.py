@@ -7,13 +7,13 @@ from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from benchmarks.soak import chats, sessions, speculative
-from benchmarks.soak.orders import random_order
-from benchmarks.soak.traffic import send
-from tests.support.agent_model import PARSERS, question
-from tests.support.servers import Zygote
+from harness.agent_model import PARSERS, question
+from harness.servers import Zygote
+from harness.soak import chats, sessions, speculative
+from harness.soak.orders import random_order
+from harness.soak.traffic import send
 
-PROBES = "tests.support.agent_probes:"
+PROBES = "harness.agent_probes:"
 _COMMON = (
     f"--dtype float32 --skip-server-warmup {PARSERS} --enable-streaming-session "
     "--enable-custom-logit-processor --cuda-graph-bs-decode 1 4 8 "

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-from benchmarks.soak import chats
-from benchmarks.soak.traffic import Order, send
+from harness.soak import chats
+from harness.soak.traffic import Order, send
 from sglang_lilicorr.cli.server import local_session
 
 WHOLE = [0, 1, 2, 3, 7, -1, -2, -5, -100, 2**31 - 1, 2**31, 2**63 - 1, 2**63, -(2**63), 10**30]

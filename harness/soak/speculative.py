@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 
-from benchmarks.soak.traffic import Order, send, send_all
+from harness.soak.traffic import Order, send, send_all
 
 PLAIN_FLAGS = (
     "--enable-custom-logit-processor --enable-deterministic-inference --disable-overlap-schedule"

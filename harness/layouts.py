@@ -8,7 +8,7 @@ import gguf
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import tiny
+from harness import tiny
 
 _SUBLAYERS = (("attn", "attention"), ("ffn", "mlp"))
 

@@ -1,4 +1,4 @@
-"""Probes for the servers of `agent_model`. Name one as `tests.support.agent_probes:NAME`."""
+"""Probes for the servers of `agent_model`. Name one as `harness.agent_probes:NAME`."""
 
 import asyncio
 import random

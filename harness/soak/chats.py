@@ -3,8 +3,8 @@
 import json
 import random
 
+from harness.agent_model import TOOLS, question
 from sglang_lilicorr.cli.server import local_session
-from tests.support.agent_model import TOOLS, question
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
