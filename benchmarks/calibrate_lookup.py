@@ -14,12 +14,12 @@ import typer
 from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli.bench.prompts import sample
+from sglang_lilicorr.data import read_prompts
 from sglang_lilicorr.drafting import lookup
 from sglang_lilicorr.drafting.lattice import from_scores
+from sglang_lilicorr.target.generate import Answer, generate
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
-from sglang_lilicorr.training.generate import Answer, generate
-from sglang_lilicorr.training.prompts import read_prompts
-from sglang_lilicorr.training.target import Target
 
 
 def samples_of(drafter: Drafter, answer: Answer) -> tuple[torch.Tensor, torch.Tensor]:

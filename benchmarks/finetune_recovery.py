@@ -14,13 +14,13 @@ import torch
 import typer
 
 from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.data import Conversation, read_prompts
+from sglang_lilicorr.target.generate import generate
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.evaluate import replay
-from sglang_lilicorr.training.generate import generate
-from sglang_lilicorr.training.prompts import Conversation, read_prompts
 from sglang_lilicorr.training.run import train
 from sglang_lilicorr.training.settings import Settings
-from sglang_lilicorr.training.target import Target
 
 DIALECT = {
     "the": "yon", "is": "be", "are": "be", "we": "ye", "you": "ye", "of": "o'", "and": "an'",

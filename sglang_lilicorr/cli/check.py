@@ -63,8 +63,8 @@ def check(
 
 
 def _read_prompts(source: str | None, field: str | None, count: int) -> list[Any]:
+    from sglang_lilicorr.data import read_prompts
     from sglang_lilicorr.diagnosis.texts import QUESTIONS
-    from sglang_lilicorr.training.prompts import read_prompts
 
     if source is not None:
         return list(islice(read_prompts(source, field), count))

@@ -14,14 +14,14 @@ from sglang_lilicorr.checkpoint.export import export_drafter, lossless_dtype
 from sglang_lilicorr.checkpoint.fit import check_fit
 from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
+from sglang_lilicorr.data import Conversation
 from sglang_lilicorr.diagnosis.acceptance import accepted, by_slot, tokens_per_verify
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.search import find_repairs, repaired
 from sglang_lilicorr.diagnosis.texts import Text, write_texts
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts import Conversation
-from sglang_lilicorr.training.servable import is_servable
-from sglang_lilicorr.training.target import Target, pretrained_arguments
+from sglang_lilicorr.target.model import Target, pretrained_arguments
+from sglang_lilicorr.target.servable import is_servable
 
 Report = dict[str, Any]
 _WIDTHS = (4, 8, 16, 32)

@@ -12,9 +12,9 @@ from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.kernels.top_k import top_k_torch
 from sglang_lilicorr.model.backbone import Backbone
-from sglang_lilicorr.model.ends import scale_logits, slot_rows
+from sglang_lilicorr.model.embedding import scale_logits, slot_rows
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.drafter import embedder_of, rope_of
-from sglang_lilicorr.training.target import Target
 
 _BLOCKS_AT_ONCE = 32
 _FLOOR = -12.0

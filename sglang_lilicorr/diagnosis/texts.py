@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.data import Conversation
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.generate import generate
-from sglang_lilicorr.training.prompts import Conversation
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.generate import generate
+from sglang_lilicorr.target.model import Target
 
 QUESTIONS = (
     "A baker makes 12 trays of 8 rolls and sells 70. How many are left? Show your steps.",

@@ -21,7 +21,7 @@ from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.kernels.top_k import TopK, top_k
-from sglang_lilicorr.model.ends import Embedder, scale_logits, scale_of
+from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
 from sglang_lilicorr.runtime import staging
 from sglang_lilicorr.runtime.switches import Switches
 

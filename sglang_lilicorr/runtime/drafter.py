@@ -25,7 +25,7 @@ from sglang_lilicorr.drafting.lookup import graft
 from sglang_lilicorr.drafting.rejection import Proposal, sample_chain
 from sglang_lilicorr.drafting.tree import Tree, chain, grow
 from sglang_lilicorr.drafting.width import Mode
-from sglang_lilicorr.model.ends import slot_rows
+from sglang_lilicorr.model.embedding import slot_rows
 from sglang_lilicorr.runtime import draft_model, ranks, staging
 from sglang_lilicorr.runtime.block import BlockForward, Window
 from sglang_lilicorr.runtime.compat import ALGORITHM

@@ -20,12 +20,12 @@ import torch
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.generate import Answer, generate
+from sglang_lilicorr.target.generate import Answer, generate
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.self_prompts import write_prompts
 from sglang_lilicorr.training.settings import Settings
 from sglang_lilicorr.training.shards import Cost, shard_cost, write_shard
 from sglang_lilicorr.training.spool import Spool
-from sglang_lilicorr.training.target import Target
 
 BATCHES_IN_POOL = 4
 MAX_PROMPT_TOKENS = 4096

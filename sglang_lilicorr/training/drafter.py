@@ -15,10 +15,10 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice, from_scores
 from sglang_lilicorr.model.backbone import Backbone, Context
-from sglang_lilicorr.model.ends import Embedder, scale_of
+from sglang_lilicorr.model.embedding import Embedder, scale_of
 from sglang_lilicorr.model.head import LiLiCorrHead
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.shortlist import Shortlist
-from sglang_lilicorr.training.target import Target
 
 _OWN_EMBEDDING, _OWN_LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 

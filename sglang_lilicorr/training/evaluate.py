@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.target.generate import Answer
 from sglang_lilicorr.training.drafter import Draft, Drafter
-from sglang_lilicorr.training.generate import Answer
 
 
 @torch.no_grad()

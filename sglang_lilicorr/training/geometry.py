@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.model import Target
 
 
 class _Size(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.shards import Entry
-from sglang_lilicorr.training.target import Target
 
 LOGIT_SPREAD = 1.3
 STREAM_WRITERS = ("o_proj.weight", "down_proj.weight")

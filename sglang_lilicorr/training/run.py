@@ -12,6 +12,9 @@ from accelerate import PartialState
 
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.data import read_prompts
+from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.target.servable import is_servable
 from sglang_lilicorr.training.answers import AnswerWriter, skipped_prompts, stage_cost
 from sglang_lilicorr.training.batches import hold_out
 from sglang_lilicorr.training.drafter import Drafter
@@ -19,15 +22,12 @@ from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.geometry import choose_config
 from sglang_lilicorr.training.initialise import initialise
 from sglang_lilicorr.training.loop import Trainer
-from sglang_lilicorr.training.prompts import read_prompts
 from sglang_lilicorr.training.report import Report, plot
-from sglang_lilicorr.training.servable import is_servable
 from sglang_lilicorr.training.settings import DATA_SHARE, Settings
 from sglang_lilicorr.training.shards import Cost, list_entries
 from sglang_lilicorr.training.spool import Spool
 from sglang_lilicorr.training.state import History
 from sglang_lilicorr.training.step import Stepper
-from sglang_lilicorr.training.target import Target
 
 # A process with no prompts left waits for the others to finish their pools.
 _PATIENCE = timedelta(days=1)

@@ -7,8 +7,8 @@ import re
 import torch
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.generate import generate
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.generate import generate
+from sglang_lilicorr.target.model import Target
 
 MAX_TOKENS = 64
 TOP_K = 200

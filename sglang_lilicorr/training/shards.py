@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from sglang_lilicorr.checkpoint.replace import replacing
-from sglang_lilicorr.training.generate import Answer
+from sglang_lilicorr.target.generate import Answer
 
 _FIELDS = ("tokens", "taps", "top_ids", "top_log_probs")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sglang_lilicorr.checkpoint.replace import replacing
-from sglang_lilicorr.training.prompts import Conversation
+from sglang_lilicorr.data import Conversation
 
 
 class Spool:

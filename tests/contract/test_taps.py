@@ -7,7 +7,7 @@ import torch
 from sglang.srt.plugins import load_plugins
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.servable import is_servable
+from sglang_lilicorr.target.servable import is_servable
 
 
 @pytest.fixture(autouse=True)

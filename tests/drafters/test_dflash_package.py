@@ -12,7 +12,7 @@ from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.drafting.tree import grow_torch
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.model import Target
 from tests.training.tiny import tiny_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

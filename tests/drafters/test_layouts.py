@@ -11,7 +11,7 @@ from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.model import Target
 
 
 @pytest.fixture(scope="module")

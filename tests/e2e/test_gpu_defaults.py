@@ -12,7 +12,7 @@ from harness import reference, tiny
 from harness.device import ON_GPU
 from harness.lattices import assert_served, offline_lattices
 from harness.servers import logprobs, rounds
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.model import Target
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="FlashAttention takes no float32")
 

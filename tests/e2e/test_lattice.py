@@ -2,8 +2,8 @@
 
 from harness.lattices import assert_served, offline_lattices
 from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.drafter import Drafter, training_lattice
-from sglang_lilicorr.training.target import Target
 
 
 def test_the_training_forward_gives_the_served_lattice(

@@ -14,7 +14,7 @@ from harness.lattices import assert_served, offline_lattices
 from harness.servers import rounds
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.runtime import watch
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.model import Target
 
 FIXED = "--speculative-algorithm LILICORR --speculative-num-draft-tokens"
 EAGER = "--disable-cuda-graph --disable-overlap-schedule --skip-tokenizer-init"

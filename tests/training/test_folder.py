@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.run import train
-from sglang_lilicorr.training.target import Target
 from tests.training.tiny import quick_settings, save_target, tiny_target
 
 

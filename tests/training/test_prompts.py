@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sglang_lilicorr.data import read_prompts
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts import read_prompts
 
 A, B = "Name three rivers, please; be brief.", 'Is "café" French?'
 QUOTED_A, QUOTED_B = f'"{A}"', '"Is ""café"" French?"'

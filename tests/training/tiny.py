@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.settings import Settings
-from sglang_lilicorr.training.target import Target
 
 WORDS = ["<s>", "</s>", "<spare>", "user", "assistant", "be", "brief"]
 WORDS += [f"w{i}" for i in range(64 - len(WORDS))]

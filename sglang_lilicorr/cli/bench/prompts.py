@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from sglang_lilicorr.data import Conversation, chat, read_categorised
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts import Conversation, chat, read_categorised
 
 ALL = "all"
 _MT_BENCH = (
@@ -50,7 +50,7 @@ def sample(tokenizer: Any, prompts: list[Conversation], count: int) -> list[list
 def load_tokenizer(model_path: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    from sglang_lilicorr.training.target import pretrained_arguments
+    from sglang_lilicorr.target.model import pretrained_arguments
 
     try:
         return AutoTokenizer.from_pretrained(

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from sglang_lilicorr.training.kv_cache import is_plain, preallocate
-from sglang_lilicorr.training.target import Target
+from sglang_lilicorr.target.kv_cache import is_plain, preallocate
+from sglang_lilicorr.target.model import Target
 
 TEACHER_TOP_K = 32
 LOOP_TOKENS = 32

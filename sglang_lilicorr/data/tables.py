@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.training.prompts.files import Located, at_line, lines
-from sglang_lilicorr.training.prompts.records import BadRecord, choose_field, fold, prompt_fields
+from sglang_lilicorr.data.files import Located, at_line, lines
+from sglang_lilicorr.data.records import BadRecord, choose_field, fold, prompt_fields
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"

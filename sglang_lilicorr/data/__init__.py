@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from itertools import repeat
 from pathlib import Path
 
-from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts import files, tables
-from sglang_lilicorr.training.prompts.data_sets import read_data_set
-from sglang_lilicorr.training.prompts.records import (
+from sglang_lilicorr.data import files, tables
+from sglang_lilicorr.data.data_sets import read_data_set
+from sglang_lilicorr.data.records import (
     BadRecord,
     Conversation,
     category_of,
     to_conversation,
 )
+from sglang_lilicorr.errors import LiLiCorrError
 
 __all__ = ["Conversation", "read_categorised", "read_prompts"]
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sglang_lilicorr.data.records import fold, is_message, prompt_fields
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts.records import fold, is_message, prompt_fields
 
 Located = tuple[int, Any]
 

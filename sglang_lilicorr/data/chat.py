@@ -4,8 +4,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from sglang_lilicorr.data.records import Conversation
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts.records import Conversation
 
 
 def encode(tokenizer: Any, messages: Conversation) -> list[int]:

@@ -9,13 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts.records import (
+from sglang_lilicorr.data.records import (
     BadRecord,
     Conversation,
     choose_field,
     to_conversation,
 )
+from sglang_lilicorr.errors import LiLiCorrError
 
 MAX_ROWS = 1_000_000
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 from sglang_lilicorr.checkpoint.gguf_read import is_gguf
+from sglang_lilicorr.data import Conversation, chat
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.prompts import Conversation, chat
 
 
 class Target:
