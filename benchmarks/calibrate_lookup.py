@@ -24,14 +24,16 @@ from sglang_lilicorr.training.drafter import Drafter
 
 def samples_of(drafter: Drafter, answer: Answer) -> tuple[torch.Tensor, torch.Tensor]:
     text, slots = answer.tokens, drafter.config.num_slots
-    seeds, reach = torch.arange(answer.start, len(text) - 1), 2 * slots + 1
-    draft = drafter([drafter.context(answer.taps)], [seeds], text[seeds], slots)
+    anchors, reach = torch.arange(answer.start, len(text) - 1), 2 * slots + 1
+    draft = drafter([drafter.context(answer.aux_hidden)], [anchors], text[anchors], slots)
     lattice = from_scores(draft.tokens, draft.marginals, draft.scores)
-    match = lookup.find(text, torch.arange(len(text))[None], torch.zeros_like(seeds), seeds, reach)
+    match = lookup.find(
+        text, torch.arange(len(text))[None], torch.zeros_like(anchors), anchors, reach
+    )
     probs, same = lookup.opinion(lattice, match)
     features = lookup.features((probs * same).sum(-1, keepdim=True).clamp(max=1), match, slots)
 
-    truth = F.pad(text, (0, reach), value=-1)[seeds[:, None] + 1 + torch.arange(reach)]
+    truth = F.pad(text, (0, reach), value=-1)[anchors[:, None] + 1 + torch.arange(reach)]
     right = match.tokens == truth
     reached = F.pad(right[:, :-1], (1, 0), value=True).cummin(1).values
     counts = reached & (truth >= 0) & (match.lengths > 0)[:, None]

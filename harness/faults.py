@@ -5,10 +5,10 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 
 def faults(config: DrafterConfig) -> dict[str, tuple[str, object]]:
     """Each with its key and the wrong value."""
-    taps = config.target_layer_ids
+    aux_layers = config.target_layer_ids
     return {
-        "taps too high": ("target_layer_ids", tuple(layer + 1 for layer in taps)),
-        "taps too low": ("target_layer_ids", tuple(layer - 1 for layer in taps)),
+        "taps too high": ("target_layer_ids", tuple(layer + 1 for layer in aux_layers)),
+        "taps too low": ("target_layer_ids", tuple(layer - 1 for layer in aux_layers)),
         "RoPE style": ("rope_is_neox_style", False),
         "RoPE theta": ("rope_theta", 1e4),
         "mask token": ("mask_token_id", 1000),

@@ -11,22 +11,22 @@ from sglang_lilicorr.drafting.lattice import Lattice
 
 def offline_lattices(folder, target, case):
     config, tensors = load_drafter(folder)
-    tokens, taps = torch.tensor(case.prompt + case.answer), config.target_layer_ids
-    streams = target.forward(tokens[None], taps)[1][0].chunk(len(taps), dim=-1)
-    text = Text(tokens, len(case.prompt), dict(zip(taps, streams, strict=True)))
+    tokens, aux_layers = torch.tensor(case.prompt + case.answer), config.target_layer_ids
+    streams = target.forward(tokens[None], aux_layers)[1][0].chunk(len(aux_layers), dim=-1)
+    text = Text(tokens, len(case.prompt), dict(zip(aux_layers, streams, strict=True)))
     lattice = OfflineDrafter(Fitted(config, tensors, None), target).draft(text).lattice
-    return lambda seed: Lattice(*(part[None, seed - text.start] for part in lattice))
+    return lambda anchor: Lattice(*(part[None, anchor - text.start] for part in lattice))
 
 
 def assert_served(server, case, expected):
     """`expected` gives the lattice after a position. The server has both probes, and no graphs."""
     with server.recording("steps") as steps, server.recording("lattices") as lattices:
         assert server.generate(case.prompt, 16)["output_ids"] == case.answer[:16]
-    seed = len(case.prompt)
+    anchor = len(case.prompt)
     assert len(steps) > 2
     for step, (candidates, log_probs) in zip(steps, lattices, strict=True):
-        tokens, wanted = expected(seed)
+        tokens, wanted = expected(anchor)
         assert candidates == tokens[0].tolist()
         torch.testing.assert_close(torch.tensor(log_probs), wanted[0], atol=2e-3, rtol=0)
-        seed += len(step["path"])
+        anchor += len(step["path"])
     return steps

@@ -135,8 +135,8 @@ def write_gguf(file, raw, tensors, kind=gguf.GGMLQuantizationType.F32):
     writer = gguf.GGUFWriter(file, "dflash")
     add_geometry(writer, raw)
     writer.add_uint32("dflash.block_size", raw["block_size"])
-    taps = raw["dflash_config"]["target_layer_ids"]
-    writer.add_array("dflash.target_layers", [layer + 1 for layer in taps])
+    aux_layers = raw["dflash_config"]["target_layer_ids"]
+    writer.add_array("dflash.target_layers", [layer + 1 for layer in aux_layers])
     writer.add_mask_token_id(raw["dflash_config"]["mask_token_id"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, raw["num_hidden_layers"])
     own = {"fc.weight": "fc.weight", "hidden_norm.weight": "enc.output_norm.weight"}

@@ -90,13 +90,13 @@ class Rig:
             return SimpleNamespace(
                 logits=logits.to(sizes.dtype),
                 hidden=torch.randn(requests, slots, sizes.hidden, dtype=sizes.dtype),
-                anchors=torch.randn(requests, sizes.hidden, dtype=sizes.dtype),
+                last_hidden=torch.randn(requests, sizes.hidden, dtype=sizes.dtype),
                 slot_tokens=torch.randint(4, (requests * columns,)),
                 slot_table=torch.randperm(requests * columns).view(requests, -1).int(),
                 rows=torch.randperm(requests),
                 lengths=torch.randint(sizes.context // 2, sizes.context, (requests,)),
-                seeds=torch.randint(4, (requests,)),
-                picks=torch.randint(4, (requests, self.width)),
+                bonus_tokens=torch.randint(4, (requests,)),
+                target_tokens=torch.randint(4, (requests, self.width)),
                 slots=torch.randperm(requests * self.width).view(requests, -1),
             )
 
@@ -114,7 +114,7 @@ class Rig:
                 tokens, logits, log_partition = state.top_k
                 shape = (self.requests, -1, self.sizes.topk)
                 tokens, marginals = tokens.view(shape), (logits - log_partition).view(shape)
-                inputs = self.table[tokens], marginals, given.hidden, given.anchors
+                inputs = self.table[tokens], marginals, given.hidden, given.last_hidden
                 return from_scores(tokens, marginals, self.head.score(*inputs, self.places))
             case "find":
                 context = given.slot_tokens, given.slot_table, given.rows, given.lengths
@@ -122,10 +122,10 @@ class Rig:
             case "graft":
                 return ops.graft(state.head, state.find)
             case "grow":
-                return ops.grow(given.seeds, state.graft, width, self.sizes.topk)
+                return ops.grow(given.bonus_tokens, state.graft, width, self.sizes.topk)
             case "lay_out":
                 return ops.lay_out(state.grow, width, given.lengths, self.mask)
-        return ops.accept(state.grow, given.picks, given.slots, given.lengths)
+        return ops.accept(state.grow, given.target_tokens, given.slots, given.lengths)
 
     def run(self, ops: SimpleNamespace = KERNELS, stages: tuple[str, ...] = STAGES) -> None:
         for stage in stages:

@@ -92,20 +92,23 @@ def _check_lookup():
 
 
 def _check_trees():
-    seeds, lengths = torch.tensor([9, 9]), torch.tensor([1500, 3])
+    bonus_tokens, lengths = torch.tensor([9, 9]), torch.tensor([1500, 3])
     for (fanout, width), sharpness in product(((1, 5), (2, 7), (3, 20)), (1, 1000)):
         steps = (torch.randn(2, 4, 3, 3) * sharpness).log_softmax(-1)
         lattice = Lattice(torch.arange(3).expand(2, 4, -1), steps)
-        grown = tree.grow(seeds, lattice, width, fanout)
-        check_tree(grown, tree.grow_torch(seeds, lattice, width, fanout), lattice)
+        grown = tree.grow(bonus_tokens, lattice, width, fanout)
+        check_tree(grown, tree.grow_torch(bonus_tokens, lattice, width, fanout), lattice)
         for some, spans_prefix in ((1, True), (3, False), (width, True)):
             masks = [layout.TreeMask(row, spans_prefix) for row in torch.ones(2, 31000).byte()]
             place = grown, some, lengths
             assert_close(layout.lay_out(*place, masks[0]), layout.lay_out_torch(*place, masks[1]))
             assert torch.equal(masks[0].buffer, masks[1].buffer)
-            picks, slots = torch.randint(3, (2, some)).int(), torch.randperm(2 * some).view(2, -1)
+            target_tokens, slots = (
+                torch.randint(3, (2, some)).int(),
+                torch.randperm(2 * some).view(2, -1),
+            )
             for one in (grown, grown._replace(tokens=grown.tokens % 2)):  # Equal siblings.
-                drawn = one, picks, slots, lengths
+                drawn = one, target_tokens, slots, lengths
                 assert_close(accept.accept(*drawn), accept.accept_torch(*drawn))
 
 

@@ -66,7 +66,7 @@ class DrafterConfig:
     attention_value_scale: float = 1.0
     output_multiplier: float = 1.0
     final_logit_softcapping: float | None = None
-    # The seed's own row drafts the first token.
+    # The bonus token's own row drafts the first token.
     sample_from_anchor: bool = False
     # Row i of the drafter's LM head is then the token i + d2t[i].
     draft_vocab_size: int | None = None

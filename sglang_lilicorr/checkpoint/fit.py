@@ -27,5 +27,5 @@ def check_fit(drafter: DrafterConfig, text_config: Any, model_path: str) -> None
         raise LiLiCorrError(
             f"The drafter's `target_layer_ids` names layer {drafter.target_layer_ids[-1]}, but "
             f"{model_path} has {layers} layers, counted from 0. Use a drafter that was trained "
-            "for it; or, if the taps were counted from 1, lower each by one."
+            "for it; or, if the layers were counted from 1, lower each by one."
         )

@@ -88,10 +88,12 @@ def _from_metadata(meta: dict[str, Any], path: Path) -> dict[str, Any]:
     rope = {public: meta[key] for key, public in names.ROPE_KEYS.items() if key in meta}
     if rope.get("rope_type") == "none":
         del rope["rope_type"]
-    taps = meta.get("target_layers")
-    if not isinstance(taps, list) or not all(type(tap) is int and tap > 0 for tap in taps):
+    aux_layers = meta.get("target_layers")
+    if not isinstance(aux_layers, list) or not all(
+        type(layer) is int and layer > 0 for layer in aux_layers
+    ):
         raise LiLiCorrError(
-            f"{path}: `dflash.target_layers` must be layer numbers from 1 on, not {taps!r}. "
+            f"{path}: `dflash.target_layers` must be layer numbers from 1 on, not {aux_layers!r}. "
             "Convert the drafter again with a current llama.cpp."
         )
     if raw.get("sliding_window"):
@@ -102,7 +104,7 @@ def _from_metadata(meta: dict[str, Any], path: Path) -> dict[str, Any]:
             )
         raw["layer_types"] = ["sliding_attention" if on else "full_attention" for on in pattern]
     raw["output_multiplier"] = raw.get("output_multiplier") or None
-    return raw | {"rope_parameters": rope, "target_layer_ids": [tap - 1 for tap in taps]}
+    return raw | {"rope_parameters": rope, "target_layer_ids": [layer - 1 for layer in aux_layers]}
 
 
 def _from_tensors(stored: dict[str, Tensor]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
         **_vocabulary(fields, kind),
         **_selector(fields, kind),
         **_scales(fields),
-        **_taps(fields),
+        **_aux_layers(fields),
         **_convolutions(fields, hidden),
         **parse_attention(fields, layers, head_dim),
     )
@@ -147,7 +147,7 @@ def _head(fields: Fields, backbone_width: int) -> HeadConfig:
     return head
 
 
-def _taps(fields: Fields) -> dict[str, Any]:
+def _aux_layers(fields: Fields) -> dict[str, Any]:
     """The speculators layout counts the embedding as layer 0."""
     key, first = ("aux_hidden_state_layer_ids", 1) if _SPECULATORS in fields else (_TAPS, 0)
     ids = fields.require(key)
@@ -162,7 +162,7 @@ def _taps(fields: Fields) -> dict[str, Any]:
     if depth is not None and ids[-1] - first >= depth:
         raise fields.error(
             f"`{key}` names layer {ids[-1]}, but `num_target_layers` is {depth}. The first layer "
-            f"is {first}; if the taps were counted from {first + 1}, lower each by one."
+            f"is {first}; if the layers were counted from {first + 1}, lower each by one."
         )
     return {_TAPS: tuple(i - first for i in ids), "num_target_layers": depth}
 

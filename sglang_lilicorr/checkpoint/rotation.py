@@ -32,8 +32,8 @@ class Fitted(NamedTuple):
 def fit_to(target: TargetFiles, config: DrafterConfig, tensors: Tensors) -> Fitted:
     if (rotation := _read_rotation(target, config.hidden_size)) is None:
         return Fitted(config, tensors, None)
-    by_tap = tensors["fc.weight"].float().unflatten(1, (-1, config.hidden_size))
-    tensors = tensors | {"fc.weight": (by_tap @ rotation).flatten(1)}
+    by_layer = tensors["fc.weight"].float().unflatten(1, (-1, config.hidden_size))
+    tensors = tensors | {"fc.weight": (by_layer @ rotation).flatten(1)}
     if not config.has_own_lm_head:
         tensors[_LM_HEAD] = _known_lm_head(target, rotation, config)
     return Fitted(replace(config, has_own_lm_head=True), tensors, rotation)

@@ -14,27 +14,27 @@ from sglang_lilicorr.drafting.tree import grow_torch, max_width
 
 
 def accepted(text: Text, drafts: Drafts, width: int, fanout: int, looks_up: bool = False) -> Tensor:
-    """[N]: the drafted tokens that the target would accept after each seed."""
-    lattice, seeds = drafts.lattice, drafts.seeds
+    """[N]: the drafted tokens that the target would accept after each anchor position."""
+    lattice, anchors = drafts.lattice, drafts.anchors
     width = min(width, max_width(lattice.tokens.shape[1], fanout))
     if looks_up:
-        table = torch.arange(len(text.tokens), device=seeds.device)[None]
+        table = torch.arange(len(text.tokens), device=anchors.device)[None]
         reach = max(width - 1, lattice.tokens.shape[1])
-        match = lookup.find_torch(text.tokens, table, torch.zeros_like(seeds), seeds, reach)
+        match = lookup.find_torch(text.tokens, table, torch.zeros_like(anchors), anchors, reach)
         lattice = lookup.graft_torch(lattice, match)
-    tree = grow_torch(text.tokens[seeds], Lattice(*lattice), width, fanout)
-    truth = F.pad(text.tokens, (0, width), value=-1)[seeds[:, None] + tree.depths]
+    tree = grow_torch(text.tokens[anchors], Lattice(*lattice), width, fanout)
+    truth = F.pad(text.tokens, (0, width), value=-1)[anchors[:, None] + tree.depths]
     is_dead = (tree.ancestors & (tree.tokens != truth).unsqueeze(1)).any(-1)
     return tree.depths.masked_fill(is_dead, 0).amax(1)
 
 
 def tokens_per_verify(runs: Sequence[Tensor]) -> float:
-    """`runs` has `accepted` at every seed of each text. A server visits only some of them."""
+    """`runs` has `accepted` at every anchor position of each text. A server visits only some."""
     verifies = 0
     for lengths in (run.tolist() for run in runs):
-        seed = 0
-        while seed < len(lengths):
-            seed, verifies = seed + lengths[seed] + 1, verifies + 1
+        anchor = 0
+        while anchor < len(lengths):
+            anchor, verifies = anchor + lengths[anchor] + 1, verifies + 1
     return sum(map(len, runs)) / verifies
 
 

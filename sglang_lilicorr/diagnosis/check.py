@@ -62,7 +62,7 @@ def check_acceptance(
             "another model of this size, or untrained. `lilicorr train --init` adapts one."
         )
     if not is_servable(target.architecture):
-        faults.append(f"SGLang cannot tap the layers of {target.architecture}, so cannot serve it.")
+        faults.append(f"SGLang hands out no hidden states of {target.architecture} to a drafter.")
     return {
         "kind": fitted.config.kind,
         "prompts": len(texts),

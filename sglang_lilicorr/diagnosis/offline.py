@@ -21,9 +21,9 @@ _FLOOR = -12.0
 
 
 class Drafts(NamedTuple):
-    """A block after each of some seeds of one text."""
+    """A block after each of some anchor positions of one text."""
 
-    seeds: Tensor
+    anchors: Tensor
     """[N]: their positions."""
     lattice: Lattice
     truth: Tensor
@@ -60,13 +60,15 @@ class OfflineDrafter:
     def draft(self, text: Text, every: int = 1, slots: int | None = None) -> Drafts:
         """The block is always whole, but only its first `slots` pay for the LM head."""
         config, tokens = self.config, text.tokens
-        taps = torch.cat([text.streams[layer] for layer in config.target_layer_ids], dim=-1)
-        context = self._backbone.context(taps, torch.arange(len(taps), device=tokens.device))
-        seeds = torch.arange(text.start, len(tokens) - 1, every, device=tokens.device)
-        ahead = seeds[:, None] + 1 + torch.arange(config.num_slots, device=tokens.device)
+        aux_hidden = torch.cat([text.streams[layer] for layer in config.target_layer_ids], dim=-1)
+        context = self._backbone.context(
+            aux_hidden, torch.arange(len(aux_hidden), device=tokens.device)
+        )
+        anchors = torch.arange(text.start, len(tokens) - 1, every, device=tokens.device)
+        ahead = anchors[:, None] + 1 + torch.arange(config.num_slots, device=tokens.device)
         truth = F.pad(tokens, (0, config.num_slots), value=-1)[ahead[:, :slots]]
         masks, parts = config.num_slots - config.sample_from_anchor, []
-        for some, true in zip(*(x.split(_BLOCKS_AT_ONCE) for x in (seeds, truth)), strict=True):
+        for some, true in zip(*(x.split(_BLOCKS_AT_ONCE) for x in (anchors, truth)), strict=True):
             block = F.pad(tokens[some, None], (0, masks), value=config.mask_token_id)
             embeds = self._embedder.block(block).float()
             hidden = slot_rows(self._backbone(embeds, [context], [some]), config)[:, :slots]
@@ -78,4 +80,4 @@ class OfflineDrafter:
             log_probs = (logits.gather(1, rows.clamp(min=0)) - best.log_partition).clamp(min=_FLOOR)
             parts.append((*lattice, (log_probs * (rows >= 0)).view_as(true)))
         *columns, log_probs = map(torch.cat, zip(*parts, strict=True))
-        return Drafts(seeds, Lattice(*columns), truth, log_probs)
+        return Drafts(anchors, Lattice(*columns), truth, log_probs)

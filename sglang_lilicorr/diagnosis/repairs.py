@@ -21,9 +21,9 @@ class Repair(NamedTuple):
 
 def repairs_of(config: DrafterConfig, target: Target, text: Text) -> Iterator[Repair]:
     for step in (-1, 1):
-        taps = tuple(layer + step for layer in config.target_layer_ids)
-        if all(layer in text.streams for layer in taps):
-            yield Repair("taps off by one", "target_layer_ids", taps)
+        aux_layers = tuple(layer + step for layer in config.target_layer_ids)
+        if all(layer in text.streams for layer in aux_layers):
+            yield Repair("taps off by one", "target_layer_ids", aux_layers)
     yield Repair("RoPE style", "rope_is_neox_style", not config.rope_is_neox_style)
     own = (getattr(target.config, "rope_parameters", None) or {}).get("rope_theta")
     for theta in sorted({*_THETAS, float(own or _THETAS[0])} - {config.rope_theta}):

@@ -32,10 +32,10 @@ class Text(NamedTuple):
 
 
 def write_texts(
-    target: Target, prompts: Sequence[Conversation], taps: Sequence[int], max_new_tokens: int
+    target: Target, prompts: Sequence[Conversation], aux_layers: Sequence[int], max_new_tokens: int
 ) -> list[Text]:
-    """With the stream after `taps` and after their neighbours."""
-    near = {tap + step for tap in taps for step in (-1, 0, 1)}
+    """With the stream after `aux_layers` and after their neighbours."""
+    near = {layer + step for layer in aux_layers for step in (-1, 0, 1)}
     layers = sorted(near.intersection(range(len(target.layers))))
     encoded = list(map(target.encode, prompts))
     if (longest := max(map(len, encoded))) + 2 > target.max_length:
@@ -45,7 +45,7 @@ def write_texts(
     texts = []
     for answer in generate(target, encoded, layers, max_new_tokens):
         if len(answer.tokens) > answer.start + 1:
-            streams = answer.taps.to(target.device, torch.float32).chunk(len(layers), dim=-1)
+            streams = answer.aux_hidden.to(target.device, torch.float32).chunk(len(layers), dim=-1)
             by_layer = dict(zip(layers, streams, strict=True))
             texts.append(Text(answer.tokens.to(target.device), answer.start, by_layer))
     if not texts:

@@ -32,9 +32,9 @@ TRUST = Trust(-0.88, 1.42, 0.27, -0.82, -0.88)
 
 class Match(NamedTuple):
     tokens: Tensor
-    """[N, reach]: what followed the match. On reaching the seed it starts over, as a loop does."""
+    """[N, reach]: what followed the match. At the text's end it starts over, as a loop does."""
     lengths: Tensor
-    """[N]: the tokens that match, the seed included; 0 if the seed is new."""
+    """[N]: the tokens that match, the bonus token included; 0 if the bonus token is new."""
 
 
 @kernel
@@ -43,8 +43,8 @@ def find(
 ) -> Match:
     """The latest of the longest earlier occurrences of each request's suffix.
 
-    Request i has the token `slot_tokens[slot_table[rows[i], p]]` at position p, and its seed at
-    position `lengths[i]`.
+    Request i has the token `slot_tokens[slot_table[rows[i], p]]` at position p, and its bonus
+    token at position `lengths[i]`.
     """
     if on_triton(rows):
         return Match(*find_triton(slot_tokens, slot_table, rows, lengths, reach, LONGEST_MATCH))
@@ -54,15 +54,17 @@ def find(
 def find_torch(
     slot_tokens: Tensor, slot_table: Tensor, rows: Tensor, lengths: Tensor, reach: int
 ) -> Match:
-    text, seeds = slot_tokens[slot_table[rows]], lengths.unsqueeze(1)
+    text, bonus_tokens = slot_tokens[slot_table[rows]], lengths.unsqueeze(1)
     places = torch.arange(text.shape[1], device=text.device)
     # windows[n, p] holds the tokens up to position p, the last one first.
     windows = F.pad(text, (LONGEST_MATCH - 1, 0), value=-1).unfold(1, LONGEST_MATCH, 1).flip(-1)
-    suffix = windows.gather(1, seeds.unsqueeze(-1).expand(-1, -1, LONGEST_MATCH))
+    suffix = windows.gather(1, bonus_tokens.unsqueeze(-1).expand(-1, -1, LONGEST_MATCH))
     matched = (windows == suffix).cumprod(-1, dtype=torch.uint8).sum(-1)
-    best = torch.where(places < seeds, matched * len(places) + places, 0).amax(1, keepdim=True)
+    best = torch.where(places < bonus_tokens, matched * len(places) + places, 0).amax(
+        1, keepdim=True
+    )
     end = best % len(places)
-    steps = torch.arange(reach, device=text.device) % (seeds - end).clamp(min=1)
+    steps = torch.arange(reach, device=text.device) % (bonus_tokens - end).clamp(min=1)
     return Match(text.gather(1, end + 1 + steps), best[:, 0] // len(places))
 
 
@@ -70,8 +72,8 @@ def find_torch(
 def graft(lattice: Lattice, match: Match) -> Lattice:
     """A lattice as deep as the match reaches, with the found token as one more candidate a slot.
 
-    Only the seed and the previous found token lead to that candidate. There it takes its trust
-    as its probability, the drafter's equal candidate is barred, and the others share the rest.
+    Only the bonus token and the previous found token lead to that candidate. There it takes its
+    trust as its probability, the drafter's equal candidate is barred, and others share the rest.
     """
     if on_triton(lattice.tokens):
         return Lattice(*graft_triton(lattice, match, TRUST))

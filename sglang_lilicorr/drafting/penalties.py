@@ -28,7 +28,7 @@ def penalise(logits: Tensor, counts: Tensor, rates: Rates) -> None:
 
 
 def penalise_tree(logits: Tensor, counts: Tensor, rates: Rates, tree: Tree) -> None:
-    """`logits` [N, Q, V], given `counts` [N, 1, V] of the answer before the seed.
+    """`logits` [N, Q, V], given `counts` [N, 1, V] of the answer before the bonus token.
 
     Nodes differ only at the tree's own tokens, so no node needs counts of its own for the rest.
     """

@@ -22,27 +22,29 @@ class Proposal(NamedTuple):
 
 
 def sample_chain(
-    seeds: Tensor, lattice: Lattice, width: int, temperatures: Tensor, uniforms: Tensor
+    bonus_tokens: Tensor, lattice: Lattice, width: int, temperatures: Tensor, uniforms: Tensor
 ) -> tuple[Tree, Proposal]:
     """A walk through the lattice at `temperatures` [N, 1], drawn with `uniforms` [N, S, K]."""
     candidates, steps = (part[:, : width - 1] for part in lattice)
     steps = steps.nan_to_num(nan=IMPOSSIBLE).clamp(IMPOSSIBLE, 0.0)
     probs = (steps / temperatures[..., None, None]).softmax(-1)
     successors = (probs / _waits(uniforms.unsqueeze(2).clone())).argmax(-1)
-    walk = [torch.zeros_like(seeds).unsqueeze(1)]
+    walk = [torch.zeros_like(bonus_tokens).unsqueeze(1)]
     for slot in successors.unbind(1):
         walk.append(slot.gather(1, walk[-1]))
     ranks = torch.stack(walk, dim=1)
-    tokens = torch.cat([seeds.unsqueeze(1), candidates.gather(2, ranks[:, 1:])[..., 0]], dim=1)
+    tokens = torch.cat(
+        [bonus_tokens.unsqueeze(1), candidates.gather(2, ranks[:, 1:])[..., 0]], dim=1
+    )
 
     taken = probs.take_along_dim(ranks[:, :-1, :, None], dim=2)[:, :, 0]
     return chain(tokens), Proposal(candidates, taken)
 
 
 def reject_or_keep(probs: Tensor, tokens: Tensor, proposal: Proposal) -> Tensor:
-    """Picks [N, Q] for a chain's `tokens`, each an exact draw from the target's `probs` [N, Q, V].
+    """Target tokens [N, Q] for a chain's `tokens`, each an exact draw from `probs` [N, Q, V].
 
-    A drafted token stays with probability p / q. Otherwise the pick comes from what p has over q,
+    A drafted token stays with probability p / q. Otherwise the draw is from what p has over q,
     which is never that token. `probs` is used up.
     """
     drafted = tokens[:, 1:, None]
@@ -51,10 +53,10 @@ def reject_or_keep(probs: Tensor, tokens: Tensor, proposal: Proposal) -> Tensor:
     likeliest = probs.argmax(-1)
     candidates, mass = (F.pad(part, (0, 0, 0, 1)) for part in proposal)
     rest = probs.scatter_add_(2, candidates, -mass).clamp_(min=0)
-    race, picks = rest.div_(_waits(torch.rand_like(rest))).max(-1)
-    picks = picks.where(race > 0, likeliest)  # Rounding may leave no rest.
-    picks[:, :-1] = torch.where(is_kept, drafted, picks[:, :-1, None])[..., 0]
-    return picks
+    race, target_tokens = rest.div_(_waits(torch.rand_like(rest))).max(-1)
+    target_tokens = target_tokens.where(race > 0, likeliest)  # Rounding may leave no rest.
+    target_tokens[:, :-1] = torch.where(is_kept, drafted, target_tokens[:, :-1, None])[..., 0]
+    return target_tokens
 
 
 def softmax_within(logits: Tensor, temperatures: Tensor, filters: Filters | None) -> Tensor:

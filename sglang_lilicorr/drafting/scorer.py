@@ -34,7 +34,9 @@ class Scorer(nn.Module):
         if self.lilicorr is not None:
             self._prepared = [self.lilicorr.places(n + 1) for n in range(slots)], head_tokens
 
-    def forward(self, best: TopK, slot_hidden: Tensor, anchors: Tensor, seeds: Tensor) -> Lattice:
+    def forward(
+        self, best: TopK, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
+    ) -> Lattice:
         """`best` has a row for each of `slot_hidden` [N, S, H]."""
         shape = (*slot_hidden.shape[:2], -1)
         rows, marginals = best.tokens.view(shape), (best.logits - best.log_partition).view(shape)
@@ -43,16 +45,16 @@ class Scorer(nn.Module):
             by_slots, head_tokens = self._prepared
             places = by_slots[tokens.shape[1] - 1]
             embeds = head_tokens(tokens.flatten()).unflatten(0, tokens.shape)
-            scores = self.lilicorr.score(embeds, marginals, slot_hidden, anchors, places)
+            scores = self.lilicorr.score(embeds, marginals, slot_hidden, last_hidden, places)
             return from_scores(tokens, marginals, scores)
         if self.candidate_selector is not None:
-            bonus = self.candidate_selector(_before(tokens, seeds), tokens, slot_hidden)
+            bonus = self.candidate_selector(_before(tokens, bonus_tokens), tokens, slot_hidden)
         elif self.markov_head is not None:
-            bonus = self.markov_head(_before(tokens, seeds), rows)
+            bonus = self.markov_head(_before(tokens, bonus_tokens), rows)
         else:
             return from_marginals(tokens, marginals)
         return from_scores(tokens, marginals, marginals.unsqueeze(2) + bonus)
 
 
-def _before(tokens: Tensor, seeds: Tensor) -> Tensor:
-    return torch.cat([seeds[:, None, None].expand_as(tokens[:, :1]), tokens[:, :-1]], dim=1)
+def _before(tokens: Tensor, bonus_tokens: Tensor) -> Tensor:
+    return torch.cat([bonus_tokens[:, None, None].expand_as(tokens[:, :1]), tokens[:, :-1]], dim=1)

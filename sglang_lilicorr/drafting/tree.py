@@ -11,14 +11,14 @@ from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE, grow_triton
 
 
 class Tree(NamedTuple):
-    """Q nodes a request. Node 0 is the seed, and a parent stands before its children."""
+    """Q nodes a request. Node 0 is the bonus token, and a parent stands before its children."""
 
     tokens: Tensor
     """[N, Q]"""
     parents: Tensor
-    """[N, Q]; the seed is its own parent."""
+    """[N, Q]; the bonus token is its own parent."""
     depths: Tensor
-    """[N, Q]; 0 for the seed."""
+    """[N, Q]; 0 for the bonus token."""
     ancestors: Tensor
     """[N, Q, Q]; True at (i, j) if j is i or an ancestor of i."""
 
@@ -34,24 +34,24 @@ def chain(tokens: Tensor) -> Tree:
 
 
 def max_width(depth: int, fanout: int) -> int:
-    """The number of nodes in the full tree, the seed included."""
+    """The number of nodes in the full tree, the bonus token included."""
     return sum(fanout**level for level in range(depth + 1))
 
 
 @kernel
-def grow(seeds: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
-    """The seed and the `width - 1` most probable paths, with at most `fanout` children a node.
+def grow(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
+    """The root and the `width - 1` most probable paths, with at most `fanout` children a node.
 
     The expected accepted length is the sum of the nodes' path probabilities, so this tree is the
     best of its size. Nodes stand in order of probability, so its first nodes are the best tree of
     theirs. At `fanout` 1 it is the greedy walk.
     """
-    if on_triton(seeds):
-        return Tree(*grow_triton(seeds, *lattice, width, fanout))
-    return grow_torch(seeds, lattice, width, fanout)
+    if on_triton(bonus_tokens):
+        return Tree(*grow_triton(bonus_tokens, *lattice, width, fanout))
+    return grow_torch(bonus_tokens, lattice, width, fanout)
 
 
-def grow_torch(seeds: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
+def grow_torch(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
     slots, topk = lattice.tokens.shape[1:]
     # No step may raise a path's score, or a child could be taken without its parent.
     steps = lattice.log_probs.nan_to_num(nan=IMPOSSIBLE).clamp(IMPOSSIBLE, 0.0)
@@ -59,8 +59,8 @@ def grow_torch(seeds: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree
     children = steps.shape[-1]
 
     # Only a level's best `width - 1` paths can be among the best of all levels.
-    last = torch.zeros_like(seeds).unsqueeze(1)
-    scores, tokens = [steps.new_zeros(last.shape)], [seeds.unsqueeze(1)]
+    last = torch.zeros_like(bonus_tokens).unsqueeze(1)
+    scores, tokens = [steps.new_zeros(last.shape)], [bonus_tokens.unsqueeze(1)]
     parents, depths = [last], [last]
     level_start = 0
     for slot in range(slots):

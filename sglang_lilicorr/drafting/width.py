@@ -112,7 +112,7 @@ class WidthPolicy:
         self._costs.add(mode, requests, seconds, self._step)
 
     def accepted(self, mode: Mode, requests: int, nodes: Sequence[int]) -> None:
-        """`nodes` are those that the whole batch accepted, without the seeds."""
+        """`nodes` are those that the whole batch accepted, without the bonus tokens."""
         if mode.sampled:
             self._gains[mode].add(len(nodes), requests)
             return

@@ -12,7 +12,7 @@ def accept_paths(
     parents: tl.tensor,
     depths: tl.tensor,
     ancestors: tl.tensor,
-    picks: tl.tensor,
+    target_tokens: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
     nodes: tl.tensor,
@@ -21,7 +21,7 @@ def accept_paths(
     lengths: tl.tensor,
     ends: tl.tensor,
     last_nodes: tl.tensor,
-    seeds: tl.tensor,
+    bonus_tokens: tl.tensor,
     GROWN: tl.constexpr,
     WIDTH: tl.constexpr,
     NODES: tl.constexpr,
@@ -37,7 +37,7 @@ def accept_paths(
     is_twin = (token[:, None] == token[None, :]) & (parent[:, None] == parent[None, :])
     is_earlier = (node[None, :] < node[:, None]) & (node[None, :] > 0)
     repeats = tl.max((is_twin & is_earlier).to(tl.int32), 1) > 0
-    wrong = ((token != tl.load(picks + first + parent)) | repeats) & (node > 0)
+    wrong = ((token != tl.load(target_tokens + first + parent)) | repeats) & (node > 0)
     alive = real & (tl.max(((seen != 0) & wrong[None, :]).to(tl.int32), 1) == 0)
 
     length = tl.sum(alive.to(tl.int32), 0)
@@ -45,19 +45,19 @@ def accept_paths(
     last = first + tl.max(path, 0)
     source = tl.load(slots + first + tl.where(node < length, path, node), mask=real)
     tl.store(nodes + first + node, path, mask=real)
-    tl.store(tokens + first + node, tl.load(picks + first + path), mask=real)
+    tl.store(tokens + first + node, tl.load(target_tokens + first + path), mask=real)
     tl.store(sources + first + node, source, mask=real)
     tl.store(lengths + request, length)
     tl.store(ends + request, tl.load(starts + request) + length)
     tl.store(last_nodes + request, last)
-    tl.store(seeds + request, tl.load(picks + last))
+    tl.store(bonus_tokens + request, tl.load(target_tokens + last))
 
 
 def accept_triton(
-    tree: tuple[Tensor, ...], picks: Tensor, slots: Tensor, starts: Tensor
+    tree: tuple[Tensor, ...], target_tokens: Tensor, slots: Tensor, starts: Tensor
 ) -> tuple[Tensor, ...]:
-    requests, width = picks.shape
-    inputs = (part.contiguous() for part in (*tree, picks, slots, starts))
+    requests, width = target_tokens.shape
+    inputs = (part.contiguous() for part in (*tree, target_tokens, slots, starts))
     path = (
         *(slots.new_empty(requests, width) for _ in range(3)),
         slots.new_empty(requests, dtype=torch.int32),

@@ -28,16 +28,16 @@ def search_context(
 ) -> None:
     request, searcher, back = tl.program_id(0), tl.program_id(1), tl.arange(0, LONGEST)
     slots = slot_table + tl.load(rows + request).to(tl.int64) * table_stride
-    seed = tl.load(lengths + request).to(tl.int32)
-    suffix = tl.load(slot_tokens + tl.load(slots + seed - back, mask=back <= seed, other=0))
+    length = tl.load(lengths + request).to(tl.int32)
+    suffix = tl.load(slot_tokens + tl.load(slots + length - back, mask=back <= length, other=0))
     best = tl.zeros([], tl.int32)
-    for start in range(searcher * TILE, seed, SEARCHERS * TILE):
+    for start in range(searcher * TILE, length, SEARCHERS * TILE):
         end = start + tl.arange(0, TILE)
         place = end[:, None] - back[None, :]
-        inside = (place >= 0) & (end < seed)[:, None]
+        inside = (place >= 0) & (end < length)[:, None]
         tokens = tl.load(slot_tokens + tl.load(slots + place, mask=inside, other=0))
         matched = tl.min(tl.where(inside & (tokens == suffix[None, :]), LONGEST, back[None, :]), 1)
-        best = tl.maximum(best, tl.max(tl.where(end < seed, matched * _PLACES + end, 0), 0))
+        best = tl.maximum(best, tl.max(tl.where(end < length, matched * _PLACES + end, 0), 0))
     tl.store(ranks + request * SEARCHERS + searcher, best)
 
 

@@ -12,14 +12,14 @@ _IMPOSSIBLE = tl.constexpr(IMPOSSIBLE)
 
 @triton.jit
 def grow_best_first(
-    seeds: tl.tensor,
+    bonus_tokens: tl.tensor,
     candidates: tl.tensor,
     log_probs: tl.tensor,
     tokens: tl.tensor,
     parents: tl.tensor,
     depths: tl.tensor,
     ancestors: tl.tensor,
-    seed_stride: int,
+    bonus_stride: int,
     slots: int,
     fanout: int,
     K: tl.constexpr,
@@ -57,7 +57,7 @@ def grow_best_first(
     real, own = node < WIDTH, request * WIDTH + node
     drafted = candidates + (request * slots + depth_of - 1) * K + rank_of
     token_of = tl.load(drafted, mask=real & (node > 0), other=0)
-    token_of = tl.where(node > 0, token_of, tl.load(seeds + request * seed_stride))
+    token_of = tl.where(node > 0, token_of, tl.load(bonus_tokens + request * bonus_stride))
     tl.store(tokens + own, token_of, mask=real)
     tl.store(parents + own, parent_of, mask=real)
     tl.store(depths + own, depth_of, mask=real)
@@ -71,19 +71,19 @@ def grow_best_first(
 
 
 def grow_triton(
-    seeds: Tensor, candidates: Tensor, log_probs: Tensor, width: int, fanout: int
+    bonus_tokens: Tensor, candidates: Tensor, log_probs: Tensor, width: int, fanout: int
 ) -> tuple[Tensor, ...]:
     requests, slots, topk = candidates.shape
     tree = (
-        *(seeds.new_empty(requests, width) for _ in range(3)),
-        seeds.new_empty(requests, width, width, dtype=torch.bool),
+        *(bonus_tokens.new_empty(requests, width) for _ in range(3)),
+        bonus_tokens.new_empty(requests, width, width, dtype=torch.bool),
     )
     lattice = candidates.contiguous(), log_probs.contiguous()
     ranks, nodes = triton.next_power_of_2(topk), triton.next_power_of_2(width)
     # The search is serial, and one warp reduces without a barrier.
     warps = max(1, min(8, nodes * max(nodes, ranks) // 4096))
     grow_best_first[requests,](
-        seeds, *lattice, *tree, seeds.stride(0), slots, fanout, topk, ranks, width, nodes,
-        num_warps=warps,
+        bonus_tokens, *lattice, *tree, bonus_tokens.stride(0), slots, fanout, topk, ranks, width,
+        nodes, num_warps=warps,
     )  # fmt: skip
     return tree

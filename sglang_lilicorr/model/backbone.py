@@ -150,9 +150,9 @@ class Backbone(nn.Module):
         self._rope_gain = gain
         self.register_buffer("_frequencies", frequencies.float(), persistent=False)
 
-    def context(self, taps: Tensor, positions: Tensor) -> Context:
-        """Project one sequence's target states [T, taps * H]."""
-        rows, turns = self.hidden_norm(self.fc(taps).float()), self._turns(positions)
+    def context(self, aux_hidden: Tensor, positions: Tensor) -> Context:
+        """Project one sequence's aux hidden states [T, layers * H]."""
+        rows, turns = self.hidden_norm(self.fc(aux_hidden).float()), self._turns(positions)
         pairs = [layer.self_attn.keys_and_values(rows, turns) for layer in self._stack]
         return Context(rows, positions, [k for k, _ in pairs], [v for _, v in pairs])
 

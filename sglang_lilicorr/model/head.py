@@ -98,17 +98,19 @@ class LiLiCorrHead(nn.Module):
         self.register_buffer("_offsets", slot[:, None] - slot[None, :], persistent=False)
 
     def forward(
-        self, token_embeds: Tensor, log_probs: Tensor, slot_hidden: Tensor, anchor: Tensor
+        self, token_embeds: Tensor, log_probs: Tensor, slot_hidden: Tensor, last_hidden: Tensor
     ) -> Tensor:
         """Float32 scores [N, S, K, K] of candidate j at slot s after candidate i at slot s-1.
 
         token_embeds [N, S, K, H] are the target's embeddings of the candidates, log_probs
         [N, S, K] their full-vocabulary log-probabilities, slot_hidden [N, S, H] the backbone's
-        output, and anchor [N, H] the context row before the block. Slot 0 follows the anchor, so
+        output, and last_hidden [N, H] the context row before the block. Slot 0 follows that, so
         its rows are equal. S may be less than the trained number of slots.
         """
         places = self.places(log_probs.shape[1])
-        return self.score(self.token_proj(token_embeds), log_probs, slot_hidden, anchor, places)
+        return self.score(
+            self.token_proj(token_embeds), log_probs, slot_hidden, last_hidden, places
+        )
 
     def places(self, slots: int) -> Places:
         embeds = self.slot_embedding[0, :, :slots] + self.rank_embedding[0]
@@ -118,7 +120,12 @@ class LiLiCorrHead(nn.Module):
         return Places(embeds, torch.stack(features, dim=-1), bias)
 
     def score(
-        self, tokens: Tensor, log_probs: Tensor, slot_hidden: Tensor, anchor: Tensor, places: Places
+        self,
+        tokens: Tensor,
+        log_probs: Tensor,
+        slot_hidden: Tensor,
+        last_hidden: Tensor,
+        places: Places,
     ) -> Tensor:
         """`forward` without what a server computes once: `token_proj` and `places`."""
         slots, topk = log_probs.shape[1:]
@@ -133,7 +140,7 @@ class LiLiCorrHead(nn.Module):
             nodes = layer(nodes, places.attention_bias)
         h = self.output_norm(nodes).unflatten(1, (slots, topk))
 
-        u = self.anchor_norm(self.context_proj(anchor).to(anchor.dtype))[:, None, None]
+        u = self.anchor_norm(self.context_proj(last_hidden).to(last_hidden.dtype))[:, None, None]
         g = F.silu(self.factor_input_proj(torch.cat([h, u.expand_as(h), h * u], dim=-1)))
         start = self._unit(self.anchor_out_head(u)).expand(-1, -1, topk, -1)
         leaving = torch.cat([start, self._unit(self.out_head(g[:, :-1]))], dim=1)

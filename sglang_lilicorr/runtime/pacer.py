@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_observability
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import Path
+from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.width import Mode, WidthPolicy
 from sglang_lilicorr.runtime import ranks
 from sglang_lilicorr.runtime.events import record_event
@@ -71,7 +71,7 @@ class Pacer:
         self._count(mode)
         return mode
 
-    def saw(self, path: Path) -> None:
+    def saw(self, path: AcceptResult) -> None:
         if self._pending and self._pending[-1].end is None:
             self._pending[-1].nodes = path.nodes.to("cpu", non_blocking=True)
 

@@ -15,7 +15,7 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import Path
+from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.layout import lay_out
 from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.errors import LiLiCorrError
@@ -110,7 +110,7 @@ class Verifier:
             forward_batch.seq_lens = window.lengths + 1
         return forward_batch
 
-    def commit_states(self, batch: Any, path: Path) -> None:
+    def commit_states(self, batch: Any, path: AcceptResult) -> None:
         """Leave the recurrent layers, which take only chains, as if they had decoded `path`."""
         if not self.shape.is_tree:
             nodes = torch.arange(path.nodes.numel(), dtype=torch.int32, device=path.nodes.device)

@@ -17,7 +17,7 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.utils import async_h2d
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import Path, accept
+from sglang_lilicorr.drafting.accept import AcceptResult, accept
 from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.kernels.commit import SlotBuffers, commit
 from sglang_lilicorr.runtime import hooks, patching, ranks, reserve, sampling
@@ -176,14 +176,16 @@ class LiLiCorrWorker(BaseSpecWorker):
             next_token_ids=path.tokens.flatten(),
             accept_lens=path.lengths,
             new_seq_lens=path.ends,
-            next_draft_input=make_draft_input_v2(bonus_tokens=path.seeds, new_seq_lens=path.ends),
+            next_draft_input=make_draft_input_v2(
+                bonus_tokens=path.bonus_tokens, new_seq_lens=path.ends
+            ),
             can_run_cuda_graph=verdict.replayed,
             speculative_num_draft_tokens=mode.width,
             speculative_output_stride=mode.width,
             extra_keep_alive_refs=[verdict.forward_batch],
         )
 
-    def _commit(self, batch: Any, window: Window, verdict: Verdict, path: Path) -> None:
+    def _commit(self, batch: Any, window: Window, verdict: Verdict, path: AcceptResult) -> None:
         self.verifier.commit_states(batch, path)
         self._keep(batch, window, verdict.output, path)
         self.drafter.memory.anchors[window.rows] = _take_hidden(verdict.output)[path.last]
@@ -194,7 +196,11 @@ class LiLiCorrWorker(BaseSpecWorker):
             self.watch.saw(batch.reqs, guesses, path.tokens[:, 0])
 
     def _keep(
-        self, batch: ScheduleBatch, window: Window, output: LogitsProcessorOutput, path: Path
+        self,
+        batch: ScheduleBatch,
+        window: Window,
+        output: LogitsProcessorOutput,
+        path: AcceptResult,
     ) -> None:
         """Put the accepted nodes' KV and logprobs in the order of the path."""
         if self.shape.is_tree and window.width > 1:

@@ -27,7 +27,7 @@ class Answer:
 
     tokens: torch.Tensor  # [T]
     start: int  # the first token that the target wrote
-    taps: torch.Tensor  # [T, taps * H]; the last row is zero
+    aux_hidden: torch.Tensor  # [T, layers * H]; the last row is zero
     top_ids: torch.Tensor  # [T, k]; zero inside the prompt
     top_log_probs: torch.Tensor  # [T, k]
 
@@ -66,19 +66,19 @@ def generate(
     rows = [_Row(prompt) for prompt in prompts]
     length = min(row.start for row in rows)
     capacity = min(max(row.start for row in rows) + max_new_tokens, target.max_length)
-    logits, first_taps, cache = _prefill(target, [p[:length] for p in prompts], layer_ids, capacity)
+    logits, first_aux, cache = _prefill(target, [p[:length] for p in prompts], layer_ids, capacity)
     top_k = min(top_k, logits.shape[-1])
-    taps = torch.zeros(len(rows), capacity, first_taps.shape[-1], dtype=torch.bfloat16)
+    aux_hidden = torch.zeros(len(rows), capacity, first_aux.shape[-1], dtype=torch.bfloat16)
     top_ids = torch.zeros(len(rows), capacity, top_k, dtype=torch.int32)
     top_log_probs = torch.zeros(len(rows), capacity, top_k, dtype=torch.float16)
-    taps[:, :length] = first_taps
+    aux_hidden[:, :length] = first_aux
 
     def so_far() -> list[Answer]:
         return [
             Answer(
                 torch.tensor(row.tokens),
                 row.start,
-                *(part[index, : len(row.tokens)] for part in (taps, top_ids, top_log_probs)),
+                *(part[index, : len(row.tokens)] for part in (aux_hidden, top_ids, top_log_probs)),
             )
             for index, row in enumerate(rows)
         ]
@@ -110,8 +110,8 @@ def generate(
                 cache.reorder_cache(torch.tensor(kept, device=target.device))
         first = 0 if cache is None else length
         fed = torch.tensor([rows[i].tokens[first : length + 1] for i in live], device=target.device)
-        logits, new_taps, cache = target.forward(fed, layer_ids, cache)
-        taps[live, length] = new_taps[:, -1].to("cpu", taps.dtype)
+        logits, new_aux, cache = target.forward(fed, layer_ids, cache)
+        aux_hidden[live, length] = new_aux[:, -1].to("cpu", aux_hidden.dtype)
         length += 1
     return so_far()
 
@@ -126,12 +126,12 @@ def _prefill(
         _, opening, cache = target.forward(tokens[:1, :shared], layer_ids)
         if is_plain(cache):
             preallocate(cache, len(heads), capacity)
-            logits, taps, cache = target.forward(tokens[:, shared:], layer_ids, cache)
-            return logits, torch.cat([opening.expand(len(heads), -1, -1), taps], dim=1), cache
-    logits, taps, cache = target.forward(tokens, layer_ids)
+            logits, aux_hidden, cache = target.forward(tokens[:, shared:], layer_ids, cache)
+            return logits, torch.cat([opening.expand(len(heads), -1, -1), aux_hidden], dim=1), cache
+    logits, aux_hidden, cache = target.forward(tokens, layer_ids)
     if is_plain(cache):
         preallocate(cache, len(heads), capacity)
-    return logits, taps, cache
+    return logits, aux_hidden, cache
 
 
 def _fill_gaps(count: int, ended: set[int]) -> list[int]:

@@ -18,7 +18,7 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 
 class Target:
-    """A model and its tokenizer, with the residual stream tapped after chosen layers."""
+    """A model and its tokenizer, which hands out its aux hidden states."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model = model.eval().requires_grad_(False)
@@ -76,7 +76,7 @@ class Target:
     def forward(
         self, tokens: torch.Tensor, layer_ids: Sequence[int], cache: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        """Last logits `[N, V]`, taps `[N, T, len(layer_ids) * H]` and the cache, if it has one."""
+        """Last logits [N, V], aux hidden states [N, T, layers * H] and the cache, if any."""
         seen: dict[nn.Module, torch.Tensor] = {}
 
         def keep(layer: nn.Module, _inputs: Any, output: Any) -> None:
@@ -93,16 +93,16 @@ class Target:
         finally:
             for hook in hooks:
                 hook.remove()
-        taps = [seen.get(self.layers[index], torch.empty(0)) for index in layer_ids]
-        for index, tap in zip(layer_ids, taps, strict=True):
-            if tap.shape != (*tokens.shape, self.config.hidden_size):
+        aux_hidden = [seen.get(self.layers[index], torch.empty(0)) for index in layer_ids]
+        for index, stream in zip(layer_ids, aux_hidden, strict=True):
+            if stream.shape != (*tokens.shape, self.config.hidden_size):
                 raise LiLiCorrError(
                     f"Layer {index} of {self.architecture} does not give one hidden state for "
                     "each token of text. A drafter needs a target with one plain residual stream."
                 )
         return (
             output.logits[:, -1].float(),
-            torch.cat(taps, dim=-1) if taps else tokens.new_empty(*tokens.shape, 0),
+            torch.cat(aux_hidden, dim=-1) if aux_hidden else tokens.new_empty(*tokens.shape, 0),
             output.get(self._cache_name) if self._cache_name else None,
         )
 
@@ -122,5 +122,5 @@ def _decoder_layers(model: Any, count: int) -> nn.ModuleList:
                 return module
     raise LiLiCorrError(
         f"{type(model).__name__} has no list of its {count} decoder layers, so its residual "
-        "stream cannot be tapped. A drafter needs a target with one module for each layer."
+        "stream cannot be read. A drafter needs a target with one module for each layer."
     )

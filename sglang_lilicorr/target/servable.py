@@ -1,4 +1,4 @@
-"""The targets that SGLang can tap for a drafter. Importing it to ask would take a minute."""
+"""The targets whose aux hidden states SGLang hands out. Importing it to ask takes a minute."""
 
 _BY_SUFFIX = {
     "ForCausalLM": """

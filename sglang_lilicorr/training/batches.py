@@ -22,7 +22,7 @@ _GAP_CHANCE, _GAP_OCTAVES = 0.3, (4, 12)
 
 class Sample(NamedTuple):
     answer: Answer
-    anchors: Tensor  # [A]: the indices of the blocks' seeds
+    anchors: Tensor  # [A]: the anchor positions, at which the blocks start
     positions: Tensor  # [T]: of the context rows that some block sees
 
 

@@ -32,7 +32,7 @@ class Draft(NamedTuple):
 
 class Drafter(nn.Module):
     tap_scale: Tensor
-    """Multiplies the taps, whose channels differ in size a thousandfold. Exported inside `fc`."""
+    """Evens out the aux hidden states' channels. Stored by this name, and exported inside `fc`."""
 
     def __init__(
         self, config: DrafterConfig, target: Target, tensors: Mapping[str, Tensor] | None = None
@@ -69,21 +69,21 @@ class Drafter(nn.Module):
         folded = {"fc.weight": self.backbone.fc.weight * self.tap_scale}
         return {**self.public_parameters(), **self._own, **folded}
 
-    def context(self, taps: Tensor, positions: Tensor | None = None) -> Context:
+    def context(self, aux_hidden: Tensor, positions: Tensor | None = None) -> Context:
         device = self.tap_scale.device
-        positions = torch.arange(len(taps)) if positions is None else positions
-        return self.backbone.context(taps.to(device) * self.tap_scale, positions.to(device))
+        positions = torch.arange(len(aux_hidden)) if positions is None else positions
+        return self.backbone.context(aux_hidden.to(device) * self.tap_scale, positions.to(device))
 
     def forward(
         self,
         contexts: Sequence[Context],
         anchors: Sequence[Tensor],
-        seeds: Tensor,
+        bonus_tokens: Tensor,
         slots: int,
         shortlist: Shortlist | None = None,
     ) -> Draft:
-        """Draft after each seed [N]. `anchors[i]` are the indices of the seeds of sequence i."""
-        block = F.pad(seeds[:, None], (0, slots), value=self.config.mask_token_id)
+        """Draft after each bonus token [N]. `anchors[i]` are their positions in sequence i."""
+        block = F.pad(bonus_tokens[:, None], (0, slots), value=self.config.mask_token_id)
         embeds = self._embedder.block(block)
         pairs = list(zip(contexts, anchors, strict=True))
         starts = [context.positions[at - 1] + 1 for context, at in pairs]
@@ -110,11 +110,11 @@ class Drafter(nn.Module):
 def training_lattice(
     drafter: Drafter, target: Target, tokens: Sequence[int], anchor: int
 ) -> Lattice:
-    """The lattice [1, S, K] of the block whose seed is `tokens[anchor]`, as training sees it."""
+    """The lattice [1, S, K] of the block that starts at `tokens[anchor]`, as training sees it."""
     ids = torch.tensor(tokens, device=target.device)
-    _, taps, _ = target.forward(ids[None], drafter.config.target_layer_ids)
+    _, aux_hidden, _ = target.forward(ids[None], drafter.config.target_layer_ids)
     at = torch.tensor([anchor], device=target.device)
-    draft = drafter([drafter.context(taps[0])], [at], ids[at], drafter.config.num_slots)
+    draft = drafter([drafter.context(aux_hidden[0])], [at], ids[at], drafter.config.num_slots)
     return from_scores(draft.tokens, draft.marginals, draft.scores)
 
 

@@ -15,7 +15,7 @@ from sglang_lilicorr.training.drafter import Draft, Drafter
 def replay(drafter: Drafter, answers: Sequence[Answer]) -> tuple[int, int]:
     """The tokens after each answer's first, and the verify steps that a server needs for them."""
     device = drafter.tap_scale.device
-    contexts = [drafter.context(answer.taps) for answer in answers]
+    contexts = [drafter.context(answer.aux_hidden) for answer in answers]
     texts = [answer.tokens.tolist() for answer in answers]
     anchors = [answer.start for answer in answers]
     steps = 0

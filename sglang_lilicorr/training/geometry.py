@@ -14,7 +14,7 @@ from sglang_lilicorr.target.model import Target
 class _Size(NamedTuple):
     block: int
     layers: int
-    taps: int
+    aux_layers: int
     head_dim: int
     max_kv_heads: int
     mlp_ratio: float
@@ -61,10 +61,12 @@ def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
     width, depth = target.config.hidden_size, len(target.layers)
     target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_SHARDS
     heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
-    # Stock SGLang taps the stream on its way into the next layer, so it cannot tap the last.
+    # Stock SGLang reads a layer's output on its way into the next one, so never the last's.
     last = max(0, depth - 2)
-    first = min(2, last // size.taps)
-    taps = {round(first + (last - first) * i / (size.taps - 1)) for i in range(size.taps)}
+    first = min(2, last // size.aux_layers)
+    aux_layers = {
+        round(first + (last - first) * i / (size.aux_layers - 1)) for i in range(size.aux_layers)
+    }
     return DrafterConfig(
         block_size=size.block,
         hidden_size=width,
@@ -78,7 +80,7 @@ def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
         rms_norm_eps=1e-6,
         rope_theta=1e6,
         mask_token_id=_mask_token(target, vocab),
-        target_layer_ids=tuple(sorted(taps)),
+        target_layer_ids=tuple(sorted(aux_layers)),
         num_target_layers=depth,
         is_causal=False,
         head=None,

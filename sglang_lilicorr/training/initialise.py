@@ -16,9 +16,11 @@ STREAM_WRITERS = ("o_proj.weight", "down_proj.weight")
 
 @torch.no_grad()
 def initialise(drafter: Drafter, target: Target, entries: Sequence[Entry], fresh: bool) -> None:
-    """Scale the taps. A drafter that is not `fresh` still computes the same function afterwards."""
-    taps = torch.cat([entry.field("taps")[entry.start - 1 : -1] for entry in entries]).float()
-    sizes = taps.square().mean(0).sqrt().clamp(min=1e-6).to(drafter.tap_scale)
+    """Scale the aux hidden states. A drafter that is not `fresh` keeps its function."""
+    aux_hidden = torch.cat(
+        [entry.field("aux_hidden")[entry.start - 1 : -1] for entry in entries]
+    ).float()
+    sizes = aux_hidden.square().mean(0).sqrt().clamp(min=1e-6).to(drafter.tap_scale)
     fc = drafter.backbone.fc.weight
     if not fresh:
         # The optimiser's steps have a fixed size, so give the weights the size that it expects.
@@ -36,4 +38,4 @@ def initialise(drafter: Drafter, target: Target, entries: Sequence[Entry], fresh
         if name.endswith(STREAM_WRITERS):
             parameter.mul_((3 * size).clamp(max=1))
         elif name.endswith("base_kernel"):
-            parameter[0, 1] = 0.5  # The first slot sees the seed from the first step.
+            parameter[0, 1] = 0.5  # The first slot sees the bonus token from the first step.

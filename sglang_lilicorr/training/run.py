@@ -48,8 +48,8 @@ def train(settings: Settings) -> History:
             folder.bind_models(config, target.fingerprint())
         if not is_servable(target.architecture):
             report.say(
-                f"Warning: SGLang cannot tap the layers of {target.architecture}, so it will not "
-                "serve this drafter. Stop now, unless the drafter is for another engine."
+                f"Warning: SGLang hands out no hidden states of {target.architecture}, so it will "
+                "not serve this drafter. Stop now, unless the drafter is for another engine."
             )
         group.wait_for_everyone()
 

@@ -16,7 +16,9 @@ from safetensors.torch import save_file
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.target.generate import Answer
 
-_FIELDS = ("tokens", "taps", "top_ids", "top_log_probs")
+_FIELDS = ("tokens", "aux_hidden", "top_ids", "top_log_probs")
+_STORED_AS = {name: name for name in _FIELDS} | {"aux_hidden": "taps"}
+"""The names in a shard of format 1."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,17 @@ class Entry:
 
     def field(self, name: str) -> torch.Tensor:
         with safe_open(self.path, "pt") as shard:
-            rows: torch.Tensor = shard.get_slice(name)[self.offset : self.offset + self.length]
+            rows: torch.Tensor = shard.get_slice(_STORED_AS[name])[
+                self.offset : self.offset + self.length
+            ]
             return rows.clone()
 
 
 def write_shard(path: Path, answers: Sequence[Answer], cost: Cost) -> None:
-    tensors = {name: torch.cat([getattr(answer, name) for answer in answers]) for name in _FIELDS}
+    tensors = {
+        stored: torch.cat([getattr(answer, name) for answer in answers])
+        for name, stored in _STORED_AS.items()
+    }
     index = [
         (len(a.tokens), a.start, zlib.crc32(a.tokens[: a.start].numpy().tobytes())) for a in answers
     ]

@@ -108,11 +108,13 @@ class Stepper:
     def _loss(self, samples: Sequence[Sample], slots: int, stream: int) -> Tensor:
         labels, device = block_labels(samples, slots), self._device
         shortlist = self._shortlist(labels, stream)
-        seeds = torch.cat([answer.tokens[anchors] for answer, anchors, _ in samples]).to(device)
+        bonus_tokens = torch.cat([answer.tokens[anchors] for answer, anchors, _ in samples]).to(
+            device
+        )
         with torch.autocast(device.type, torch.bfloat16, enabled=self._mixed):
-            contexts = [self.drafter.context(a.taps[: len(at)], at) for a, _, at in samples]
+            contexts = [self.drafter.context(a.aux_hidden[: len(at)], at) for a, _, at in samples]
             anchors = [sample.anchors.to(device) for sample in samples]
-            draft = self.drafter(contexts, anchors, seeds, slots, shortlist)
+            draft = self.drafter(contexts, anchors, bonus_tokens, slots, shortlist)
         labels = Labels(*(field.to(device) for field in labels))
         config = self.drafter.config
         decay = slot_decay(config.block_size) if slots == config.num_slots else None

@@ -17,7 +17,7 @@ from tests.training.tiny import tiny_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 PLAIN = tiny.drafter_config(head=None, num_target_layers=4)
-SEED = 20
+ANCHOR = 20
 
 
 @pytest.mark.parametrize(
@@ -38,19 +38,19 @@ def test_the_same_candidates_probabilities_and_path(config, tmp_path):
     kind = package.DFlash2DraftModel if config.selector_rank else package.DFlashDraftModel
     theirs = kind.from_pretrained(folder, config=Qwen3Config.from_pretrained(folder)).eval()
 
-    tokens, taps = torch.arange(10, 12 + SEED), config.target_layer_ids
+    tokens, aux_layers = torch.arange(10, 12 + ANCHOR), config.target_layer_ids
     states = model(tokens[None], output_hidden_states=True).hidden_states
-    block = torch.tensor([[tokens[SEED]] + [config.mask_token_id] * config.num_slots])
+    block = torch.tensor([[tokens[ANCHOR]] + [config.mask_token_id] * config.num_slots])
     hidden = theirs(
-        position_ids=torch.arange(SEED + config.block_size)[None],
+        position_ids=torch.arange(ANCHOR + config.block_size)[None],
         noise_embedding=model.get_input_embeddings()(block),
-        target_hidden=package.extract_context_feature(states, list(taps))[:, :SEED],
+        target_hidden=package.extract_context_feature(states, list(aux_layers))[:, :ANCHOR],
         is_causal=False,
     )[:, 1:]
     best = theirs.compute_logits(hidden, model.lm_head).log_softmax(-1).topk(config.topk)
 
     target = Target(model, tiny_target().tokenizer)
-    text = Text(tokens, SEED, {layer: states[layer + 1][0] for layer in taps})
+    text = Text(tokens, ANCHOR, {layer: states[layer + 1][0] for layer in aux_layers})
     lattice = OfflineDrafter(Fitted(*load_drafter(folder), None), target).draft(text).lattice
     assert torch.equal(lattice.tokens, best.indices)
     if not config.selector_rank:

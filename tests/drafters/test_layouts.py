@@ -105,9 +105,9 @@ class TestUnderARotatedTarget:
     def test_the_same_lattice(self, folder, source, texts, expected):
         target = Target.load(str(folder), torch.device("cpu"))
         fitted = fit_to(TargetFiles(str(folder)), *load_drafter(source))
-        taps, (tokens, start, _) = fitted.config.target_layer_ids, texts[0]
-        streams = target.forward(tokens[None], taps)[1][0].chunk(len(taps), dim=-1)
-        text = Text(tokens, start, dict(zip(taps, streams, strict=True)))
+        aux_layers, (tokens, start, _) = fitted.config.target_layer_ids, texts[0]
+        streams = target.forward(tokens[None], aux_layers)[1][0].chunk(len(aux_layers), dim=-1)
+        text = Text(tokens, start, dict(zip(aux_layers, streams, strict=True)))
         found = OfflineDrafter(fitted, target).draft(text, every=2).lattice
         assert torch.equal(found.tokens[..., 0], expected.tokens[..., 0])
         # The answers' streams are kept in 16 bits, which reorders a few late candidates.

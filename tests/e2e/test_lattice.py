@@ -12,7 +12,9 @@ def test_the_training_forward_gives_the_served_lattice(
     (config, tensors), target = load_drafter(trained_drafter), Target(model, tokenizer)
     drafter, text = Drafter(config, target, tensors), cases[0].prompt + cases[0].answer
     assert_served(
-        server("tree eager"), cases[0], lambda seed: training_lattice(drafter, target, text, seed)
+        server("tree eager"),
+        cases[0],
+        lambda anchor: training_lattice(drafter, target, text, anchor),
     )
 
 

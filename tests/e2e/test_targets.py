@@ -22,7 +22,7 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "taps", "probes"),
+    ("family", "kind", "aux_layers", "probes"),
     [
         ("llama", "DFlash2", (0, 3), ["quantised_lm_head"]),
         ("qwen2", "DFlash", (1, 3), []),
@@ -31,11 +31,11 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
         ("gemma4_text", "DFlash", (1, 3), []),
     ],
 )
-def test_the_served_lattice(family, kind, taps, probes, serve, tokenizer, tmp_path, request):
+def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, tmp_path, request):
     model = tiny.save_target(family, tmp_path / "target")
     if probes:
         model.lm_head.weight.data = torch.mul(*tiny.to_int8(model.lm_head.weight.data))
-    config = replace(tiny.KINDS[kind], target_layer_ids=taps)
+    config = replace(tiny.KINDS[kind], target_layer_ids=aux_layers)
     drafter, case = tiny.save_drafter(tmp_path / "d", config), reference.greedy(model, PROMPT, 20)
     flags, probes = f"{FIXED} 12 {EAGER}", ["steps", "lattices", *probes]
     parent = request.getfixturevalue("zygote")

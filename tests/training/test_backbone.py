@@ -12,7 +12,7 @@ from sglang_lilicorr.training.geometry import choose_config
 from tests.training.tiny import tiny_target
 
 
-def by_definition(config, weights, taps, embeds, anchor):
+def by_definition(config, weights, aux_hidden, embeds, anchor):
     size, rows = config.head_dim, len(embeds)
 
     def norm(x, name):
@@ -37,7 +37,7 @@ def by_definition(config, weights, taps, embeds, anchor):
         reach = [range(min(row + 1, config.conv_kernel_size)) for row in range(rows)]
         return torch.stack([sum(kernels[r, t] * x[r - t] for t in reach[r]) for r in range(rows)])
 
-    context, x = norm(linear(taps[:anchor], "fc"), "hidden_norm"), embeds
+    context, x = norm(linear(aux_hidden[:anchor], "fc"), "hidden_norm"), embeds
     for index in range(config.num_hidden_layers):
         layer, sliding = f"layers.{index}", index in config.sliding_layers
         normed = norm(x, f"{layer}.input_layernorm")
@@ -81,12 +81,14 @@ def test_blocks_over_several_sequences_match_the_definition(changes):
     weights = {name: 0.3 * torch.randn(size) for name, size in expected_shapes(config).items()}
     drafter = Drafter(config, target, weights)
     assert drafter.public_tensors().keys() == weights.keys()
-    taps = [torch.randn(length, weights["fc.weight"].shape[1]) for length in (12, 7)]
+    aux_hidden = [torch.randn(length, weights["fc.weight"].shape[1]) for length in (12, 7)]
     anchors, embeds = [torch.tensor([11, 1, 6]), torch.tensor([4])], torch.randn(4, 8, 32)
 
-    found = drafter.backbone(embeds, [drafter.context(rows) for rows in taps], anchors)
+    found = drafter.backbone(embeds, [drafter.context(rows) for rows in aux_hidden], anchors)
 
-    blocks = [(rows, at) for rows, some in zip(taps, anchors, strict=True) for at in some.tolist()]
+    blocks = [
+        (rows, at) for rows, some in zip(aux_hidden, anchors, strict=True) for at in some.tolist()
+    ]
     for index, (rows, at) in enumerate(blocks):
         expected = by_definition(config, weights, rows, embeds[index], at)
         torch.testing.assert_close(found[index], expected, atol=1e-4, rtol=1e-4)

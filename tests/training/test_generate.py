@@ -32,7 +32,9 @@ def test_a_batch_records_what_one_plain_forward_gives(kind):
         stored = log_probs.gather(1, answer.top_ids[start:].long())
         torch.testing.assert_close(answer.top_log_probs[start:].float(), stored, atol=1e-2, rtol=0)
         stream = (seen[-1] if torch.is_tensor(seen[-1]) else seen[-1][0])[0]
-        torch.testing.assert_close(answer.taps[:-1, 32:].float(), stream[:-1], atol=1e-3, rtol=1e-2)
+        torch.testing.assert_close(
+            answer.aux_hidden[:-1, 32:].float(), stream[:-1], atol=1e-3, rtol=1e-2
+        )
 
 
 def test_an_answer_that_loops_is_ended():

@@ -17,12 +17,12 @@ DRAWS, VOCAB = 40_000, 5
 def test_the_output_is_the_targets_markov_chain(candidates):
     torch.manual_seed(0)
     target, steps = torch.randn(VOCAB, VOCAB).softmax(-1), torch.randn(2, 3, 3).log_softmax(-1)
-    candidates, seeds = torch.tensor(candidates), torch.zeros(DRAWS, dtype=torch.long)
+    candidates, bonus_tokens = torch.tensor(candidates), torch.zeros(DRAWS, dtype=torch.long)
     lattice = Lattice(candidates.expand(DRAWS, -1, -1), steps.expand(DRAWS, -1, -1, -1))
     heat = torch.full((DRAWS, 1), 0.7)
-    chain, proposal = sample_chain(seeds, lattice, 3, heat, torch.rand(DRAWS, 2, 3))
-    picks = reject_or_keep(target[chain.tokens], chain.tokens, proposal)
-    path = accept(chain, picks, torch.zeros_like(picks), seeds)
+    chain, proposal = sample_chain(bonus_tokens, lattice, 3, heat, torch.rand(DRAWS, 2, 3))
+    target_tokens = reject_or_keep(target[chain.tokens], chain.tokens, proposal)
+    path = accept(chain, target_tokens, torch.zeros_like(target_tokens), bonus_tokens)
 
     text = path.tokens
     for place in (1, 2):  # Plain decoding goes on where the path ends.

@@ -102,22 +102,25 @@ def test_acceptance_follows_the_targets_picks(example, seed, width, has_equal_si
         tree = tree._replace(tokens=tree.tokens // 2 * 2)
     depths, generator = tree.depths[:, :width], torch.Generator().manual_seed(seed)
     width, topk = depths.shape[1], lattice.tokens.shape[2]
-    picks = 10 * depths + torch.randint(topk + 1, depths.shape, generator=generator)
+    target_tokens = 10 * depths + torch.randint(topk + 1, depths.shape, generator=generator)
     slots, starts = 100 + torch.arange(2 * width).view(2, -1), torch.tensor([5, 8])
-    path = accept(tree, picks, slots, starts)
+    path = accept(tree, target_tokens, slots, starts)
     for row in range(2):
         nodes = [0]
         for node in range(1, width):
             is_child = tree.parents[row, node] == nodes[-1]
-            if is_child and tree.tokens[row, node] == picks[row, nodes[-1]]:
+            if is_child and tree.tokens[row, node] == target_tokens[row, nodes[-1]]:
                 nodes.append(node)
         assert path.lengths[row] == len(nodes) == path.ends[row] - starts[row]
         assert path.nodes[row].tolist() == nodes + [0] * (width - len(nodes))
-        assert path.tokens[row, : len(nodes)].tolist() == picks[row, nodes].tolist()
+        assert path.tokens[row, : len(nodes)].tolist() == target_tokens[row, nodes].tolist()
         assert (
             path.sources[row].tolist() == slots[row, [*nodes, *range(len(nodes), width)]].tolist()
         )
-        assert (path.last[row], path.seeds[row]) == (row * width + nodes[-1], picks[row, nodes[-1]])
+        assert (path.last[row], path.bonus_tokens[row]) == (
+            row * width + nodes[-1],
+            target_tokens[row, nodes[-1]],
+        )
 
 
 @given(

@@ -6,11 +6,11 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.logprob_processor import get_token_ids_logprobs, get_top_logprobs
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from sglang_lilicorr.drafting.accept import Path
+from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.chunks import chunks
 
 
-def add_logprobs(batch: ScheduleBatch, output: LogitsProcessorOutput, path: Path) -> None:
+def add_logprobs(batch: ScheduleBatch, output: LogitsProcessorOutput, path: AcceptResult) -> None:
     """The logits are used up. SGLang's own function would make two more copies of them all."""
     info, width = batch.sampling_info, path.nodes.shape[1]
     logprobs = output.next_token_logits.unflatten(0, path.nodes.shape)

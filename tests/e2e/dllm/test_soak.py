@@ -1,4 +1,4 @@
-"""The short form of `harness.soak`."""
+"""The short form of `benchmarks.soak`."""
 
 import random
 import re
