@@ -8,7 +8,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 from harness.rig import Rig, Sizes
-from sglang_lilicorr.runtime.cpu.attention import Visibility, attend, plan
+from sglang_lilicorr.cpu.attention import Visibility, attend, plan
 
 WIDTH, BLOCK = 16, 8
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64

@@ -4,7 +4,7 @@ import asyncio
 import random
 from pathlib import Path
 
-from sglang_lilicorr.runtime import patching
+from sglang_lilicorr.host import patching
 
 
 def random_modes(folder):
@@ -28,7 +28,7 @@ def random_modes(folder):
                 print(last[0].width, file=file)
         return last[0]
 
-    patching.install({"sglang_lilicorr.runtime.pacer.Pacer._ask": hook})
+    patching.install({"sglang_lilicorr.speculative.width_controller.Pacer._ask": hook})
 
 
 def attentive_reader(_folder):

@@ -27,7 +27,7 @@ def resolved_fields(flags):
     from sglang.srt.arg_groups.overrides import resolving_view
     from sglang.srt.server_args import prepare_server_args
 
-    from sglang_lilicorr.runtime.attention.choice import step_backends
+    from sglang_lilicorr.host.v0_5.attention.choice import step_backends
 
     server_args = prepare_server_args(flags.split())
     server_args.resolve_once()
@@ -64,7 +64,7 @@ def _resolve_on(architecture, flags):
 
 
 if __name__ == "__main__":
-    from sglang_lilicorr.runtime.cpu import activation
+    from sglang_lilicorr.host.v0_5.cpu import activation
 
     activation.is_needed = lambda: False
     from sglang.srt.plugins import load_plugins

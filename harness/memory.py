@@ -14,7 +14,7 @@ from harness import probes, tiny
 from harness.meta import OnMeta
 from harness.servers import Zygote
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
-from sglang_lilicorr.runtime import patching
+from sglang_lilicorr.host import patching
 
 REQUESTS, CONTEXT, VOCAB = 48, 131_072, 151_936
 H100_GRAPHS = [*range(1, 9), *range(10, 33, 2), 40, 44, 48]
@@ -96,9 +96,9 @@ def on_meta(folder: str) -> None:
             scheduler + "Scheduler.init_memory_pools": make_pools,
             scheduler + "Scheduler.init_all_cuda_graphs": capture,
             "sglang.srt.model_loader.loader.initialize_dummy_weights": nothing,
-            probes.RUNTIME + "worker.rehearse": rehearse,
-            probes.RUNTIME + "cpu.linear.pack_linears": nothing,
-            probes.RUNTIME + "cpu.graph_backend.ReplayBackend.capture_one": nothing,
+            probes.RUNTIME + "speculative.step.rehearse": rehearse,
+            probes.RUNTIME + "host.v0_5.cpu.linear.pack_linears": nothing,
+            probes.RUNTIME + "host.v0_5.cpu.graph_backend.ReplayBackend.capture_one": nothing,
         }
     )
 
@@ -109,8 +109,8 @@ def sampling_peaks(mode: OnMeta, runner, finish) -> dict[str, int]:
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
     from sglang_lilicorr.drafting.width import Mode
-    from sglang_lilicorr.runtime.block import Window
-    from sglang_lilicorr.runtime.rehearsal import padding_batch
+    from sglang_lilicorr.host.v0_5.rehearsal import padding_batch
+    from sglang_lilicorr.speculative.slots import Window
 
     def peak_of(function, *args):
         mode.peak = before = mode.alive

@@ -11,11 +11,11 @@ import torch
 from harness.device import ON_GPU
 from harness.steps import Step, Transfers
 from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.host import patching
 from sglang_lilicorr.kernels.launch import kernel
-from sglang_lilicorr.runtime import patching
 
-RUNTIME = "sglang_lilicorr.runtime."
-REPLAY = RUNTIME + "cpu.graph_backend.ReplayBackend.replay"
+RUNTIME = "sglang_lilicorr."
+REPLAY = RUNTIME + "host.v0_5.cpu.graph_backend.ReplayBackend.replay"
 
 
 def _append(folder, name, record):
@@ -35,7 +35,7 @@ def steps(folder):
                 _append(folder, "steps", {"tokens": tokens, "parents": parents, "path": nodes})
         return path
 
-    patching.install({RUNTIME + "worker.accept": hook})
+    patching.install({RUNTIME + "speculative.step.accept": hook})
 
 
 def lattices(folder):
@@ -46,7 +46,7 @@ def lattices(folder):
         _append(folder, "lattices", [part[0].tolist() for part in lattice])
         return lattice
 
-    patching.install({RUNTIME + "draft_model.LiLiCorrTreeDraftModel.lattice": hook})
+    patching.install({RUNTIME + "host.v0_5.draft_model.LiLiCorrTreeDraftModel.lattice": hook})
 
 
 def mask_dropped_at_capture(_folder):
@@ -58,7 +58,7 @@ def mask_dropped_at_capture(_folder):
         spec_info.custom_mask = None
         return spec_info
 
-    from sglang_lilicorr.runtime.hooks import HOOKS
+    from sglang_lilicorr.host.v0_5.worker_patches import HOOKS
 
     (target,) = (name for name in HOOKS if name.endswith(".get_spec_info"))
     HOOKS[target] = hook
@@ -73,7 +73,7 @@ def added_item(folder):
             path.lengths[0].item()
         return path
 
-    patching.install({RUNTIME + "worker.accept": hook})
+    patching.install({RUNTIME + "speculative.step.accept": hook})
 
 
 def triton_in_graphs(_folder):
@@ -88,7 +88,7 @@ def gpu_kernels(_folder):
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
         from harness.stand_ins import flash_attention, flashinfer, prefill_graphs
-        from sglang_lilicorr.runtime.cpu.platform import PortableCpuPlatform
+        from sglang_lilicorr.host.v0_5.cpu.platform import PortableCpuPlatform
 
         for stand_in in (flash_attention, flashinfer, prefill_graphs):
             stand_in.install()
@@ -98,7 +98,7 @@ def gpu_kernels(_folder):
 
 def gpu_defaults(_folder):
     """The CPU platform then changes no default that the flags leave open."""
-    from sglang_lilicorr.runtime.cpu import defaults
+    from sglang_lilicorr.host.v0_5.cpu import defaults
 
     defaults.declare_resolution = lambda *_, **__: None
 
@@ -109,7 +109,7 @@ def no_memory_to_sample(_folder):
     def hook(*_args, **_kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    patching.install({RUNTIME + "sampling.Picker._draw": hook})
+    patching.install({RUNTIME + "speculative.sampling.sampler.Picker._draw": hook})
 
 
 def blackwell_kernels(_folder):
@@ -131,7 +131,7 @@ def oracle_drafts(folder):
             tree.tokens[:, 1:] = torch.where(positions % 5 == 0, right ^ 1, right)
         return tree, proposal
 
-    patching.install({RUNTIME + "drafter.Drafter.propose": hook})
+    patching.install({RUNTIME + "speculative.drafter.Drafter.propose": hook})
 
 
 def _host_buffers():
@@ -165,7 +165,7 @@ def launches(folder):
         return _observe(folder, lambda: original(worker, batch, *rest), batch)
 
     patching.install(
-        {RUNTIME + "worker.LiLiCorrWorker._decode": hook, REPLAY: _as_one_launch},
+        {RUNTIME + "speculative.step.LiLiCorrWorker._decode": hook, REPLAY: _as_one_launch},
     )
 
 
@@ -212,11 +212,11 @@ def scripted_modes(folder):
 def two_widths(_folder):
     """Each graph takes the interpreter a long time."""
     modes = patching.instead(lambda shape, *_: [Mode(1), Mode(shape.width)])
-    patching.install({RUNTIME + "shape.DraftShape.modes": modes})
+    patching.install({RUNTIME + "speculative.shape.DraftShape.modes": modes})
 
 
 def second_rank_disagrees(_folder):
-    from sglang_lilicorr.runtime import ranks
+    from sglang_lilicorr.host.v0_5 import ranks
 
     def lattice(original, *args):
         own = original(*args)
@@ -227,7 +227,7 @@ def second_rank_disagrees(_folder):
 
     patching.install(
         {
-            RUNTIME + "draft_model.LiLiCorrTreeDraftModel.lattice": lattice,
+            RUNTIME + "host.v0_5.draft_model.LiLiCorrTreeDraftModel.lattice": lattice,
             "sglang.srt.layers.sampler.Sampler.forward": picks,
         }
     )
@@ -252,7 +252,7 @@ def quantised_lm_head(_folder):
             model.lm_head.weight = torch.nn.Parameter(codes, requires_grad=False)
             model.lm_head.quant_method = Int8Method()
 
-    patching.install({RUNTIME + "cpu.linear.pack_linears": hook})
+    patching.install({RUNTIME + "host.v0_5.cpu.linear.pack_linears": hook})
 
 
 def modelslim_in_float32(_folder):
@@ -293,7 +293,7 @@ def stock_dspark(folder):
             _append(folder, "stock_dspark", {"logits": rows})
         return original(ours, input_ids, positions, forward_batch, *args, **kwargs)
 
-    model = RUNTIME + "draft_model.LiLiCorrTreeDraftModel."
+    model = RUNTIME + "host.v0_5.draft_model.LiLiCorrTreeDraftModel."
     patching.install({model + "borrow_from": build, model + "forward": forward})
 
 
@@ -304,7 +304,7 @@ def seeded_requests(_folder):
         torch.manual_seed(zlib.crc32(batch.reqs[0].rid.encode()))
         return original(worker, batch, publish)
 
-    patching.install({RUNTIME + "worker.LiLiCorrWorker._prefill": hook})
+    patching.install({RUNTIME + "speculative.step.LiLiCorrWorker._prefill": hook})
 
 
 def forwards(folder):
@@ -336,8 +336,8 @@ def dllm_syncs(folder):
 
     patching.install(
         {
-            RUNTIME + "dllm.denoiser.Denoiser._step": hook,
-            RUNTIME + "dllm.denoiser.forward_batch_of": note_host_lengths,
+            RUNTIME + "diffusion.denoiser.Denoiser._step": hook,
+            RUNTIME + "diffusion.denoiser.forward_batch_of": note_host_lengths,
             REPLAY: _as_one_launch,
         }
     )
@@ -345,6 +345,6 @@ def dllm_syncs(folder):
 
 def no_reserve(_folder):
     """Admits requests as if each would end at once."""
-    from sglang_lilicorr.runtime.dllm import admission
+    from sglang_lilicorr.host.v0_5.dllm import admission
 
     admission.CLIP_MAX_NEW_TOKENS = 0

@@ -5,8 +5,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from harness.device import ON_GPU
+from sglang_lilicorr.cpu.recorder import needs_the_host
 from sglang_lilicorr.kernels.launch import LaunchObserver
-from sglang_lilicorr.runtime.cpu.recorder import needs_the_host
 
 
 class Step(LaunchObserver):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.diffusion.block import Logprobs, WantedLogprobs
-from sglang_lilicorr.diffusion.transfer import upload
+from sglang_lilicorr.kernels.transfer import upload
 
 
 def pack(logits: Tensor, tokens: Tensor, mask_id: int, wanted: WantedLogprobs) -> Tensor:

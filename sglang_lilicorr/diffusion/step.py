@@ -10,8 +10,8 @@ from dllm_algorithms import Rule, Step
 from sglang_lilicorr.diffusion import logprobs
 from sglang_lilicorr.diffusion.block import Block
 from sglang_lilicorr.diffusion.sampling import draw
-from sglang_lilicorr.diffusion.transfer import upload
 from sglang_lilicorr.kernels.logit_stats import logit_stats
+from sglang_lilicorr.kernels.transfer import upload
 
 _GIVEN, _MASKED, _REVEALED = range(3)
 

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.runtime.dllm import launch, selection
-from sglang_lilicorr.runtime.dllm.config import FAMILIES
+from sglang_lilicorr.host.v0_5.dllm import launch, selection
+from sglang_lilicorr.host.v0_5.dllm.config import FAMILIES
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sglang.srt.plugins import load_plugins
 
 from harness import as_gpu, tiny
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
-from sglang_lilicorr.runtime.cpu import activation, defaults
+from sglang_lilicorr.host.v0_5.cpu import activation, defaults
 
 ARCHITECTURES = 80, 89, 90, 100
 DEFAULTS = {80: "flashinfer", 89: "flashinfer", 90: "fa3", 100: "trtllm_mha"}

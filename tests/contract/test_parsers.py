@@ -36,8 +36,8 @@ from starlette.requests import Request
 
 from harness import formats
 from harness.soak import chats
-from sglang_lilicorr.runtime.frontend import hooks as frontend
-from sglang_lilicorr.runtime.output import runs, streams
+from sglang_lilicorr.host.v0_5.frontend import patches as frontend
+from sglang_lilicorr.host.v0_5.output import runs, streams
 
 TOOL_PARSERS = sorted({*FunctionCallParser.ToolCallParserEnum} - {"response_template"})
 REASONING_PARSERS = sorted({*ReasoningParser.DetectorMap} - {"response_template"})

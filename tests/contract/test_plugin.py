@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from sglang_lilicorr import plugin
-from sglang_lilicorr.runtime import compat
-from sglang_lilicorr.runtime.cpu import activation
+from sglang_lilicorr.host import compat
+from sglang_lilicorr.host.v0_5.cpu import activation
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 load_plugins()
 assert SpeculativeAlgorithm.from_string("LILICORR").is_dflash()
 assert "record_stream" not in vars(torch.Tensor)
-assert "sglang_lilicorr.runtime.patching" not in sys.modules
+assert "sglang_lilicorr.host.patching" not in sys.modules
 """
     entry = {"entry_points.txt": "[sglang.srt.platforms]\nother = other:activate\n"}
     result = run_beside(tmp_path, "other-1.0", entry, "-c", script)
@@ -95,7 +95,7 @@ plugin.register()
 
 
 def test_a_hook_without_a_target_is_an_error():
-    from sglang_lilicorr.runtime import patching
+    from sglang_lilicorr.host import patching
 
     with pytest.raises(AttributeError, match="renamed"):
         patching.install({"sglang.srt.speculative.spec_info.renamed": lambda original: None})

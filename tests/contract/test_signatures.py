@@ -13,7 +13,7 @@ from pathlib import Path
 from sglang.srt.plugins import load_plugins
 
 from harness.stand_ins import flash_attention
-from sglang_lilicorr import runtime
+from sglang_lilicorr import host as runtime
 
 PINNED = Path(__file__).with_name("signatures.txt")
 # Methods that we call on SGLang's objects, and functions that we reach through their module.
@@ -49,7 +49,7 @@ CALLED = {
 def touched():
     for owner, names in CALLED.items():
         yield from (f"sglang.srt.{owner}.{name}" for name in names.split())
-    for found in pkgutil.walk_packages(runtime.__path__, "sglang_lilicorr.runtime."):
+    for found in pkgutil.walk_packages(runtime.__path__, "sglang_lilicorr.host."):
         module = importlib.import_module(found.name)
         yield from getattr(module, "HOOKS", ())
         for node in ast.walk(ast.parse(inspect.getsource(module))):

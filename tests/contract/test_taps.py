@@ -29,7 +29,7 @@ def test_training_knows_the_targets_that_can_be_served():
 
 
 def test_any_other_is_refused_by_name():
-    from sglang_lilicorr.runtime.hooks import HOOKS
+    from sglang_lilicorr.host.v0_5.worker_patches import HOOKS
 
     (hook,) = (hook for name, hook in HOOKS.items() if name.endswith("hidden_state_capture"))
     with pytest.raises(LiLiCorrError, match="Identity does not hand out the hidden states"):

@@ -13,7 +13,7 @@ from harness import layouts, reference, retargeted, tiny
 from harness.lattices import assert_served, offline_lattices
 from harness.servers import rounds
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.runtime import watch
+from sglang_lilicorr.speculative import monitor
 from sglang_lilicorr.target.model import Target
 
 FIXED = "--speculative-algorithm LILICORR --speculative-num-draft-tokens"
@@ -71,7 +71,7 @@ def test_dspark_scores_as_stocks_does_and_low_acceptance_is_logged_once(serve, t
 
 def test_a_trained_drafter_logs_no_warning(server, cases):
     ours, steps = server("tree replayed"), 0
-    while steps <= watch._TRIES:
+    while steps <= monitor._TRIES:
         steps += sum(rounds(ours.churn(cases, concurrency=7)))
     assert "stays near one" not in ours.log()
 

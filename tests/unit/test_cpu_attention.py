@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_lilicorr.runtime.cpu.attention import Visibility, attend, plan
+from sglang_lilicorr.cpu.attention import Visibility, attend, plan
 
 SIZES = st.lists(st.tuples(st.integers(0, 12), st.integers(1, 4)), min_size=1, max_size=4)
 

@@ -33,7 +33,7 @@ def test_the_kernels_equal_their_twins_under_the_interpreter(pytestconfig):
     script = """
 import torch
 from harness.rig import Rig, Sizes
-from sglang_lilicorr.runtime.cpu.recorder import record
+from sglang_lilicorr.cpu.recorder import record
 from harness.twins import check_awkward_cases, check_rig
 check_awkward_cases("cpu")
 rig = Rig(3, 24, Sizes(32, 700, 6, 8, 16, 300, "cpu", torch.bfloat16))

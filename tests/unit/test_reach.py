@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_lilicorr.runtime.attention.reach import Reach
+from sglang_lilicorr.speculative.reach import Reach
 
 
 @settings(max_examples=300)

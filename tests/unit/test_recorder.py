@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from sglang_lilicorr.cpu.recorder import record
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.kernels.launch import kernel
-from sglang_lilicorr.runtime.cpu.recorder import record
 
 
 @pytest.fixture(params=[torch.no_grad, torch.inference_mode], autouse=True)

@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.runtime.shape import DraftShape, resolve_shape
+from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 
 
 def resolve(width=None, depth=None, fanout=None, topk=8):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from sglang_lilicorr.runtime.temporal import shifts
+from sglang_lilicorr.speculative.mrope import shifts
 
 
 def test_an_image_advances_time_by_its_longer_side():

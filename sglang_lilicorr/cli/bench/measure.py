@@ -10,7 +10,7 @@ from sglang_lilicorr.cli.bench import machine
 from sglang_lilicorr.cli.bench.load import Turn, before_repeating, call, take_turn
 from sglang_lilicorr.cli.bench.systems import PLAIN, System
 from sglang_lilicorr.cli.server import Launched, launched_server
-from sglang_lilicorr.runtime.switches import PREFIX
+from sglang_lilicorr.speculative.envs import PREFIX
 
 _WARM_UP_TOKENS = 8
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.runtime.switches import PREFIX
+from sglang_lilicorr.speculative.envs import PREFIX
 
 PLAIN, STOCK, OURS = "plain", "stock DFLASH", "LILICORR"
 

@@ -1,0 +1,1 @@
+"""The maths of the portable CPU platform, in plain torch."""

@@ -1,0 +1,1 @@
+"""The one door to SGLang. `api` is what the algorithms see of it."""

@@ -1,0 +1,1 @@
+"""The adapters and patches for SGLang 0.5."""

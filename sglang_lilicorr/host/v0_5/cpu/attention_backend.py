@@ -1,0 +1,106 @@
+"""Our attention behind SGLang's backend interface."""
+
+import os
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from torch import Tensor
+
+from sglang_lilicorr.cpu.attention import Group, Visibility, attend, plan
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.v0_5.attention.layers import nodes_mask
+
+
+class PortableAttnBackend(AttentionBackend):
+    needs_cpu_seq_lens = False
+    tree_mask_spans_prefix = False
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        config = runner.model_config
+        if runner.use_mla_backend or config.is_encoder_decoder or config.attention_chunk_size:
+            raise LiLiCorrError(
+                "The portable CPU platform has no latent (MLA), cross or chunked attention, "
+                f"which {config.model_path} needs. Serve this model on a GPU."
+            )
+        if mambaish_config(config) is not None and os.getenv("TRITON_INTERPRET") != "1":
+            raise LiLiCorrError(
+                f"The recurrent layers of {config.model_path} exist only as Triton kernels. "
+                "Serve this model on a GPU."
+            )
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self._plans: dict[tuple[Visibility, bool], list[Group]] = {}
+
+    def support_triton(self) -> bool:
+        return False
+
+    def shared_read_ends(self, _mode: Any) -> Any:
+        return SharedReadEnds.UNKNOWN
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """All that a graph reads is in its batch."""
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        self._plans = {}
+
+    def forward_extend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        pool = self.token_to_kv_pool
+        own_slots = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer.layer_id][1]
+        slot_map = pool.full_to_swa_index_mapping if own_slots else None
+        if save_kv_cache and k is not None:
+            swa_loc = None if slot_map is None else slot_map[forward_batch.out_cache_loc]
+            pool.set_kv_buffer(layer, KVWriteLoc.for_batch(forward_batch, swa_loc=swa_loc), k, v)
+
+        visibility = Visibility(
+            causal=layer.attn_type == AttentionType.DECODER, window=layer.sliding_window_size or -1
+        )
+        if (visibility, own_slots) not in self._plans:
+            self._plans[visibility, own_slots] = plan(
+                self.req_to_token_pool.req_to_token,
+                forward_batch.req_pool_indices,
+                *_cached_and_new(forward_batch),
+                nodes_mask(forward_batch),
+                visibility,
+                slot_map,
+                q.dtype,
+            )
+        output = attend(
+            self._plans[visibility, own_slots],
+            q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim),
+            pool.get_key_buffer(layer.layer_id),
+            pool.get_value_buffer(layer.layer_id),
+            layer.scaling,
+            layer.logit_cap,
+            sinks,
+        )
+        return output.flatten(1)
+
+    forward_decode = forward_extend
+
+
+def _cached_and_new(forward_batch: Any) -> tuple[Tensor, Tensor | int]:
+    """`seq_lens` counts the new tokens, except in a verify forward."""
+    mode, lengths = forward_batch.forward_mode, forward_batch.seq_lens
+    if mode.is_target_verify():
+        return lengths, forward_batch.spec_info.draft_token_num
+    if mode.is_cuda_graph():
+        width = len(forward_batch.input_ids) // len(lengths)
+        return lengths - width, width
+    return forward_batch.extend_prefix_lens, forward_batch.extend_seq_lens

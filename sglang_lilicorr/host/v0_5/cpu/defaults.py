@@ -1,0 +1,67 @@
+"""Launch defaults on the CPU platform. They are the same for every decoding algorithm."""
+
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.resolution_hooks import _HOOKS, register_resolution_hook
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.v0_5.cpu.activation import ATTENTION_BACKEND
+from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
+from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
+
+_STEP = "handle_missing_default_values"
+_KV_TOKENS = 32768
+# Every size, since a padded row costs a CPU as much as a real one.
+_GRAPH_MAX_REQUESTS = 8
+
+
+def register() -> None:
+    register_resolution_hook(_STEP)(_apply)
+
+
+def is_registered() -> bool:
+    return _apply in _HOOKS.get(_STEP, ())
+
+
+def _apply(server_args: Any, previous: Any) -> None:
+    previous(server_args)
+    args = resolving_view(server_args)
+    _check(args)
+    declare_rope(server_args)
+    # An idle scheduler would otherwise spin on a core.
+    fields: dict[str, Any] = {"sleep_on_idle": True, "disable_prefill_cuda_graph": True}
+    if args.attention_backend is None:
+        fields["attention_backend"] = ATTENTION_BACKEND
+    if args.dtype == "auto" and not has_fast_bfloat16():
+        fields["dtype"] = "float32"
+    # SGLang would otherwise fill nearly all of the machine's memory with KV cache.
+    if args.max_total_tokens is None and args.mem_fraction_static is None:
+        fields["max_total_tokens"] = max(_KV_TOKENS, args.context_length or 0)
+    if args.cuda_graph_bs_decode is None:
+        largest = args.cuda_graph_max_bs_decode or _GRAPH_MAX_REQUESTS
+        fields["cuda_graph_bs_decode"] = list(range(1, largest + 1))
+    declare_resolution(server_args, "portable CPU platform", **fields)
+
+
+def _check(args: Any) -> None:
+    if args.device != "cpu":
+        raise LiLiCorrError(
+            f"--device {args.device} was asked for, but torch finds no accelerator here. "
+            "Check the driver, or leave the flag out to run on the CPU."
+        )
+    if (args.speculative_algorithm or ALGORITHM).upper() not in (ALGORITHM, "DFLASH"):
+        raise LiLiCorrError(
+            f"--speculative-algorithm {args.speculative_algorithm} does not run on the portable "
+            f"CPU platform. Use {ALGORITHM} or DFLASH."
+        )
+    if args.enable_torch_compile:
+        raise LiLiCorrError(
+            "--enable-torch-compile does not run on the portable CPU platform. Leave it out."
+        )
+    if args.kv_cache_dtype != "auto":
+        raise LiLiCorrError(
+            f"--kv-cache-dtype {args.kv_cache_dtype} does not run on the portable CPU platform, "
+            "which keeps the cache in the model's dtype. Leave it out."
+        )

@@ -1,0 +1,55 @@
+"""Our recordings behind the interface that SGLang's graph runner uses for CUDA graphs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
+from torch import Tensor
+
+from sglang_lilicorr.cpu.recorder import record
+
+
+class ReplayBackend(BaseCudaGraphBackend):
+    def __init__(self, _runner: Any, enable_memory_saver: bool = False) -> None:
+        self._graphs: dict[Any, tuple[Callable[[], None], Any]] = {}
+
+    def capture_session(self, _stream: Any) -> AbstractContextManager[None]:
+        return torch.no_grad()
+
+    def replay_session(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def capture_one(
+        self,
+        shape_key: Any,
+        forward_fn: Callable[[], Any],
+        capture_inputs: Any = None,
+        post_warmup_hook: Callable[[], None] | None = None,
+    ) -> None:
+        if not self._graphs:  # Whatever is built on first use must not land in a graph.
+            forward_fn()
+            if post_warmup_hook is not None:
+                post_warmup_hook()
+        output = None
+
+        def run() -> list[Tensor]:
+            nonlocal output
+            output = forward_fn()
+            return [value for value in vars(output).values() if isinstance(value, Tensor)]
+
+        replay = record(run)
+        self._graphs[shape_key] = replay, output
+
+    def can_run(self, _forward_batch: Any, shape_key: Any) -> bool:
+        return shape_key in self._graphs
+
+    @torch.no_grad()
+    def replay(self, shape_key: Any, _forward_batch: Any, **_kwargs: Any) -> Any:
+        replay, output = self._graphs[shape_key]
+        replay()
+        return output
+
+    def cleanup(self) -> None:
+        self._graphs.clear()

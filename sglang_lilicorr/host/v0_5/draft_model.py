@@ -1,0 +1,126 @@
+"""The served drafter: SGLang's DFlash backbone layers, with our heads and our strict loader."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.distributed.communication_op import tensor_model_parallel_all_gather
+from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.models.dflash import DFlashDraftModel
+from sglang.srt.models.registry import ModelRegistry
+from sglang.srt.runtime_context import get_spec
+from torch import Tensor, nn
+
+from sglang_lilicorr.checkpoint.export import backbone_only
+from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.drafting.scorer import Scorer
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.v0_5.launch import staging
+from sglang_lilicorr.kernels.top_k import TopK, top_k
+from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
+from sglang_lilicorr.speculative.envs import Switches
+
+_TOKENS_AT_ONCE = 8192
+
+
+class LiLiCorrTreeDraftModel(DFlashDraftModel):
+    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
+        super().__init__(config, quant_config, prefix)
+        with torch.device("cpu"):
+            drafter, tensors, rotation = staging.load(Path(get_spec().speculative_draft_model_path))
+        self.drafter_config, self._tensors = drafter, tensors
+        has_head = Switches.read().head is not False
+        self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
+        width = drafter.hidden_size
+        if drafter.has_embed_tokens:
+            self.embed_tokens = VocabParallelEmbedding(drafter.vocab_size, width)
+        self.lm_head = (
+            ParallelLMHead(drafter.logits_size, width) if drafter.has_own_lm_head else None
+        )
+        for name, tensor in (("mask_vector", tensors.get(MASK_VECTOR)), ("rotation", rotation)):
+            self.register_buffer(name, None if tensor is None else tensor.to(self.norm.weight))
+
+    def load_weights(self, _placeholder: Iterable[tuple[str, Tensor]]) -> None:
+        tensors, self._tensors = self._tensors, {}
+        self.scorer.load(tensors)
+        super().load_weights(tensors.items())
+
+    def borrow_from(self, target: Any, slots: int) -> None:
+        lm_head = self.lm_head or getattr(target, "lm_head", None)
+        if lm_head is None:
+            raise LiLiCorrError(
+                f"{type(target).__name__} has no `lm_head` that the drafter could share. "
+                "Use a drafter with `has_own_lm_head`."
+            )
+        self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
+        table = target.get_input_embeddings()
+        # Under its public name, SGLang would read the drafter's table in place of `forward_embed`.
+        self.own_table, self.embed_tokens = self.embed_tokens, None
+        own = self.own_table, self.mask_vector, self.rotation
+        self._embedder = Embedder(self.drafter_config, table, scale_of(table), *own)
+        self.scorer.prepare(slots, self._head_tokens())
+
+    def forward_embed(self, input_ids: Tensor) -> Tensor:
+        """With this method present, SGLang embeds the block inside the graph."""
+        return self._embedder.block(input_ids)
+
+    @torch.no_grad()
+    def _head_tokens(self) -> Callable[[Tensor], Tensor]:
+        """Project once what the head would project in every step."""
+        projection = getattr(self.scorer.lilicorr, "token_proj", None)
+        if not isinstance(projection, nn.Linear):
+            return self._embedder.candidates
+        ids = torch.arange(self.drafter_config.vocab_size, device=projection.weight.device)
+        table = projection.weight.new_empty(len(ids), projection.out_features)
+        for some in ids.split(_TOKENS_AT_ONCE):
+            table[some] = projection(self._embedder.candidates(some))
+        return nn.Embedding.from_pretrained(table)
+
+    def lattice(self, slot_hidden: Tensor, anchors: Tensor, seeds: Tensor) -> Lattice:
+        return self.scorer(self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, anchors, seeds)
+
+    def _candidates(self, hidden: Tensor) -> TopK:
+        """Each rank finds the best of its share of the vocabulary, and only those are gathered."""
+        (lm_head,), config = self._borrowed, self.drafter_config
+        method: Any = getattr(lm_head, "quant_method", None)
+        # A GGUF head has only `qweight`.
+        if not hasattr(lm_head, "weight") or should_apply_lm_head_quant_method(lm_head, method):
+            logits = method.apply(lm_head, hidden, None)
+        else:
+            logits = F.linear(hidden.to(lm_head.weight.dtype), lm_head.weight)
+        if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
+            return top_k(scale_logits(logits[:, : config.logits_size], config), config.topk)
+        shard = lm_head.shard_indices
+        best = top_k(scale_logits(logits[:, : shard.num_org_elements], config), config.topk)
+        best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
+        tokens, logits, log_partitions = map(tensor_model_parallel_all_gather, best)
+        logits, places = logits.topk(config.topk)
+        return TopK(tokens.gather(1, places), logits, log_partitions.logsumexp(1, keepdim=True))
+
+    @torch.no_grad()
+    def write_context(self, taps: Tensor, positions: Tensor, slots: Tensor, pool: Any) -> Tensor:
+        """Store the keys and values of the target's tapped states; return their context rows."""
+        context = self.project_target_hidden(taps)
+        for layer in self.layers:
+            attention = layer.self_attn
+            keys, values = attention.kv_proj_only(context)
+            keys = attention.apply_k_rope(positions, attention.apply_k_norm(keys))
+            heads = (-1, attention.num_kv_heads, attention.head_dim)
+            pool.set_kv_buffer(
+                attention.attn,
+                KVWriteLoc(slots, physical=True),
+                keys.view(heads),
+                values.view(heads),
+                attention.attn.k_scale,
+                attention.attn.v_scale,
+            )
+        return context
+
+
+def register() -> None:
+    ModelRegistry.models[staging.ARCHITECTURE] = LiLiCorrTreeDraftModel

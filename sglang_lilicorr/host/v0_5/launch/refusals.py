@@ -1,0 +1,122 @@
+"""The launches that we refuse, by name. Most of it holds for diffusion too."""
+
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_platform
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import is_cpu
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat import ALGORITHM
+
+# Each launch argument with the values that we serve.
+_OFF = (None, False)
+_ONE = (None, 1)
+_LAUNCH: dict[str, tuple[Any, ...]] = {
+    "pp_size": _ONE,
+    "attn_dp_size": _ONE,
+    "attn_cp_size": _ONE,
+    "dcp_size": _ONE,
+    "moe_a2a_backend": (None, "none"),
+    "moe_dense_tp_size": (None,),
+    "enable_dp_attention": _OFF,
+    "enable_prefill_cp": _OFF,
+    "enable_layernorm_sp": _OFF,
+    "enable_two_batch_overlap": _OFF,
+    "enable_pdmux": _OFF,
+    "use_ray": _OFF,
+    "disaggregation_mode": ("null",),
+    "enable_lora": _OFF,
+    "lora_paths": (None, []),
+    "enable_hierarchical_cache": _OFF,
+    "enable_unified_cache_external_linker": _OFF,
+    "enable_lmcache": _OFF,
+    "enable_flexkv": _OFF,
+    "enable_hisparse": _OFF,
+    "enable_unified_memory": _OFF,
+    "enable_kv_cache_sharding": _OFF,
+    "enable_linear_replayssm_spec": _OFF,
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
+    "enable_mixed_chunk": _OFF,
+    "rl_on_policy_target": _OFF,
+    "enable_watermark": _OFF,
+    "enable_return_routed_experts": _OFF,
+    "enable_return_indexer_topk": _OFF,
+}
+_SPECULATIVE: dict[str, tuple[Any, ...]] = {
+    "dllm_algorithm": _OFF,
+    "grammar_backend": (None, "xgrammar", "llguidance", "none"),  # Outlines cannot roll back.
+    "enable_multi_layer_eagle": _OFF,
+    "decrypted_draft_config_file": _OFF,
+    "speculative_adaptive": _OFF,
+    "speculative_accept_threshold_single": (1.0,),
+    "speculative_accept_threshold_acc": (1.0,),
+    "speculative_use_rejection_sampling": _OFF,
+    "speculative_use_block_verification": _OFF,
+    "speculative_dflash_block_size": (None,),
+    "speculative_draft_window_size": (None,),
+    "speculative_token_map": _OFF,
+    "speculative_draft_load_format": (None, "auto", "safetensors"),
+}
+
+# Each with its least and its largest value. Beyond them, a launch fails late or never ends.
+_LIMITS = {
+    "speculative_num_draft_tokens": (2, 1024),  # A kernel holds a tree's whole mask in one tile.
+    "max_running_requests": (1, 2**16),
+    "cuda_graph_max_bs_decode": (1, 2**14),
+    "cuda_graph_bs_decode": (1, 2**14),
+    "context_length": (2, 2**27),
+    "max_total_tokens": (1, 2**40),
+    "page_size": (1, 2**14),
+    "tp_size": (1, 1024),
+    "dp_size": (1, 1024),
+    "tokenizer_worker_num": (1, 1024),
+    "detokenizer_worker_num": (1, 1024),
+    "stream_interval": (1, 2**31 - 1),
+    "decode_log_interval": (1, 2**31 - 1),
+}
+
+
+def check_limits(args: ServerArgs) -> None:
+    for name, (least, most) in _LIMITS.items():
+        given = getattr(args, name)
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and not least <= value <= most:
+                raise LiLiCorrError(
+                    f"--{name.replace('_', '-')} is {value}, but it must be from {least} to "
+                    f"{most}. Change it, or leave it out."
+                )
+
+
+def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
+    refused = [
+        "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
+        for name, served in (_LAUNCH | more).items()
+        if (value := getattr(args, name)) not in served
+    ]
+    if args.device not in ("cuda", "cpu"):
+        refused.append(f"--device {args.device}")
+    if get_platform().is_hip:  # It calls its device "cuda".
+        refused.append("AMD GPUs (ROCm)")
+    if is_cpu():
+        refused.append("SGLANG_USE_CPU_ENGINE")
+    return refused
+
+
+def check_launch(args: Any) -> None:
+    refused = refused_flags(args, _SPECULATIVE)
+    # Without this mark, the draft's quantisation is only a copy of the target's flag.
+    if args._speculative_draft_quantization_explicitly_set and (
+        args.speculative_draft_model_quantization
+    ):
+        refused.append("--speculative-draft-model-quantization")
+    if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
+        refused.append("SGLANG_SIMULATE_ACC_LEN")
+    if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():  # It would leave no room to sample a tree.
+        refused.append("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING=1")
+    if refused:
+        raise LiLiCorrError(
+            f"{ALGORITHM} does not support {', '.join(refused)}. "
+            "Remove that, or serve without --speculative-algorithm."
+        )

@@ -1,0 +1,145 @@
+"""The launch arguments of a LILICORR server: defaults, the draft's shape and its backend."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import (
+    declare_resolution,
+    model_config_of,
+    resolving_view,
+)
+from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_attention_backend
+
+from sglang_lilicorr.bundled import bundled_drafter
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.fit import check_fit
+from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.checkpoint.locate import locate
+from sglang_lilicorr.checkpoint.rotation import fit_to
+from sglang_lilicorr.checkpoint.target_files import TargetFiles
+from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.v0_5.attention.choice import TREE_BACKENDS, redirect_verify, step_backends
+from sglang_lilicorr.host.v0_5.launch import staging
+from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
+from sglang_lilicorr.host.v0_5.launch.refusals import check_launch
+from sglang_lilicorr.host.v0_5.launch.targets import check_shards, why_no_tree
+from sglang_lilicorr.speculative.envs import Switches
+from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
+
+logger = logging.getLogger(__name__)
+
+_MAX_RUNNING_REQUESTS = 48  # As for SGLang's own speculative algorithms.
+
+
+def plan(server_args: Any) -> None:
+    """Check the drafter and the shape. Until `finish`, SGLang then resolves the launch as DFLASH.
+
+    So each default that depends on the algorithm or the fanout, such as the backend, is stock's.
+    """
+    args = resolving_view(server_args)
+    check_launch(args)
+    declare_rope(server_args)
+    source = _drafter_source(args)
+    config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
+    target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
+    check_fit(config, target.hf_text_config, target.model_path)
+    check_shards(config, args.tp_size)
+    config = fit_to(files, config, tensors).config
+    _asked_shape(server_args, config)
+    _declare(
+        server_args,
+        speculative_draft_model_path=str(staging.stage(source, config, files, target.dtype)),
+        # The draft's tensors arrive dense, however the target's are stored.
+        speculative_draft_model_quantization=None,
+        speculative_draft_load_format="safetensors",
+    )
+    if args.enable_memory_saver:  # Weight updates restore only the target after a release.
+        _declare(server_args, enable_draft_weights_cpu_backup=True)
+    _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
+
+
+def finish(server_args: Any) -> None:
+    """What depends on the attention backend, now that SGLang has chosen it."""
+    _declare(server_args, speculative_algorithm=ALGORITHM)
+    args = resolving_view(server_args)
+    check_launch(args)
+    config = staging.settings(args.speculative_draft_model_path)
+    _declare_shape(server_args, _asked_shape(server_args, config))
+    modes_of(server_args, shape_of(resolving_view(server_args)))  # Refuse a bad variable now.
+    if args.max_running_requests is None:
+        _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
+
+    wanted = args.speculative_draft_attention_backend
+    _resolve_dflash_draft_attention_backend(server_args)
+    if config.attention_sinks and args.speculative_draft_attention_backend == "flashinfer":
+        _declare(server_args, speculative_draft_attention_backend="triton")
+        if wanted == "flashinfer":
+            logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
+
+
+def shape_of(args: Any) -> DraftShape:
+    return DraftShape(
+        args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
+    )
+
+
+def modes_of(server_args: Any, shape: DraftShape) -> list[Mode]:
+    """`server_args` itself keeps the flags as they were given."""
+    is_given = server_args.speculative_num_draft_tokens is not None
+    is_fixed = is_given or server_args.enable_deterministic_inference
+    return shape.modes(is_fixed, Switches.read().sampled_chain)
+
+
+def _drafter_source(args: Any) -> Path:
+    if args.speculative_draft_model_path is not None:
+        return locate(args.speculative_draft_model_path, args.speculative_draft_model_revision)
+    if (folder := bundled_drafter(args.model_path)) is None:
+        raise LiLiCorrError(
+            f"{ALGORITHM} has no bundled drafter for {args.model_path}. Name one with "
+            "--speculative-draft-model-path; `lilicorr train` makes one."
+        )
+    return folder
+
+
+def _asked_shape(server_args: Any, drafter: DrafterConfig) -> DraftShape:
+    return resolve_shape(
+        width=server_args.speculative_num_draft_tokens,
+        depth=server_args.speculative_num_steps,
+        fanout=server_args.speculative_eagle_topk,
+        slots=drafter.num_slots,
+        topk=drafter.topk,
+    )
+
+
+def _place_tree(server_args: Any) -> str | None:
+    """Put the verify on a backend that takes a tree, or give the reason that none will."""
+    if reason := why_no_tree(model_config_of(server_args)):
+        return reason
+    _declare(server_args, **redirect_verify(server_args))
+    if (backend := step_backends(server_args).verify) not in TREE_BACKENDS:
+        return f"the {backend} attention backend takes no tree mask (fa3, flashinfer and triton do)"
+    return None
+
+
+def _declare_shape(server_args: Any, shape: DraftShape) -> None:
+    if shape.is_tree and (reason := _place_tree(server_args)):
+        shape = shape.as_chain()
+        logger.warning(
+            "%s verifies a chain of %d tokens, not a tree, because %s.",
+            ALGORITHM,
+            shape.width,
+            reason,
+        )
+    _declare(
+        server_args,
+        speculative_num_draft_tokens=shape.width,
+        speculative_num_steps=shape.depth,
+        speculative_eagle_topk=shape.fanout,
+    )
+
+
+def _declare(server_args: Any, **fields: Any) -> None:
+    declare_resolution(server_args, "sglang-lilicorr", **fields)

@@ -1,0 +1,118 @@
+"""A run is cut where plain decoding would stop, before anything has read it.
+
+SGLang takes the whole run and hides its end from the client alone. Sessions, counts and metrics
+would keep those tokens.
+"""
+
+from collections.abc import Callable
+
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
+from sglang.srt.managers.utils import GenerationBatchResult
+
+from sglang_lilicorr.host.patching import Hooks, instead
+from sglang_lilicorr.host.v0_5.output import figures
+from sglang_lilicorr.host.v0_5.output.notes import notes_of
+from sglang_lilicorr.host.v0_5.sampling import dead_ends
+
+
+def _settle(
+    processor: SchedulerBatchResultProcessor, result: GenerationBatchResult, batch: ScheduleBatch
+) -> list[list[int]]:
+    """The tokens that a decode step adds to each request."""
+    processor.advance_grammar_fsm(result, batch)
+    rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
+    lengths, dead = result.accept_lens.tolist(), dead_ends.first_of(result)
+    runs: list[list[int]] = []
+    for row, req in enumerate(batch.reqs):
+        if req.finished() or req.is_retracted:  # Overlap scheduling ran one step too many.
+            runs.append([])
+            continue
+        run, failure = rows[row][: lengths[row]], None
+        if req.grammar is not None:
+            run, failure = result.grammar_retained_tokens[row], notes_of(req).failure
+        if row in dead and dead[row] < lengths[row] and dead[row] <= len(run):
+            run, failure = run[: dead[row]], dead_ends.failure_of(req)
+        runs.append(run := cut(req, run, failure))
+        req.kv.kv_committed_len += len(run)
+        if len(run) < lengths[row] and _has_only_its_latest_state(req):
+            req.skip_radix_cache_insert = True
+    figures.count_step(processor.metrics_reporter, result, batch.reqs, runs)
+    return runs
+
+
+def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[int]:
+    """`run` through its first stop. If it has none, `failure` ends the request after it."""
+    known, notes = len(req.output_ids), notes_of(req)
+    abort, is_past_grammar = req.to_finish, notes.is_past_grammar
+    req.to_finish, notes.is_past_grammar = None, False
+    length = len(run)
+    # SGLang checks the last token itself, so only a failure needs to know of it here.
+    for count, token in enumerate(run if failure else run[:-1], 1):
+        req.output_ids.append(token)
+        req.update_finish_state()
+        if req.finished():
+            length, failure = count, None
+            break
+    del req.output_ids[known:]
+    req.finished_reason = req.finished_len = None
+    req.to_finish, notes.is_past_grammar = abort or failure, is_past_grammar
+    return run[:length]
+
+
+def _has_only_its_latest_state(req: Req) -> bool:
+    """A recurrent state without checkpoints has read the tokens that were cut."""
+    return req.kv.holds_mamba and req.kv.mamba_ping_pong_track_buffer is None
+
+
+def _check_the_last_token(original: Callable[..., None], req: Req, run_length: int = 1) -> None:
+    """`cut` has checked the others. Plain decoding asks the grammar before it reads the token."""
+    grammar = req.grammar
+    if grammar is not None and not notes_of(req).is_past_grammar:
+        req.grammar = None
+    original(req, min(run_length, 1))
+    req.grammar = grammar
+
+
+def _advance_grammar(
+    original: Callable[..., list[int]],
+    processor: SchedulerBatchResultProcessor,
+    req: Req,
+    run: int | list[int],
+) -> list[int]:
+    """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
+    notes, abort = notes_of(req), req.to_finish
+    kept: list[int] = []
+    for token in [run] if isinstance(run, int) else run:
+        if notes.failure or notes.is_past_grammar:
+            break
+        notes.is_past_grammar, req.to_finish = req.grammar.is_terminated(), None
+        kept += original(processor, req, token)
+        notes.failure, req.to_finish = req.to_finish, abort
+    return kept
+
+
+def _discard_dead_ends(
+    original: Callable[..., None],
+    processor: SchedulerBatchResultProcessor,
+    batch: ScheduleBatch,
+    result: GenerationBatchResult,
+) -> None:
+    """Around the processing of a prefill, whose token counts only after a prompt's last chunk."""
+    for row in dead_ends.first_of(result):
+        req = batch.reqs[row]
+        if req.inflight_middle_chunks <= 0 and req.sampling_params.max_new_tokens:
+            req.discard_output_reason = dead_ends.failure_of(req)
+    original(processor, batch, result)
+
+
+_SRT = "sglang.srt.managers."
+_PROCESSOR = _SRT + "scheduler_components.batch_result_processor.SchedulerBatchResultProcessor."
+HOOKS: Hooks = {
+    _PROCESSOR + "_resolve_spec_v2_tokens": instead(_settle),
+    _PROCESSOR + "_accept_grammar_tokens": _advance_grammar,
+    _PROCESSOR + "process_batch_result_prefill": _discard_dead_ends,
+    _SRT + "schedule_batch.Req.update_finish_state": _check_the_last_token,
+}

@@ -1,0 +1,48 @@
+"""What a session keeps of a turn."""
+
+from collections.abc import Callable
+
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.session.session_controller import Session
+from sglang.srt.session.streaming_session import StreamingSession
+
+from sglang_lilicorr.host.patching import Hooks
+
+
+def _keep_only_written_kv(
+    original: Callable[..., bool], sessions: StreamingSession, req: Req
+) -> bool:
+    """SGLang takes the last token's reserved slot for a written one, which it seldom is.
+
+    A recurrent state cannot go back to the turn's end, so the next turn computes it again.
+    """
+    kv, written = req.kv, req.kv.kv_committed_len
+    is_kept = original(sessions, req)
+    if is_kept:
+        kv.kv_committed_len = min(kv.kv_committed_len, written)
+        if kv.holds_mamba:
+            sessions.release_session(req.session.session_id)
+    return is_kept
+
+
+def _replace_every_turn(
+    original: Callable[..., Req],
+    session: Session,
+    req: TokenizedGenerateReqInput,
+    *args: object,
+    **kwargs: object,
+) -> Req:
+    """For `replace` without a `rid`, SGLang deletes from the dictionary that it iterates over."""
+    if req.session_params.replace and req.session_params.rid is None and not session.streaming:
+        for node in session.req_nodes.values():
+            node.abort()
+        session.req_nodes.clear()
+    return original(session, req, *args, **kwargs)
+
+
+_SESSION = "sglang.srt.session."
+HOOKS: Hooks = {
+    _SESSION + "streaming_session.StreamingSession.try_cache_finished_req": _keep_only_written_kv,
+    _SESSION + "session_controller.Session.create_req": _replace_every_turn,
+}

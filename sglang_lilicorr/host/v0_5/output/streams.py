@@ -1,0 +1,73 @@
+"""A request with a `stream_interval` is offered to SGLang's streamer after each of its tokens.
+
+SGLang then holds back stop strings, detokenizes and counts just as it does in plain decoding.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
+
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+
+from sglang_lilicorr.host.patching import Hooks
+from sglang_lilicorr.host.v0_5.output.notes import notes_of
+
+
+def _token_by_token(
+    original: Callable[..., None],
+    streamer: SchedulerOutputStreamer,
+    reqs: list[Req],
+    return_logprob: bool,
+    skip_req: Req | None = None,
+    **kwargs: bool,
+) -> None:
+    reqs = [req for req in reqs if not _is_paced(req) or _has_news(req)]
+    paced = [req for req in reqs if _is_paced(req) and req is not skip_req]
+    for lengths in zip_longest(*map(_lengths_on_the_way, paced)):
+        moments = [(req, length) for req, length in zip(paced, lengths, strict=True) if length]
+        with ExitStack() as stack:
+            earlier = [stack.enter_context(_as_it_was(*moment)) for moment in moments]
+            original(streamer, earlier, return_logprob)
+    for req in reqs:
+        if req.finished_len == 0 and req.return_logprob:
+            # No token was asked for. Scoring still reads the next position's other logprobs.
+            req.logprob.output_token_logprobs_val.clear()
+            req.logprob.output_token_logprobs_idx.clear()
+    original(streamer, reqs, return_logprob, skip_req, **kwargs)
+
+
+def _is_paced(req: Req) -> bool:
+    return bool(req.stream and req.sampling_params.stream_interval)
+
+
+def _has_news(req: Req) -> bool:
+    """A request that was retracted during its step has none, and would send an empty event."""
+    return req.finished() or len(req.output_ids) != notes_of(req).offered
+
+
+def _lengths_on_the_way(req: Req) -> range:
+    """Those that the output has passed through since the last call, without its present one."""
+    notes = notes_of(req)
+    before, notes.offered = notes.offered, len(req.output_ids_through_stop)
+    return range(before + 1, notes.offered)
+
+
+@contextmanager
+def _as_it_was(req: Req, length: int) -> Iterator[Req]:
+    later = req.output_ids[length:]
+    now = req.finished_reason, req.finished_len, req.reasoning_tokens
+    del req.output_ids[length:]
+    req.finished_reason = req.finished_len = None
+    req.reasoning_tokens = min(req.reasoning_tokens, length)  # Reasoning comes first.
+    try:
+        yield req
+    finally:
+        req.output_ids.extend(later)
+        req.finished_reason, req.finished_len, req.reasoning_tokens = now
+
+
+HOOKS: Hooks = {
+    "sglang.srt.managers.scheduler_components.output_streamer."
+    "SchedulerOutputStreamer._stream_output_generation": _token_by_token
+}

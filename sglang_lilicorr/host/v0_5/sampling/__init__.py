@@ -1,0 +1,1 @@
+"""SGLang's sampler, grammars and logprobs, for a tree and for a prefill's token."""

@@ -1,0 +1,1 @@
+"""Which requests SGLang's scheduler takes, and what it answers about itself."""

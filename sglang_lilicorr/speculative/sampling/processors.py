@@ -1,0 +1,73 @@
+"""Custom logit processors. They are arbitrary Python, and may read the request or keep state.
+
+So each is called as in plain decoding: once a token, in order, and never off the accepted path.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from torch import Tensor
+
+from sglang_lilicorr.drafting.tree import Tree
+from sglang_lilicorr.host.v0_5.output.notes import notes_of
+from sglang_lilicorr.host.v0_5.sampling import dead_ends
+from sglang_lilicorr.speculative.slots import Window
+from sglang_lilicorr.speculative.state import DraftMemory
+
+Draw = Callable[[int, int], int]
+"""The token after a node of a request, from the logits as they now are."""
+
+
+def walk(
+    batch: Any, logits: Tensor, tree: Tree, window: Window, memory: DraftMemory, draw: Draw
+) -> list[tuple[int, int, int]]:
+    """Process `logits` [N, Q, V] in place. Return each visited request, node and drawn token."""
+    info, drawn = batch.sampling_info, []
+    tokens, parents, lengths = (x.tolist() for x in (tree.tokens, tree.parents, window.lengths))
+    for entry in info.custom_logit_processor.values():
+        for row in entry.rows:
+            req = batch.reqs[row]
+            if req.finished() or req.to_finish:
+                continue
+            children: dict[tuple[int, int], int] = {}
+            for child in range(1, window.width):
+                children.setdefault((parents[row][child], tokens[row][child]), child)
+            # Under overlap scheduling, the request lacks the tokens of the step before.
+            known = len(req.output_ids)
+            text = memory.text(window.rows[row : row + 1], lengths[row])[0]
+            unseen = [*text.tolist(), tokens[row][0]][len(req.origin_input_ids) + known :]
+            req.output_ids.extend(unseen)
+            node: int | None = 0
+            while node is not None:
+                own = logits[row, node : node + 1]
+                _process(entry.processor, own, req)
+                if dead_ends.clear(own.unsqueeze(0), info.temperatures[row]):
+                    own.fill_(torch.nan)  # For the step's own search for dead ends.
+                    break
+                token = draw(row, node)
+                drawn.append((row, node, token))
+                req.output_ids.append(token)
+                node = children.get((node, token))
+            del req.output_ids[known:]
+    return drawn
+
+
+def apply(logits: Tensor, info: SamplingBatchInfo, reqs: list[Req]) -> None:
+    """To a prefill's `logits` [N, V]."""
+    for entry in info.custom_logit_processor.values():
+        for row in entry.rows:
+            _process(entry.processor, logits[row : row + 1], reqs[row])
+
+
+def _process(processor: CustomLogitProcessor, logits: Tensor, req: Req) -> None:
+    """A processor that fails leaves its request no token."""
+    try:
+        logits.copy_(processor(logits.clone(), [req.sampling_params.custom_params]))
+    except Exception as error:
+        logits.fill_(torch.nan)
+        notes = notes_of(req)
+        notes.cause = notes.cause or f"The custom_logit_processor failed: {error!r}."
