@@ -1,7 +1,9 @@
 """Typed access to config.json's keys, with errors that name the key."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, ValidationError, convert
 
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -14,11 +16,7 @@ class Fields:
 
     def __init__(self, raw: Mapping[str, Any], source: str) -> None:
         self._source = source
-        parts = {name: raw.get(name) or {} for name in _NESTS}
-        for name, part in parts.items():
-            if not isinstance(part, Mapping):
-                raise self.error(f"`{name}` must be an object, not {part!r}.")
-        backbone, *sections = parts.values()
+        backbone, *sections = (self._as(dict, "an object", n, raw.get(n) or {}) for n in _NESTS)
         layers = (backbone, raw, *sections)
         self._values = {k: v for layer in layers for k, v in layer.items() if v is not None}
 
@@ -39,12 +37,8 @@ class Fields:
         return self._values[key]
 
     def integer(self, key: str, minimum: int = 1, maximum: int = _LARGEST) -> int:
-        value = self.require(key)
-        if type(value) is not int or not minimum <= value <= maximum:
-            raise self.error(
-                f"`{key}` must be an integer from {minimum} to {maximum:,}, not {value!r}."
-            )
-        return value
+        kind = Annotated[int, Meta(ge=minimum, le=maximum)]
+        return self._as(kind, f"an integer from {minimum} to {maximum:,}", key, self.require(key))
 
     def number(self, key: str) -> float:
         return self.positive(key, self.require(key))
@@ -53,16 +47,17 @@ class Fields:
         return self.number(key) if key in self else None
 
     def positive(self, key: str, value: Any) -> float:
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise self.error(f"`{key}` must be a positive number, not {value!r}.")
-        return float(value)
+        return self._as(Annotated[float, Meta(gt=0, lt=1e30)], "a positive number", key, value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise self.error(f"`{key}` must be true or false, not {value!r}.")
-        return value
+        return self._as(bool, "true or false", key, self.get(key, default))
 
     def divisible(self, key: str, value: int, by_key: str, by: int) -> None:
         if value % by:
             raise self.error(f"`{key}` ({value}) must be a multiple of `{by_key}` ({by}).")
+
+    def _as(self, kind: object, described: str, key: str, value: object) -> Any:
+        try:
+            return convert(value, kind)
+        except ValidationError:
+            raise self.error(f"`{key}` must be {described}, not {value!r}.") from None
