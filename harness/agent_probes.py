@@ -4,7 +4,8 @@ import asyncio
 import random
 from pathlib import Path
 
-from sglang_lilicorr.host import patching
+from harness.seams import around
+from sglang_lilicorr.drafting.width import WidthPolicy
 
 
 def random_modes(folder):
@@ -15,20 +16,19 @@ def random_modes(folder):
     """
     rng, last = random.Random(0), [None]
 
-    def hook(original, pacer, batch, may_sample):
-        original(pacer, batch, may_sample)
-        modes = [mode for mode in pacer._modes if may_sample or not mode.sampled]
+    def hook(original, policy, requests, may_sample):
+        original(policy, requests, may_sample)
+        modes = [mode for mode in policy.modes if may_sample or not mode.sampled]
         if (path := Path(folder, "widths")).exists():
             modes = [mode for mode in modes if str(mode) in path.read_text().split(",")]
         if last[0] not in modes or rng.random() > 1 / 3:
             last[0] = rng.choice(modes)
-        pacer._pending[-1].mode = last[0]
         if (path := Path(folder, "widths.jsonl")).exists():
             with path.open("a") as file:
                 print(last[0].width, file=file)
         return last[0]
 
-    patching.install({"sglang_lilicorr.speculative.width_controller.Pacer._ask": hook})
+    around(WidthPolicy.choose, hook)
 
 
 def attentive_reader(_folder):
@@ -37,6 +37,7 @@ def attentive_reader(_folder):
     They do so behind any real model. Behind a tiny one they fall behind, SGLang merges the tokens,
     and its parsers lose text at random.
     """
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
     async def hook(original, manager, output):
         states = [manager.rid_to_state.get(rid) for rid in output.rids]
@@ -46,5 +47,4 @@ def attentive_reader(_folder):
             await asyncio.sleep(0)
         await original(manager, output)
 
-    manager = "sglang.srt.managers.tokenizer_manager.TokenizerManager."
-    patching.install({manager + "_handle_batch_output": hook})
+    around(TokenizerManager._handle_batch_output, hook)

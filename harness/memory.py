@@ -12,9 +12,9 @@ from transformers import Qwen3Config
 
 from harness import probes, tiny
 from harness.meta import OnMeta
+from harness.seams import around, skip
 from harness.servers import Zygote
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
-from sglang_lilicorr.host import patching
 
 REQUESTS, CONTEXT, VOCAB = 48, 131_072, 151_936
 H100_GRAPHS = [*range(1, 9), *range(10, 33, 2), 40, 44, 48]
@@ -30,7 +30,7 @@ SORTING = "a sort of every node"
 
 
 def save_models(folder: Path) -> None:
-    """The drafter has z-lab's block and taps, but one thin layer: no buffer depends on that."""
+    """The drafter has z-lab's block and inputs, but one thin layer: no buffer depends on that."""
     target = Qwen3Config(**SHAPES, num_hidden_layers=36, intermediate_size=12_288, dtype="bfloat16")
     target.architectures = ["Qwen3ForCausalLM"]
     target.save_pretrained(folder / "target")
@@ -60,7 +60,13 @@ def count(zygote: Zygote, models: Path, algorithm: str, backend: str) -> dict:
 def on_meta(folder: str) -> None:
     """The probe. It counts what the scheduler takes after the weights, but for the KV pools."""
     from sglang.srt.layers import sampler
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
     from triton.runtime.jit import JITFunction
+
+    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.v0_5.cpu.linear import pack_linears
+    from sglang_lilicorr.host.v0_5.rehearsal import rehearse
 
     probes.gpu_kernels(folder)
     JITFunction.run = lambda *args, **kwargs: None
@@ -86,31 +92,24 @@ def on_meta(folder: str) -> None:
         gc.collect()
         counts["buffers"] += mode.alive
 
-    def rehearse(_original, runner, _modes, finish):
-        counts["sampling"] = sampling_peaks(mode, runner, finish)
+    def measure(_original, runner, step):
+        counts["sampling"] = sampling_peaks(mode, runner, step)
 
-    nothing, scheduler = patching.instead(lambda *_, **__: None), "sglang.srt.managers.scheduler."
-    patching.install(
-        {
-            scheduler + "Scheduler.init_model_worker": start,
-            scheduler + "Scheduler.init_memory_pools": make_pools,
-            scheduler + "Scheduler.init_all_cuda_graphs": capture,
-            "sglang.srt.model_loader.loader.initialize_dummy_weights": nothing,
-            probes.RUNTIME + "speculative.step.rehearse": rehearse,
-            probes.RUNTIME + "host.v0_5.cpu.linear.pack_linears": nothing,
-            probes.RUNTIME + "host.v0_5.cpu.graph_backend.ReplayBackend.capture_one": nothing,
-        }
-    )
+    around(Scheduler.init_model_worker, start)
+    around(Scheduler.init_memory_pools, make_pools)
+    around(Scheduler.init_all_cuda_graphs, capture)
+    around(rehearse, measure)
+    for work in (initialize_dummy_weights, pack_linears, ReplayBackend.capture_one):
+        skip(work)
 
 
-def sampling_peaks(mode: OnMeta, runner, finish) -> dict[str, int]:
+def sampling_peaks(mode: OnMeta, runner, step) -> dict[str, int]:
     """Beside the logits of 16 nodes for each request. The last is SGLang's sampler that sorts."""
     from sglang.srt.layers import sampler
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
     from sglang_lilicorr.drafting.width import Mode
     from sglang_lilicorr.host.v0_5.rehearsal import padding_batch
-    from sglang_lilicorr.speculative.slots import Window
 
     def peak_of(function, *args):
         mode.peak = before = mode.alive
@@ -120,12 +119,10 @@ def sampling_peaks(mode: OnMeta, runner, finish) -> dict[str, int]:
     os.environ["TRITON_INTERPRET"] = "1"  # Our kernels then allocate what they do on a GPU.
     logits, peaks = torch.empty(REQUESTS * 16, VOCAB), {}
     runs = [(name, settings, Mode(16)) for name, settings in SAMPLING.items()]
-    for name, settings, step in [*runs, ("top-p, sampled chain", {"top_p": 0.9}, Mode(16, True))]:
+    for name, settings, way in [*runs, ("top-p, sampled chain", {"top_p": 0.9}, Mode(16, True))]:
         batch = padding_batch(runner, settings, REQUESTS)
         batch.return_logprob = False
-        peaks[name] = peak_of(
-            finish, batch, Window.of(batch, 16), step, LogitsProcessorOutput(logits)
-        )
+        peaks[name] = peak_of(step.rehearse, batch, way, LogitsProcessorOutput(logits))
     each = torch.ones(len(logits))
     by_sorting = sampler.top_k_top_p_min_p_sampling_from_probs_torch
     peaks[SORTING] = peak_of(by_sorting, logits, each, each, each, False, None, each)

@@ -9,13 +9,15 @@ from pathlib import Path
 import torch
 
 from harness.device import ON_GPU
+from harness.seams import around
 from harness.steps import Step, Transfers
-from sglang_lilicorr.drafting.width import Mode
-from sglang_lilicorr.host import patching
+from sglang_lilicorr.diffusion.denoiser import Denoiser
+from sglang_lilicorr.drafting.accept import accept
+from sglang_lilicorr.drafting.width import Mode, WidthPolicy
 from sglang_lilicorr.kernels.launch import kernel
-
-RUNTIME = "sglang_lilicorr."
-REPLAY = RUNTIME + "host.v0_5.cpu.graph_backend.ReplayBackend.replay"
+from sglang_lilicorr.speculative.drafter import Drafter
+from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
+from sglang_lilicorr.speculative.shape import DraftShape
 
 
 def _append(folder, name, record):
@@ -26,42 +28,40 @@ def _append(folder, name, record):
 def steps(folder):
     """Each request's tree and accepted path."""
 
-    def hook(original, tree, picks, *args):
-        path = original(tree, picks, *args)
+    def hook(original, tree, target_tokens, *args):
+        path = original(tree, target_tokens, *args)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for row, length in enumerate(path.lengths.tolist()):
                 nodes = path.nodes[row, :length].tolist()
-                tokens, parents = (part[row, : picks.shape[1]].tolist() for part in tree[:2])
+                tokens, parents = (
+                    part[row, : target_tokens.shape[1]].tolist() for part in tree[:2]
+                )
                 _append(folder, "steps", {"tokens": tokens, "parents": parents, "path": nodes})
         return path
 
-    patching.install({RUNTIME + "speculative.step.accept": hook})
+    around(accept, hook)
 
 
 def lattices(folder):
     """The first request's lattice. Only for a server without graphs."""
+    from sglang_lilicorr.host.v0_5.draft_model import LiLiCorrTreeDraftModel
 
     def hook(original, *args):
         lattice = original(*args)
         _append(folder, "lattices", [part[0].tolist() for part in lattice])
         return lattice
 
-    patching.install({RUNTIME + "host.v0_5.draft_model.LiLiCorrTreeDraftModel.lattice": hook})
+    around(LiLiCorrTreeDraftModel.lattice, hook)
 
 
 def mask_dropped_at_capture(_folder):
     """What SGLang does to the DFlash family unless we stop it."""
+    from sglang_lilicorr.host.v0_5.attention.mask import mask_to_capture
 
-    def hook(original, runner, num_tokens):
-        runner.lilicorr_captured_mask = True
-        spec_info = original(runner, num_tokens)
-        spec_info.custom_mask = None
-        return spec_info
+    def hook(original, graphs):
+        original(graphs)
 
-    from sglang_lilicorr.host.v0_5.worker_patches import HOOKS
-
-    (target,) = (name for name in HOOKS if name.endswith(".get_spec_info"))
-    HOOKS[target] = hook
+    around(mask_to_capture, hook)
 
 
 def added_item(folder):
@@ -73,7 +73,7 @@ def added_item(folder):
             path.lengths[0].item()
         return path
 
-    patching.install({RUNTIME + "speculative.step.accept": hook})
+    around(accept, hook)
 
 
 def triton_in_graphs(_folder):
@@ -100,7 +100,7 @@ def gpu_defaults(_folder):
     """The CPU platform then changes no default that the flags leave open."""
     from sglang_lilicorr.host.v0_5.cpu import defaults
 
-    defaults.declare_resolution = lambda *_, **__: None
+    around(defaults.changed_defaults, lambda *_: {})
 
 
 def no_memory_to_sample(_folder):
@@ -109,7 +109,7 @@ def no_memory_to_sample(_folder):
     def hook(*_args, **_kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    patching.install({RUNTIME + "speculative.sampling.sampler.Picker._draw": hook})
+    around(TreeSampler.sample, hook)
 
 
 def blackwell_kernels(_folder):
@@ -123,15 +123,16 @@ def oracle_drafts(folder):
     """For targets that have no trained drafter: draft `oracle.json`, with every 5th token wrong."""
 
     def hook(original, drafter, batch, mode):
-        tree, proposal = original(drafter, batch, mode)
+        draft = original(drafter, batch, mode)
+        tree = draft.tree
         if (path := Path(folder, "oracle.json")).exists():
             known = torch.tensor(json.loads(path.read_text()))
             positions = batch.seq_lens[:, None] + tree.depths[:, 1:]
             right = known[positions.clamp(max=len(known) - 1)]
             tree.tokens[:, 1:] = torch.where(positions % 5 == 0, right ^ 1, right)
-        return tree, proposal
+        return draft
 
-    patching.install({RUNTIME + "speculative.drafter.Drafter.propose": hook})
+    around(Drafter.propose, hook)
 
 
 def _host_buffers():
@@ -160,17 +161,23 @@ def _as_one_launch(original, *args, **kwargs):
 
 def launches(folder):
     """Each decode step's host syncs and launches. A graph replay is one launch, as on a GPU."""
+    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.v0_5.worker import LiLiCorrWorker
 
     def hook(original, worker, batch, *rest):
         return _observe(folder, lambda: original(worker, batch, *rest), batch)
 
-    patching.install(
-        {RUNTIME + "speculative.step.LiLiCorrWorker._decode": hook, REPLAY: _as_one_launch},
-    )
+    around(LiLiCorrWorker.decode, hook)
+    around(ReplayBackend.replay, _as_one_launch)
 
 
 def stock_launches(folder):
     """The same for stock, and never more than it has on a GPU, where it fuses these parts."""
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool as Pool
+    from sglang.srt.models.dflash import DFlashAttention as Layer
+    from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
+
+    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
 
     def hook(original, worker, batch, **kwargs):
         return _observe(folder, lambda: original(worker, batch, **kwargs), batch)
@@ -179,18 +186,12 @@ def stock_launches(folder):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return original(*args)
 
-    worker = "sglang.srt.speculative.dflash_worker_v2.DFlashWorkerV2."
-    layer = "sglang.srt.models.dflash.DFlashAttention."
-    parts = [layer + name for name in ("kv_proj_only", "apply_k_norm", "apply_k_rope")]
-    pool = "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool."
-    patching.install(
-        {
-            worker + "forward_batch_generation": hook,
-            worker + "_accept_block": _as_one_launch,
-            REPLAY: _as_one_launch,
-            **dict.fromkeys([*parts, pool + "set_kv_buffer_prefix_valid"], uncounted),
-        }
-    )
+    around(DFlashWorkerV2.forward_batch_generation, hook)
+    around(DFlashWorkerV2._accept_block, _as_one_launch)
+    around(ReplayBackend.replay, _as_one_launch)
+    for part in (Layer.kv_proj_only, Layer.apply_k_norm, Layer.apply_k_rope):
+        around(part, uncounted)
+    around(Pool.set_kv_buffer_prefix_valid, uncounted)
 
 
 def scripted_modes(folder):
@@ -206,31 +207,33 @@ def scripted_modes(folder):
             *next(script.setdefault(version, itertools.cycle(json.loads(path.read_text()))))
         )
 
-    patching.install({"sglang_lilicorr.drafting.width.WidthPolicy.choose": hook})
+    around(WidthPolicy.choose, hook)
 
 
 def two_widths(_folder):
     """Each graph takes the interpreter a long time."""
-    modes = patching.instead(lambda shape, *_: [Mode(1), Mode(shape.width)])
-    patching.install({RUNTIME + "speculative.shape.DraftShape.modes": modes})
+    around(DraftShape.modes, lambda _original, shape, *_: [Mode(1), Mode(shape.width)])
 
 
 def second_rank_disagrees(_folder):
-    from sglang_lilicorr.host.v0_5 import ranks
+    from sglang.srt.layers.sampler import Sampler
+
+    from sglang_lilicorr.host.v0_5.draft_model import LiLiCorrTreeDraftModel
+    from sglang_lilicorr.host.v0_5.ranks import Ranks
 
     def lattice(original, *args):
         own = original(*args)
-        return own if ranks.is_leader() else own._replace(tokens=own.tokens ^ 1)
+        return own if Ranks().is_leader else own._replace(tokens=own.tokens ^ 1)
 
-    def picks(original, *args, **kwargs):
-        return original(*args, **kwargs) + (0 if ranks.is_leader() else 1)
+    def draw(original, *args, **kwargs):
+        return original(*args, **kwargs) + (0 if Ranks().is_leader else 1)
 
-    patching.install(
-        {
-            RUNTIME + "host.v0_5.draft_model.LiLiCorrTreeDraftModel.lattice": lattice,
-            "sglang.srt.layers.sampler.Sampler.forward": picks,
-        }
-    )
+    around(LiLiCorrTreeDraftModel.lattice, lattice)
+    around(Sampler.forward, draw)
+
+
+def without_head(_folder):
+    os.environ["SGLANG_LILICORR_HEAD"] = "0"
 
 
 def without_lookup(_folder):
@@ -240,6 +243,7 @@ def without_lookup(_folder):
 def quantised_lm_head(_folder):
     """The target's head in int8 behind SGLang's `quant_method`. SGLang's own methods need a GPU."""
     from harness.tiny import to_int8
+    from sglang_lilicorr.host.v0_5.cpu.linear import pack_linears
 
     class Int8Method:
         def apply(self, layer, x, bias=None):
@@ -252,7 +256,7 @@ def quantised_lm_head(_folder):
             model.lm_head.weight = torch.nn.Parameter(codes, requires_grad=False)
             model.lm_head.quant_method = Int8Method()
 
-    patching.install({RUNTIME + "host.v0_5.cpu.linear.pack_linears": hook})
+    around(pack_linears, hook)
 
 
 def modelslim_in_float32(_folder):
@@ -264,6 +268,8 @@ def modelslim_in_float32(_folder):
 
 def stock_dspark(folder):
     """Stock's DSpark model on each of our blocks: its logits along its best path among our K."""
+    from sglang_lilicorr.host.v0_5.draft_model import LiLiCorrTreeDraftModel
+
     built = []
 
     def build(original, ours, target, slots):
@@ -281,7 +287,7 @@ def stock_dspark(folder):
         stock.attach_shared_modules(embed_tokens=target.model.embed_tokens, lm_head=target.lm_head)
         built.append(stock)
 
-    def forward(original, ours, input_ids, positions, forward_batch, *args, **kwargs):
+    def forward(ours, input_ids, positions, forward_batch, *args, **kwargs):
         if forward_batch.batch_size == 1:
             (stock,), before, rows = built, input_ids[:1], []
             hidden = stock.forward(input_ids, positions, forward_batch).hidden_states
@@ -291,34 +297,40 @@ def stock_dspark(folder):
                 before = candidates[logits[candidates].argmax(keepdim=True)]
                 rows.append(logits.tolist())
             _append(folder, "stock_dspark", {"logits": rows})
-        return original(ours, input_ids, positions, forward_batch, *args, **kwargs)
+        inputs = input_ids, positions, forward_batch
+        return super(LiLiCorrTreeDraftModel, ours).forward(*inputs, *args, **kwargs)
 
-    model = RUNTIME + "host.v0_5.draft_model.LiLiCorrTreeDraftModel."
-    patching.install({model + "borrow_from": build, model + "forward": forward})
+    around(LiLiCorrTreeDraftModel.borrow_from, build)
+    LiLiCorrTreeDraftModel.forward = forward
 
 
 def seeded_requests(_folder):
     """Seeds the sampler from each request's id, whatever the server has drawn before."""
+    from sglang_lilicorr.host.v0_5.worker import LiLiCorrWorker
 
     def hook(original, worker, batch, publish):
         torch.manual_seed(zlib.crc32(batch.reqs[0].rid.encode()))
         return original(worker, batch, publish)
 
-    patching.install({RUNTIME + "speculative.step.LiLiCorrWorker._prefill": hook})
+    around(LiLiCorrWorker.prefill, hook)
 
 
 def forwards(folder):
     """Each forward of a diffusion model, as stock's algorithms count none."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
     def hook(original, runner, forward_batch, **kwargs):
         _append(folder, "forwards", forward_batch.batch_size)
         return original(runner, forward_batch, **kwargs)
 
-    patching.install({"sglang.srt.model_executor.model_runner.ModelRunner.forward": hook})
+    around(ModelRunner.forward, hook)
 
 
 def dllm_syncs(folder):
     """Each diffusion step's host syncs, from the rows to the written tokens."""
+    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.v0_5.dllm.runner import forward_batch_of
+
     step = None
 
     def note_host_lengths(original, *args):
@@ -328,19 +340,15 @@ def dllm_syncs(folder):
 
     def hook(original, denoiser, reqs):
         nonlocal step
-        step = Step([denoiser._forward.graphs.buffers.seq_lens_cpu])
+        step = Step([denoiser.runner.block_forward.graphs.buffers.seq_lens_cpu])
         with Transfers(step), step:
             replayed = original(denoiser, reqs)
         _append(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
         return replayed
 
-    patching.install(
-        {
-            RUNTIME + "diffusion.denoiser.Denoiser._step": hook,
-            RUNTIME + "diffusion.denoiser.forward_batch_of": note_host_lengths,
-            REPLAY: _as_one_launch,
-        }
-    )
+    around(Denoiser.step, hook)
+    around(forward_batch_of, note_host_lengths)
+    around(ReplayBackend.replay, _as_one_launch)
 
 
 def no_reserve(_folder):

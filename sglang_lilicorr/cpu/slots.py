@@ -1,7 +1,5 @@
 """Torch versions of the Triton kernels that SGLang's memory pools launch on any device."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ def read_slots(
     req_to_token: Tensor,
     start_offset: Tensor,
     draft_token_num: int,
-    **_unused: Any,
+    **_unused: object,
 ) -> Tensor:
     """The `draft_token_num` slots of each request from `start_offset` on, flat."""
     columns = start_offset.unsqueeze(1) + torch.arange(draft_token_num)

@@ -1,8 +1,8 @@
 """The YAML file of `--dllm-algorithm-config`."""
 
 import re
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -10,7 +10,9 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         """PyYAML would keep the last of two equal keys."""
         keys = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
@@ -25,7 +27,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_rule_file(path: str) -> dict[str, Any]:
+def read_rule_file(path: str) -> dict[str, object]:
     fix = "Write one `key: value` a line, such as `threshold: 0.9`."
     try:
         content = yaml.load(Path(path).expanduser().read_bytes(), _Loader)

@@ -91,8 +91,8 @@ class WidthPolicy:
     """
 
     def __init__(self, modes: Sequence[Mode]) -> None:
-        self._modes = sorted(modes)
-        self._trees = [mode for mode in self._modes if not mode.sampled]
+        self.modes = sorted(modes)
+        self._trees = [mode for mode in self.modes if not mode.sampled]
         # A tree's gain is what it accepts beyond the next narrower one.
         self._gains = {mode: _Gain(0.3 if mode in self._trees[2:] else 1.0) for mode in modes}
         self._costs = _Costs()
@@ -104,7 +104,7 @@ class WidthPolicy:
         self._step += 1
         for gain in self._gains.values():
             gain.weight *= _DECAY
-        mode = self._choose(requests, self._modes if may_sample else self._trees)
+        mode = self._choose(requests, self.modes if may_sample else self._trees)
         self._last_run[mode] = self._step
         return mode
 
@@ -158,7 +158,7 @@ class WidthPolicy:
     def _estimate(self, requests: int) -> dict[Mode, float]:
         """Each mode's cost. One that is not timed at this size gets the least that it could be."""
         cost: dict[Mode, float] = {}
-        for mode in self._modes:
+        for mode in self.modes:
             narrower = [tree for tree in self._trees if tree < mode]
             floor = cost[narrower[-1]] if narrower else 1e-9
             if len(narrower) > 2:  # Cost is convex in width. Half of the slope allows for noise.

@@ -1,18 +1,28 @@
-"""The version gate. This file must import under any SGLang."""
+"""Our names in SGLang, and the version gate. This file must import under any SGLang."""
 
 import sys
 from importlib.metadata import version
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from sglang_lilicorr.errors import LiLiCorrError
 
 ALGORITHM = "LILICORR"
+PORTABLE_BACKEND = "portable"
+"""The CPU platform's attention."""
 SUPPORTED_SGLANG = "0.5.23"
 
 
 def is_supported() -> bool:
     return version("sglang").partition("+")[0] == SUPPORTED_SGLANG
+
+
+def is_ours(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:
+    if dllm_algorithm is None:
+        return (speculative_algorithm or "").upper() == ALGORITHM
+    from sglang.srt.dllm.algorithm import algo_name_to_cls
+
+    return dllm_algorithm not in algo_name_to_cls
 
 
 def refuse_when_selected() -> None:
@@ -25,7 +35,7 @@ def refuse_when_selected() -> None:
         if flag == "--dllm-algorithm" and value in _rule_names():
             raise SystemExit(_message(value))
 
-    def refuse(_server_args: Any) -> NoReturn:
+    def refuse(_server_args: object) -> NoReturn:
         raise LiLiCorrError(_message(ALGORITHM))
 
     # For `sglang.Engine` and for configuration files.

@@ -9,7 +9,7 @@ PREFIX = "SGLANG_LILICORR_"
 
 
 @dataclass(frozen=True)
-class Switches:
+class Envs:
     """None leaves the choice to us."""
 
     head: bool | None = None
@@ -17,7 +17,7 @@ class Switches:
     sampled_chain: bool | None = None
 
     @classmethod
-    def read(cls) -> "Switches":
+    def read(cls) -> "Envs":
         return cls(**{field.name: _read(PREFIX + field.name.upper()) for field in fields(cls)})
 
 

@@ -1,27 +1,23 @@
 """Points in the device's work, which the host can ask about without waiting."""
 
 import time
-from typing import Any
 
 import torch
 
 
-class _HostEvent:
-    """A CUDA event's interface, for a device that is done when a call returns."""
+class Event:
+    """Recorded when it is made. A CPU has done its work when a call returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         self._seconds = time.perf_counter()
+        self._on_gpu = torch.cuda.Event(enable_timing=True) if device == "cuda" else None
+        if self._on_gpu is not None:
+            self._on_gpu.record()
 
-    def query(self) -> bool:
-        return True
+    def has_passed(self) -> bool:
+        return self._on_gpu is None or self._on_gpu.query()
 
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return 1000 * (end._seconds - self._seconds)
-
-
-def record_event(device: str) -> Any:
-    if device != "cuda":
-        return _HostEvent()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
+    def seconds_until(self, end: "Event") -> float:
+        if self._on_gpu is None or end._on_gpu is None:
+            return end._seconds - self._seconds
+        return self._on_gpu.elapsed_time(end._on_gpu) / 1000

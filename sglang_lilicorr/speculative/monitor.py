@@ -2,41 +2,40 @@
 
 import logging
 from collections import deque
-from typing import Any
 
 from torch import Tensor
 
-from sglang_lilicorr.host.v0_5 import ranks
-from sglang_lilicorr.speculative.events import record_event
+from sglang_lilicorr.drafting.accept import AcceptResult
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.host.api import Ranks, Request
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.events import Event
 
 logger = logging.getLogger(__name__)
 
-_TRIES, _LEAST_SHARE = 200, 0.08
+TRIES, _LEAST_SHARE = 200, 0.08
 
 
-class Watch:
-    def __init__(self, server_args: Any, device: str) -> None:
-        self._device = device
-        self._command = f"lilicorr check --model-path {server_args.model_path}"
-        if drafter := server_args.speculative_draft_model_path:
-            self._command += f" --draft-model-path {drafter}"
-        self._pending: deque[tuple[Tensor, list[bool], Any]] = deque()
+class AcceptanceMonitor:
+    def __init__(self, config: SpeculativeConfig, ranks: Ranks, device: str) -> None:
+        self._device, self._command = device, config.check_command
+        self._pending: deque[tuple[Tensor, list[bool], Event]] = deque()
         self._hits: list[bool] = []
-        self._is_watching = ranks.is_leader()
+        self._is_watching = ranks.is_leader
 
-    def saw(self, reqs: list[Any], guesses: Tensor, picks: Tensor) -> None:
-        """Each request's first drafted token and the target's."""
+    def observe(self, reqs: list[Request], lattice: Lattice, accepted: AcceptResult) -> None:
+        """Compare the backbone's best first token with the target's."""
         if self._is_watching:
             # No drafter can follow a hot sampler or a grammar.
             fair = [req.sampling_params.temperature <= 1 and not req.grammar for req in reqs]
-            hits = (guesses == picks).to("cpu", non_blocking=True)
-            self._pending.append((hits, fair, record_event(self._device)))
+            hits = (lattice.tokens[:, 0, 0] == accepted.tokens[:, 0]).to("cpu", non_blocking=True)
+            self._pending.append((hits, fair, Event(self._device)))
 
-    def read(self) -> None:
-        while self._pending and self._pending[0][-1].query():
+    def poll(self) -> None:
+        while self._pending and self._pending[0][-1].has_passed():
             hits, fair, _ = self._pending.popleft()
             self._hits += [hit for hit, counts in zip(hits.tolist(), fair, strict=True) if counts]
-        if self._is_watching and len(self._hits) >= _TRIES:
+        if self._is_watching and len(self._hits) >= TRIES:
             if (share := sum(self._hits) / len(self._hits)) < _LEAST_SHARE:
                 self._is_watching = False
                 logger.warning(

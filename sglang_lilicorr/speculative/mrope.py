@@ -1,14 +1,14 @@
 """Under M-RoPE a drafter's position is the temporal one, which an image advances by less."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.host.api import Request
 
-def shifts(req: Any, start: int, count: int) -> Tensor:
+
+def shifts(req: Request, start: int, count: int) -> Tensor:
     """The temporal position less the index, for `count` tokens, and then for the answer."""
-    triples = getattr(req.multimodal_inputs, "mrope_positions", None)
+    triples = req.multimodal_inputs.mrope_positions if req.multimodal_inputs else None
     if triples is None:
         return torch.zeros(count + 1, dtype=torch.long)
     known = triples.shape[1]

@@ -14,7 +14,7 @@ _FANOUT = "--speculative-eagle-topk"
 @dataclass(frozen=True)
 class DraftShape:
     width: int
-    """The most nodes verified a request, the seed included."""
+    """The most nodes verified a request, the bonus token included."""
     depth: int
     """Slots drafted."""
     fanout: int
@@ -58,7 +58,7 @@ def resolve_shape(
             f"Use 1 for a chain, or up to {topk} for a tree."
         )
     if width is not None and width < 2:
-        raise LiLiCorrError(f"{_WIDTH} is {width}, but it counts the seed. Use 2 or more.")
+        raise LiLiCorrError(f"{_WIDTH} is {width}, but it counts the root. Use 2 or more.")
     if depth is None:
         depth = slots if width is None else min(slots, width - 1)
     if not 1 <= depth <= slots:

@@ -1,59 +1,87 @@
-"""What the drafter knows of each request: its KV, its tokens and its anchor."""
-
-from typing import Any
+"""What the drafter knows of each request: its KV, its tokens and its last hidden state."""
 
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.lookup import Match, find
-from sglang_lilicorr.host.v0_5.launch.targets import kv_buffers
-from sglang_lilicorr.speculative.mrope import shifts
+from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, VerifySlots
+from sglang_lilicorr.speculative import mrope
+from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 
-class DraftMemory:
-    """KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three."""
+class DraftState:
+    """Its only writer, but that the commit kernel moves `slot_buffers` along with the target's.
 
-    def __init__(self, runner: Any, is_mrope: bool) -> None:
-        self._model, self._pool = runner.model, runner.token_to_kv_pool
-        self._slot_table = runner.req_to_token_pool.req_to_token
+    KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three.
+    """
+
+    def __init__(self, config: SpeculativeConfig, runner: DraftRunner) -> None:
+        self._runner, self._slot_table = runner, runner.slot_table
+        rows, size = len(runner.slot_table), config.drafter.hidden_size
         with torch.device(runner.device):
-            self._tokens = torch.zeros(self._pool.size + self._pool.page_size, dtype=torch.long)
-            # By request, not by batch row: a request keeps its anchor when the batch changes.
-            self.anchors = torch.zeros(
-                len(self._slot_table), self._model.config.hidden_size, dtype=runner.dtype
-            )
-            rows = len(self._slot_table)
-            self._shifts = torch.zeros(rows, 1, dtype=torch.long) if is_mrope else None
+            self._tokens = torch.zeros(runner.slot_count, dtype=torch.long)
+            # By request, not by batch row: a request keeps its own when the batch changes.
+            self._last_hidden = torch.zeros(rows, size, dtype=runner.dtype)
+            # One for all verify graphs, each of which would otherwise keep rows of its own.
+            self._node_hidden = torch.empty(rows * config.shape.width, size, dtype=runner.dtype)
+            self._shifts = torch.zeros(rows, 1, dtype=torch.long) if config.uses_mrope else None
 
-    def temporal(self, positions: Tensor, rows: Tensor) -> Tensor:
-        """The drafter's positions for a step's flat `positions`."""
-        if self._shifts is None:
-            return positions
-        return (positions.view(len(rows), -1) + self._shifts[rows]).flatten()
+    def write_prompt(
+        self,
+        batch: Batch,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        aux_hidden: Tensor,
+        ends: Tensor,
+    ) -> None:
+        """After each chunk of a prefill, all flat. Each request's part stops at its `ends`."""
+        if self._shifts is not None:
+            each = list(map(mrope.shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
+            both = torch.cat([*(one[:-1] for one in each), *(one[-1:] for one in each)])
+            now, later = both.to(slots.device, non_blocking=True).split([len(slots), len(each)])
+            self._shifts[batch.req_pool_indices, 0] = later
+            positions = positions + now
+        hidden = self._write(tokens, positions, slots, aux_hidden)
+        self._last_hidden[batch.req_pool_indices] = hidden[ends - 1]
 
-    def temporal_in_prefill(self, positions: Tensor, batch: Any) -> Tensor:
-        if self._shifts is None:
-            return positions
-        each = list(map(shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
-        both = torch.cat([*(one[:-1] for one in each), *(one[-1:] for one in each)])
-        now, later = both.to(positions.device, non_blocking=True).split([len(positions), len(each)])
-        self._shifts[batch.req_pool_indices, 0] = later
-        return positions + now
+    def write_draft_kv(self, verify: ForwardInputs, aux_hidden: Tensor) -> Tensor:
+        """For every node, inside the verify's graph. Return the nodes' hidden states.
 
-    def write(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        """Store what the target has just read and made of it, all flat. Return the context rows."""
-        self._tokens[slots] = tokens
-        return self._model.write_context(taps, positions, slots, self._pool)
+        So a commit only moves slots, and the state is whole after steps without a draft.
+        """
+        positions = self.draft_positions(verify.positions, verify.req_pool_indices)
+        hidden = self._write(verify.input_ids, positions, verify.out_cache_loc, aux_hidden)
+        return self._node_hidden[: len(hidden)].copy_(hidden)
+
+    def commit(self, slots: VerifySlots, node_hidden: Tensor, accepted: AcceptResult) -> None:
+        self._last_hidden[slots.rows] = node_hidden[accepted.last]
+
+    def look_up(self, draft: ForwardInputs, reach: int) -> Match:
+        """The bonus tokens are not committed yet, so they are written first."""
+        self._tokens[draft.out_cache_loc] = draft.input_ids
+        return find(self._tokens, self._slot_table, draft.req_pool_indices, draft.seq_lens, reach)
 
     def slot_buffers(self) -> list[Tensor]:
         """All that has a row for each KV slot."""
-        return [*kv_buffers(self._pool), self._tokens]
+        return [*self._runner.kv_buffers(), self._tokens]
+
+    def last_hidden(self, rows: Tensor) -> Tensor:
+        return self._last_hidden[rows]
 
     def text(self, rows: Tensor, columns: int) -> Tensor:
         """[N, columns]: the requests' tokens. Those past a committed length mean nothing."""
         return self._tokens[self._slot_table[rows, :columns]]
 
-    def look_up(self, block: Any, reach: int) -> Match:
-        """`block` is the draft's forward batch, whose seeds are not committed yet."""
-        self._tokens[block.out_cache_loc] = block.input_ids
-        return find(self._tokens, self._slot_table, block.req_pool_indices, block.seq_lens, reach)
+    def draft_positions(self, positions: Tensor, rows: Tensor) -> Tensor:
+        """The drafter's, for the target's flat `positions`. They differ after an image."""
+        if self._shifts is None:
+            return positions
+        return (positions.view(len(rows), -1) + self._shifts[rows]).flatten()
+
+    def _write(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, aux_hidden: Tensor
+    ) -> Tensor:
+        self._tokens[slots] = tokens
+        return self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)

@@ -10,8 +10,8 @@ from sglang.srt.server_args import prepare_server_args
 
 from harness import tiny
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.v0_5.config import config_of
 from sglang_lilicorr.host.v0_5.cpu import activation, defaults
-from sglang_lilicorr.host.v0_5.launch.speculative import modes_of, shape_of
 
 
 @pytest.fixture(scope="module")
@@ -119,9 +119,8 @@ def test_heads_that_tensor_parallelism_cannot_split(heads, kv_heads, resolve):
 
 def test_deterministic_inference_fixes_the_width(resolve):
     for flags, widths in (("", [1, 4, 8, 12]), ("--enable-deterministic-inference", [12])):
-        args = resolve(flags)
-        modes = modes_of(resolve.given, shape_of(args))
-        assert [mode.width for mode in modes if not mode.sampled] == widths
+        resolve(flags)
+        assert config_of(resolve.given).widths == widths
 
 
 def test_the_drafter_outlives_a_memory_release(resolve):

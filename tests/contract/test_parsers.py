@@ -36,7 +36,9 @@ from starlette.requests import Request
 
 from harness import formats
 from harness.soak import chats
+from sglang_lilicorr.host.patching import patches_in
 from sglang_lilicorr.host.v0_5.frontend import patches as frontend
+from sglang_lilicorr.host.v0_5.frontend import streams as frontend_streams
 from sglang_lilicorr.host.v0_5.output import runs, streams
 
 TOOL_PARSERS = sorted({*FunctionCallParser.ToolCallParserEnum} - {"response_template"})
@@ -147,7 +149,8 @@ def pipeline(smollm):
 
 
 def patch(monkeypatch):
-    for target, hook in {**streams.HOOKS, **frontend.HOOKS}.items():
+    for one in patches_in(streams, frontend, frontend_streams):
+        (target,), hook = one.targets, one.hook
         owner, name = target.rsplit(".", 1)
         method = partialmethod(_around, hook, resolve_name(target))
         monkeypatch.setattr(resolve_name(owner), name, method)

@@ -8,6 +8,7 @@ from importlib.metadata import EntryPoint
 import pytest
 import torch
 
+from harness import tiny
 from sglang_lilicorr import plugin
 from sglang_lilicorr.host import compat
 from sglang_lilicorr.host.v0_5.cpu import activation
@@ -41,13 +42,14 @@ def run_beside(tmp_path, distribution, files, *args):
     """Python, with one more distribution's metadata ahead of the installed ones."""
     name, version = distribution.split("-")
     info = tmp_path / f"{distribution}.dist-info"
-    info.mkdir()
+    info.mkdir(exist_ok=True)
     for file, text in {"METADATA": f"Name: {name}\nVersion: {version}\n", **files}.items():
         (info / file).write_text(text)
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_unselected_we_patch_nothing_where_the_platform_is_not_ours(tmp_path):
     (tmp_path / "other.py").write_text("def activate(): return None")
     script = """
@@ -64,38 +66,31 @@ assert "sglang_lilicorr.host.patching" not in sys.modules
     assert result.returncode == 0, result.stderr
 
 
-def test_another_sglang_is_refused_only_when_we_are_selected(tmp_path):
-    script = """
-import sys
+@pytest.mark.parametrize("flag", ["--speculative-algorithm=lilicorr", "--dllm-algorithm=credit"])
+def test_under_another_sglang_our_flags_stop_the_plugin_with_the_fix(flag, monkeypatch):
+    monkeypatch.setattr(compat, "version", lambda _package: "1.0.1")
+    monkeypatch.setattr(sys, "argv", ["sglang", flag])
+    with pytest.raises(SystemExit, match=r"but 1\.0\.1 is installed. Run: pip install sglang=="):
+        plugin.register()
+    assert plugin.activate_cpu_platform() is None
+
+
+@pytest.mark.slow
+def test_under_another_sglang_the_launcher_and_an_engines_arguments_are_refused(tmp_path):
+    """Through SGLang's own entry points, which swallow most of what a plugin raises."""
+    script = f"""
+import runpy, sys
 from sglang.srt.plugins import load_plugins
-from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
-from sglang_lilicorr import plugin
+from sglang.srt.server_args import ServerArgs
+if len(sys.argv) > 1:
+    runpy.run_module("sglang.launch_server", run_name="__main__")
 load_plugins()
-print("cpu platform:", plugin.activate_cpu_platform())
-try:
-    SpeculativeAlgorithm.from_string("LILICORR").validate_server_args(None)
-except ValueError as error:
-    print(error)
-sys.argv += ["--dllm-algorithm", "credit"]
-try:
-    plugin.register()
-except SystemExit as error:
-    print(error)
-del sys.argv[-2:]
-sys.argv += ["--speculative-algorithm=lilicorr"]
-plugin.register()
+assert "sglang_lilicorr.host.patching" not in sys.modules
+ServerArgs("{tmp_path}/model", device="cpu", speculative_algorithm="LILICORR").resolve_once()
 """
-    result = run_beside(tmp_path, "sglang-1.0.1", {}, "-c", script)
+    tiny.save_target("llama", tmp_path / "model")
     message = f"LILICORR needs SGLang {compat.SUPPORTED_SGLANG}, but 1.0.1 is installed"
-    assert "cpu platform: None" in result.stdout
-    assert message in result.stdout
-    assert message.replace("LILICORR", "credit") in result.stdout
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].startswith(message)
-
-
-def test_a_hook_without_a_target_is_an_error():
-    from sglang_lilicorr.host import patching
-
-    with pytest.raises(AttributeError, match="renamed"):
-        patching.install({"sglang.srt.speculative.spec_info.renamed": lambda original: None})
+    for flags in ([], ["--model-path", "unused", "--speculative-algorithm", "LILICORR"]):
+        result = run_beside(tmp_path, "sglang-1.0.1", {}, "-c", script, *flags)
+        assert result.returncode == 1
+        assert message in result.stderr.splitlines()[-1], result.stderr

@@ -1,19 +1,15 @@
-"""Each SGLang function and class that we import, patch or call keeps its parameters.
+"""What we import or patch of SGLang, and the methods listed here, keep their parameters.
 
 After checking our code against a changed one, run this file as a module to write the list again.
 """
 
 import ast
-import importlib
 import inspect
 import pkgutil
 from enum import EnumType
 from pathlib import Path
 
-from sglang.srt.plugins import load_plugins
-
-from harness.stand_ins import flash_attention
-from sglang_lilicorr import host as runtime
+from harness import host
 
 PINNED = Path(__file__).with_name("signatures.txt")
 # Methods that we call on SGLang's objects, and functions that we reach through their module.
@@ -28,11 +24,10 @@ CALLED = {
     ),
     "layers.attention.flashinfer_backend.FlashInferAttnBackend": "__init__ forward_extend",
     "layers.sampler": "sampling_from_probs_torch",
-    "mem_cache.kv_cache_configurator.KVCacheConfigurator": "_profile_available_bytes",
-    "mem_cache.kv_index_translator.KVIndexTranslator": "pack_read_stream",
-    "layers.sampler.Sampler": "forward _preprocess_logits",
+    "mem_cache.kv_index_translator.KVIndexTranslator": "pack_read_stream plan",
+    "layers.sampler.Sampler": "forward _preprocess_logits _sample_from_probs",
     "managers.scheduler_components.output_streamer.SchedulerOutputStreamer": "stream_output",
-    "managers.scheduler.Scheduler": "handle_generate_request send_abort_output",
+    "managers.scheduler.Scheduler": "send_abort_output",
     "managers.tp_worker.TpModelWorker": "alloc_memory_pool init_cuda_graphs",
     "mem_cache.memory_pool.MHATokenToKVPool": "get_kv_buffer set_kv_buffer",
     "model_executor.model_runner.ModelRunner": "forward",
@@ -49,23 +44,14 @@ CALLED = {
 def touched():
     for owner, names in CALLED.items():
         yield from (f"sglang.srt.{owner}.{name}" for name in names.split())
-    for found in pkgutil.walk_packages(runtime.__path__, "sglang_lilicorr.host."):
-        module = importlib.import_module(found.name)
-        yield from getattr(module, "HOOKS", ())
+    yield from (target for one in host.patches() for target in one.targets)
+    for module in host.modules():
         for node in ast.walk(ast.parse(inspect.getsource(module))):
-            match node:
-                case ast.ImportFrom(module=source) if source.startswith("sglang."):
-                    yield from (f"{source}.{alias.name}" for alias in node.names)
-                case ast.Dict(keys=keys):
-                    for key in keys:
-                        match key:
-                            case ast.BinOp(left=ast.Name(id=name), right=ast.Constant(value=rest)):
-                                yield vars(module).get(name, "") + rest
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("sglang."):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def signatures():
-    load_plugins()
-    flash_attention.import_backend()
     for name in sorted({name for name in touched() if name.startswith("sglang.")}):
         target = pkgutil.resolve_name(name)
         if inspect.isroutine(target) or (inspect.isclass(target) and type(target) is not EnumType):

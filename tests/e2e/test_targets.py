@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from harness import layouts, reference, retargeted, tiny
 from harness.lattices import assert_served, offline_lattices
 from harness.servers import rounds
+from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.speculative import monitor
 from sglang_lilicorr.target.model import Target
@@ -33,7 +34,7 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
 )
 def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, tmp_path, request):
     model = tiny.save_target(family, tmp_path / "target")
-    if probes:
+    if "quantised_lm_head" in probes:
         model.lm_head.weight.data = torch.mul(*tiny.to_int8(model.lm_head.weight.data))
     config = replace(tiny.KINDS[kind], target_layer_ids=aux_layers)
     drafter, case = tiny.save_drafter(tmp_path / "d", config), reference.greedy(model, PROMPT, 20)
@@ -45,6 +46,24 @@ def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, 
     with serve(flags, probes, drafter, parent, tmp_path / "target") as server:
         assert_served(server, case, offline_lattices(drafter, Target(model, tokenizer), case))
         assert server.state()["lilicorr"]["fanout"] == (1 if "gemma" in family else config.topk)
+
+
+def test_without_its_head_a_drafter_serves_the_backbones_lattice(serve, tokenizer, tmp_path):
+    model, config = tiny.save_target("llama", tmp_path / "target"), tiny.KINDS["LiLiCorr"]
+    drafter, case = (
+        tiny.save_drafter(tmp_path / "whole", config),
+        reference.greedy(model, PROMPT, 20),
+    )
+    # A selector of zeros adds nothing to the backbone's scores, and keeps the head's K.
+    bare = replace(config, head=None, selector_rank=1, selector_top_k=config.topk)
+    zeros = {name: torch.zeros(shape) for name, shape in expected_shapes(bare).items()}
+    own = {name: tensor for name, tensor in tiny.random_tensors(config).items() if name in zeros}
+    backbone = tiny.save_drafter(tmp_path / "backbone", bare, zeros | own)
+    probes = ["steps", "lattices", "without_head"]
+    with serve(f"{FIXED} 12 {EAGER}", probes, drafter, target=tmp_path / "target") as server:
+        assert_served(server, case, offline_lattices(backbone, Target(model, tokenizer), case))
+        with pytest.raises(AssertionError, match="not close"):
+            assert_served(server, case, offline_lattices(drafter, Target(model, tokenizer), case))
 
 
 def test_dspark_scores_as_stocks_does_and_low_acceptance_is_logged_once(serve, tmp_path):
@@ -71,7 +90,7 @@ def test_dspark_scores_as_stocks_does_and_low_acceptance_is_logged_once(serve, t
 
 def test_a_trained_drafter_logs_no_warning(server, cases):
     ours, steps = server("tree replayed"), 0
-    while steps <= monitor._TRIES:
+    while steps <= monitor.TRIES:
         steps += sum(rounds(ours.churn(cases, concurrency=7)))
     assert "stays near one" not in ours.log()
 

@@ -7,12 +7,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.patching import Original, patch
 
-_BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own taps leave out its residual.
+_BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own leave out its residual.
 
 
-def tap(original: Callable[..., None], *, model: Any, **kwargs: Any) -> None:
-    """Around `configure_aux_hidden_state_capture`."""
+@patch(
+    "model_executor.model_runner.configure_aux_hidden_state_capture",
+    remove_when="These models hand out every layer's output to DFlash.",
+)
+def _hand_out(original: Original, *, model: Any, **kwargs: Any) -> None:
+    """Gemma 3 and Qwen2 offer DFlash no aux hidden states, and few models their last layer's."""
     name, ids = type(model).__name__, kwargs.get("dflash_target_layer_ids", ())
     if not kwargs["dflash_use_aux_hidden_state"]:
         original(model=model, **kwargs)
@@ -20,11 +25,11 @@ def tap(original: Callable[..., None], *, model: Any, **kwargs: Any) -> None:
         model.capture_aux_hidden_states = True
         _append_streams(model.model, {model.model.layers[i]: sum for i in ids}, len(ids))
     elif hasattr(model, "set_dflash_layers_to_capture") or name == "Qwen2ForCausalLM":
-        if name == "Qwen2ForCausalLM":  # It has Qwen3's taps, but offers them only to EAGLE3.
+        if name == "Qwen2ForCausalLM":  # It has them, but offers them only to EAGLE3.
             model.set_dflash_layers_to_capture = model.set_eagle3_layers_to_capture
         original(model=model, **kwargs)
         stack: Any = getattr(model, "model", None)
-        # Most models tap the stream on its way into the next layer, which the last layer lacks.
+        # Most models read the stream on its way into the next layer, which the last layer lacks.
         if hasattr(stack, "norm") and ids[-1] == len(getattr(stack, "layers", ())) - 1:
             _append_streams(stack, {stack.norm: _residual}, len(ids))
     else:
@@ -39,7 +44,7 @@ def _residual(output: Any) -> Tensor | None:
 
 
 def _append_streams(stack: Any, readers: dict[nn.Module, Callable[[Any], Any]], count: int) -> None:
-    """Complete the `count` taps of `stack` with what `readers` make of their modules' outputs."""
+    """Complete the stack's `count` aux hidden states with what `readers` make of outputs."""
     seen: list[Tensor] = []
     for module, read in readers.items():
         module.register_forward_hook(lambda _module, _in, out, read=read: seen.append(read(out)))
@@ -50,9 +55,18 @@ def _append_streams(stack: Any, readers: dict[nn.Module, Callable[[Any], Any]], 
     def complete(*args: object, **kwargs: object) -> tuple[Tensor, list[Tensor]]:
         seen.clear()
         output = forward(*args, **kwargs)
-        hidden, taps = output if isinstance(output, tuple) else (output, [])
-        taps = [*taps, *seen][:count]
+        hidden, aux_hidden = output if isinstance(output, tuple) else (output, [])
+        aux_hidden = [*aux_hidden, *seen][:count]
         seen.clear()
-        return hidden, taps
+        return hidden, aux_hidden
 
     stack.forward = complete  # Prefill graphs capture this method, without the module's hooks.
+
+
+@patch(
+    "speculative.spec_utils.spec_need_hidden_states",
+    remove_when="SGLang asks the algorithm, not its name.",
+)
+def _relay_none(_original: Original) -> bool:
+    """SGLang relays hidden states between steps, and exempts the DFlash family only by name."""
+    return False

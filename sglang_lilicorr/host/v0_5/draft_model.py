@@ -9,32 +9,35 @@ import torch.nn.functional as F
 from sglang.srt.distributed.communication_op import tensor_model_parallel_all_gather
 from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.mem_cache.memory_pool import KVCache, KVWriteLoc
 from sglang.srt.models.dflash import DFlashDraftModel
 from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from sglang_lilicorr.checkpoint.export import backbone_only
 from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.v0_5.config import process_config
 from sglang_lilicorr.host.v0_5.launch import staging
 from sglang_lilicorr.kernels.top_k import TopK, top_k
 from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
-from sglang_lilicorr.speculative.envs import Switches
 
 _TOKENS_AT_ONCE = 8192
 
 
 class LiLiCorrTreeDraftModel(DFlashDraftModel):
-    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
+    def __init__(
+        self, config: PretrainedConfig, quant_config: object = None, prefix: str = ""
+    ) -> None:
         super().__init__(config, quant_config, prefix)
         with torch.device("cpu"):
             drafter, tensors, rotation = staging.load(Path(get_spec().speculative_draft_model_path))
         self.drafter_config, self._tensors = drafter, tensors
-        has_head = Switches.read().head is not False
+        has_head = process_config().uses_head
         self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
         width = drafter.hidden_size
         if drafter.has_embed_tokens:
@@ -50,7 +53,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         self.scorer.load(tensors)
         super().load_weights(tensors.items())
 
-    def borrow_from(self, target: Any, slots: int) -> None:
+    def borrow_from(self, target: nn.Module, slots: int) -> None:
         lm_head = self.lm_head or getattr(target, "lm_head", None)
         if lm_head is None:
             raise LiLiCorrError(
@@ -58,7 +61,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 "Use a drafter with `has_own_lm_head`."
             )
         self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
-        table = target.get_input_embeddings()
+        table = target.get_input_embeddings()  # type: ignore[operator]
         # Under its public name, SGLang would read the drafter's table in place of `forward_embed`.
         self.own_table, self.embed_tokens = self.embed_tokens, None
         own = self.own_table, self.mask_vector, self.rotation
@@ -81,8 +84,10 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
             table[some] = projection(self._embedder.candidates(some))
         return nn.Embedding.from_pretrained(table)
 
-    def lattice(self, slot_hidden: Tensor, anchors: Tensor, seeds: Tensor) -> Lattice:
-        return self.scorer(self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, anchors, seeds)
+    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+        return self.scorer(
+            self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, last_hidden, bonus_tokens
+        )
 
     def _candidates(self, hidden: Tensor) -> TopK:
         """Each rank finds the best of its share of the vocabulary, and only those are gathered."""
@@ -103,9 +108,11 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         return TopK(tokens.gather(1, places), logits, log_partitions.logsumexp(1, keepdim=True))
 
     @torch.no_grad()
-    def write_context(self, taps: Tensor, positions: Tensor, slots: Tensor, pool: Any) -> Tensor:
-        """Store the keys and values of the target's tapped states; return their context rows."""
-        context = self.project_target_hidden(taps)
+    def write_kv(
+        self, aux_hidden: Tensor, positions: Tensor, slots: Tensor, pool: KVCache
+    ) -> Tensor:
+        """Store the keys and values of the aux hidden states, and return their projection."""
+        context = self.project_target_hidden(aux_hidden)
         for layer in self.layers:
             attention = layer.self_attn
             keys, values = attention.kv_proj_only(context)

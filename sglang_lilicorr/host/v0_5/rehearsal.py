@@ -3,9 +3,10 @@
 So its kernels are compiled before traffic, and too little memory stops the launch, not a request.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
+import triton
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -13,12 +14,8 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_lilicorr.drafting.chunks import ROWS
-from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.speculative.slots import Window
-
-Finish = Callable[[ScheduleBatch, Window, Mode, LogitsProcessorOutput], None]
-"""The part of a step that follows the verify forward."""
+from sglang_lilicorr.speculative.step import DecodeStep
 
 Settings = Mapping[str, object]
 _GREEDY: Settings = {"top_k": 1, "repetition_penalty": 1.1, "logit_bias": {"0": 1.0}}
@@ -29,8 +26,11 @@ _SAMPLING: list[Settings] = [
 ]
 
 
-def rehearse(runner: ModelRunner, modes: list[Mode], finish: Finish) -> None:
+def rehearse(runner: ModelRunner, step: DecodeStep) -> None:
     """Penalties and logprobs grow with the batch. Draws take a few requests at a time."""
+    if triton.knobs.runtime.interpret:  # It compiles nothing, and would take many minutes.
+        return
+    modes = step.config.modes
     requests, widest = runner.req_to_token_pool.size, max(modes, key=lambda mode: mode.width)
     try:
         shape = requests * widest.width, runner.model_config.vocab_size
@@ -46,7 +46,7 @@ def rehearse(runner: ModelRunner, modes: list[Mode], finish: Finish) -> None:
                 own = logits[: count * mode.width].zero_()
                 own[:, 0] = 30.0  # A flat softmax would be slow to truncate.
                 batch = padding_batch(runner, settings, count)
-                finish(batch, Window.of(batch, mode.width), mode, LogitsProcessorOutput(own))
+                step.rehearse(batch, mode, LogitsProcessorOutput(own))
     except torch.OutOfMemoryError as error:
         raise LiLiCorrError(
             f"Too little memory is left to sample {requests} requests of {widest.width} tokens. "

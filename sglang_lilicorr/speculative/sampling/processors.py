@@ -4,47 +4,49 @@ So each is called as in plain decoding: once a token, in order, and never off th
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.v0_5.output.notes import notes_of
-from sglang_lilicorr.host.v0_5.sampling import dead_ends
-from sglang_lilicorr.speculative.slots import Window
-from sglang_lilicorr.speculative.state import DraftMemory
+from sglang_lilicorr.host.api import Batch, LogitProcessor, Request, SamplingState, VerifySlots
+from sglang_lilicorr.speculative.sampling import dead_ends
+from sglang_lilicorr.speculative.state import DraftState
 
 Draw = Callable[[int, int], int]
 """The token after a node of a request, from the logits as they now are."""
+Fail = Callable[[Request, str], None]
 
 
 def walk(
-    batch: Any, logits: Tensor, tree: Tree, window: Window, memory: DraftMemory, draw: Draw
+    batch: Batch,
+    logits: Tensor,
+    tree: Tree,
+    slots: VerifySlots,
+    state: DraftState,
+    draw: Draw,
+    fail: Fail,
 ) -> list[tuple[int, int, int]]:
     """Process `logits` [N, Q, V] in place. Return each visited request, node and drawn token."""
     info, drawn = batch.sampling_info, []
-    tokens, parents, lengths = (x.tolist() for x in (tree.tokens, tree.parents, window.lengths))
+    tokens, parents, lengths = (x.tolist() for x in (tree.tokens, tree.parents, slots.lengths))
     for entry in info.custom_logit_processor.values():
         for row in entry.rows:
             req = batch.reqs[row]
             if req.finished() or req.to_finish:
                 continue
             children: dict[tuple[int, int], int] = {}
-            for child in range(1, window.width):
+            for child in range(1, slots.width):
                 children.setdefault((parents[row][child], tokens[row][child]), child)
             # Under overlap scheduling, the request lacks the tokens of the step before.
             known = len(req.output_ids)
-            text = memory.text(window.rows[row : row + 1], lengths[row])[0]
+            text = state.text(slots.rows[row : row + 1], lengths[row])[0]
             unseen = [*text.tolist(), tokens[row][0]][len(req.origin_input_ids) + known :]
             req.output_ids.extend(unseen)
             node: int | None = 0
             while node is not None:
                 own = logits[row, node : node + 1]
-                _process(entry.processor, own, req)
+                _process(entry.processor, own, req, fail)
                 if dead_ends.clear(own.unsqueeze(0), info.temperatures[row]):
                     own.fill_(torch.nan)  # For the step's own search for dead ends.
                     break
@@ -56,18 +58,17 @@ def walk(
     return drawn
 
 
-def apply(logits: Tensor, info: SamplingBatchInfo, reqs: list[Req]) -> None:
+def apply(logits: Tensor, info: SamplingState, reqs: list[Request], fail: Fail) -> None:
     """To a prefill's `logits` [N, V]."""
     for entry in info.custom_logit_processor.values():
         for row in entry.rows:
-            _process(entry.processor, logits[row : row + 1], reqs[row])
+            _process(entry.processor, logits[row : row + 1], reqs[row], fail)
 
 
-def _process(processor: CustomLogitProcessor, logits: Tensor, req: Req) -> None:
+def _process(processor: LogitProcessor, logits: Tensor, req: Request, fail: Fail) -> None:
     """A processor that fails leaves its request no token."""
     try:
         logits.copy_(processor(logits.clone(), [req.sampling_params.custom_params]))
     except Exception as error:
         logits.fill_(torch.nan)
-        notes = notes_of(req)
-        notes.cause = notes.cause or f"The custom_logit_processor failed: {error!r}."
+        fail(req, f"The custom_logit_processor failed: {error!r}.")

@@ -1,122 +1,128 @@
 """One token a node, drawn by SGLang's own sampler as plain decoding draws it at that position."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from torch import Tensor
 
+from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.chunks import chunks
 from sglang_lilicorr.drafting.rejection import Proposal, reject_or_keep, softmax_within
 from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.v0_5 import ranks
-from sglang_lilicorr.host.v0_5.sampling import dead_ends, seeds
-from sglang_lilicorr.host.v0_5.sampling.grammar import Barrier, Grammars
-from sglang_lilicorr.host.v0_5.target_runner import Verdict
+from sglang_lilicorr.host.api import (
+    Barrier,
+    Batch,
+    Ranks,
+    Sampler,
+    SamplingState,
+    Span,
+    VerifyOutput,
+    VerifySlots,
+)
 from sglang_lilicorr.kernels.filters import Filters
-from sglang_lilicorr.speculative.sampling import penalties, processors
-from sglang_lilicorr.speculative.slots import Window
-from sglang_lilicorr.speculative.state import DraftMemory
+from sglang_lilicorr.speculative.drafter import Draft
+from sglang_lilicorr.speculative.sampling import dead_ends, penalties, processors
+from sglang_lilicorr.speculative.state import DraftState
 
-_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
-
-
-def allows_rejection(batch: Any) -> bool:
-    """Rejection would change a seeded text, and SGLang's samplers disagree about min-p."""
-    info = batch.sampling_info
-    if info.is_any_greedy or info.need_min_p_sampling or info.has_custom_logit_processor:
-        return False
-    return all(seeds.seed_of(req) is None for req in batch.reqs)
+GrammarMasks = Callable[[Tensor], None]
 
 
-def prepare_prefill(batch: Any) -> None:
-    """SGLang draws the first token itself. It restores `sampling_info` after each forward."""
-    batch.sampling_info = seeds.with_seeds(batch.sampling_info, batch.reqs, 1, spares_probs=True)
-    penalties.resume(batch.sampling_info, batch.reqs)
+class Sampled(NamedTuple):
+    target_tokens: Tensor
+    """[N, Q]: after each node, the same on all ranks."""
+    is_dead: Tensor | None
+    """[N, Q]: the nodes that had no token left, if there can be any."""
 
 
-class Picker:
-    """The draws of one step. It is made before the verify forward."""
+class TreeSampler:
+    def __init__(self, sampler: Sampler, state: DraftState, ranks: Ranks) -> None:
+        self._sampler, self._state, self._ranks = sampler, state, ranks
 
-    def __init__(
-        self, batch: Any, window: Window, tree: Tree, memory: DraftMemory, barrier: Barrier | None
-    ) -> None:
-        self._batch, self._window, self._memory = batch, window, memory
-        self._tree = tree.first(window.width)
-        self._grammars = Grammars(batch, self._tree, barrier) if batch.has_grammar else None
-        self.is_dead: Tensor | None = None
-        """[N, Q], after `pick`: the nodes that had no token left, if there can be any."""
+    def allows_rejection(self, batch: Batch) -> bool:
+        """Rejection would change a seeded text, and SGLang's samplers disagree about min-p."""
+        info = batch.sampling_info
+        if info.is_any_greedy or info.need_min_p_sampling or info.has_custom_logit_processor:
+            return False
+        return not any(map(self._sampler.is_seeded, batch.reqs))
 
-    def pick(self, sampler: Any, verdict: Verdict, proposal: Proposal | None) -> Tensor:
-        """[N, Q]: the target's token after each node, the same on all ranks.
+    def start_grammars(
+        self, batch: Batch, tree: Tree, barrier: Barrier | None
+    ) -> GrammarMasks | None:
+        """Before the verify forward, so that the host walks the tree while the device works."""
+        return self._sampler.grammar_masks(batch, tree, barrier) if batch.has_grammar else None
 
-        The logits are processed in place, and survive only if the batch wants logprobs.
-        """
-        batch, info = self._batch, self._batch.sampling_info
-        flat, positions = verdict.output.next_token_logits, verdict.positions
+    def sample(
+        self,
+        batch: Batch,
+        slots: VerifySlots,
+        draft: Draft,
+        verified: VerifyOutput,
+        grammars: GrammarMasks | None,
+    ) -> Sampled:
+        """The logits are processed in place, and survive only if the batch wants logprobs."""
+        info, tree, positions = (
+            batch.sampling_info,
+            draft.tree.first(slots.width),
+            verified.positions,
+        )
+        flat = verified.logits_output.next_token_logits
         logits = flat.unflatten(0, positions.shape)
-        context = self._tree, self._window, self._memory
-        penalties.apply(logits, batch.reqs, *context)
-        if self._grammars is not None:
-            self._grammars.apply(flat)
+
+        penalties.apply(logits, batch.reqs, tree, slots, self._state)
+        if grammars is not None:
+            grammars(flat)
         if info.logit_bias is not None:
             logits.add_(info.logit_bias.unsqueeze(1))
-        if proposal is not None:
-            if self._grammars:
-                self.is_dead = dead_ends.clear(logits, info.temperatures)
-            sampler._preprocess_logits(flat, info)
-            parts = [self._reject_or_keep(logits, proposal, some) for some in chunks(logits)]
-            return ranks.agree(_joined(parts))
+        walked, is_dead = [], None
+        if info.has_custom_logit_processor:
+            walked = self._walk(batch, logits, positions, tree, slots)
+        if grammars is not None or info.has_custom_logit_processor:
+            is_dead = dead_ends.clear(logits, info.temperatures)
 
-        def draw_one(row: int, node: int) -> int:
-            one = slice(row, row + 1), slice(node, node + 1)
-            token = self._draw(sampler, logits[one].clone(), positions[one], one[0])
-            return int(ranks.agree(token))
-
-        def draw(some: slice) -> Tensor:
-            is_spared = batch.return_logprob and not info.is_all_greedy
-            own = logits[some].clone() if is_spared else logits[some]
-            return self._draw(sampler, own, positions[some], some)
-
-        has_processors = info.has_custom_logit_processor
-        walked = processors.walk(batch, logits, *context, draw_one) if has_processors else []
-        if self._grammars or has_processors:
-            self.is_dead = dead_ends.clear(logits, info.temperatures)
-        runs = [slice(None)] if info.is_all_greedy else chunks(logits)
-        picks = ranks.agree(_joined([*map(draw, runs)]))
+        if draft.proposal is None:
+            parts = self._draw(batch, logits, positions)
+        else:
+            self._sampler.check_logits(batch, flat)
+            parts = [_keep(info, logits, tree, draft.proposal, some) for some in chunks(logits)]
+        # Always int64, so that what follows is compiled once.
+        tokens = self._ranks.tp_broadcast((torch.cat(parts) if parts[1:] else parts[0]).long())
         for row, node, token in walked:
-            picks[row, node] = token
-        return picks
+            tokens[row, node] = token
+        return Sampled(tokens, is_dead)
 
-    def _draw(self, sampler: Any, logits: Tensor, positions: Tensor, rows: slice) -> Tensor:
-        """For `logits` [n, q, V] of the requests `rows`. A sampler overwrites them."""
-        info, width = self._batch.sampling_info, positions.shape[1]
-        if info.has_custom_logit_processor or info.grammars:
-            info = dataclasses.replace(info, has_custom_logit_processor=False, grammars=None)
-        if not info.is_all_greedy:
-            fields = {n: getattr(info, n)[rows].repeat_interleave(width, 0) for n in _PER_REQUEST}
-            info = dataclasses.replace(info, **fields)
-            info = seeds.with_seeds(info, self._batch.reqs[rows], width, spares_probs=False)
-        picks = sampler(
-            LogitsProcessorOutput(next_token_logits=logits.flatten(0, 1)),
-            info,
-            return_logprob=False,
-            top_logprobs_nums=None,
-            token_ids_logprobs=None,
-            positions=positions.flatten(),
+    def add_logprobs(self, batch: Batch, verified: VerifyOutput, accepted: AcceptResult) -> None:
+        if batch.return_logprob:
+            self._sampler.add_logprobs(batch, verified.logits_output, accepted)
+
+    def _draw(self, batch: Batch, logits: Tensor, positions: Tensor) -> list[Tensor]:
+        if batch.sampling_info.is_all_greedy:
+            return [self._sampler.draw(batch, slice(None), logits, positions)]
+        spared = torch.clone if batch.return_logprob else lambda own: own
+        return [
+            self._sampler.draw(batch, some, spared(logits[some]), positions[some])
+            for some in chunks(logits)
+        ]
+
+    def _walk(
+        self, batch: Batch, logits: Tensor, positions: Tensor, tree: Tree, slots: VerifySlots
+    ) -> list[tuple[int, int, int]]:
+        def draw(row: int, node: int) -> int:
+            one = slice(row, row + 1), slice(node, node + 1)
+            token = self._sampler.draw(batch, one[0], logits[one].clone(), positions[one])
+            return int(self._ranks.tp_broadcast(token))
+
+        return processors.walk(
+            batch, logits, tree, slots, self._state, draw, self._sampler.note_failure
         )
-        return picks.view(positions.shape)
-
-    def _reject_or_keep(self, logits: Tensor, proposal: Proposal, rows: slice) -> Tensor:
-        info, filters = self._batch.sampling_info, None
-        if info.need_top_k_sampling or info.need_top_p_sampling:
-            filters = Filters(info.top_ks[rows], info.top_ps[rows], info.min_ps[rows])
-        probs = softmax_within(logits[rows], info.temperatures[rows], filters)
-        own = Proposal(*(part[rows] for part in proposal))
-        return reject_or_keep(probs, self._tree.tokens[rows], own)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    """Always int64, so that what follows is compiled once."""
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).long()
+def _keep(
+    info: SamplingState, logits: Tensor, chain: Tree, proposal: Proposal, rows: Span
+) -> Tensor:
+    """Rejection sampling, for some requests of a sampled chain."""
+    filters = None
+    if info.need_top_k_sampling or info.need_top_p_sampling:
+        filters = Filters(info.top_ks[rows], info.top_ps[rows], info.min_ps[rows])
+    probs = softmax_within(logits[rows], info.temperatures[rows], filters)
+    return reject_or_keep(probs, chain.tokens[rows], Proposal(*(part[rows] for part in proposal)))

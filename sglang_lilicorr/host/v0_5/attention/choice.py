@@ -5,9 +5,9 @@ from typing import NamedTuple
 from sglang.srt.arg_groups.overrides import attention_backends_of, model_config_of, resolving_view
 from sglang.srt.server_args import ServerArgs
 
-from sglang_lilicorr.host.v0_5.cpu.activation import ATTENTION_BACKEND
+from sglang_lilicorr.host.compat import PORTABLE_BACKEND
 
-TREE_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", ATTENTION_BACKEND)
+TREE_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", PORTABLE_BACKEND)
 
 
 class StepBackends(NamedTuple):

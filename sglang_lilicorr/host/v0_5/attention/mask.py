@@ -4,10 +4,14 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_buffer
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_buffer, get_spec
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from torch import Tensor
 
 from sglang_lilicorr.drafting.layout import TreeMask
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.patching import Original, patch
 
 
 def tree_mask(backend: AttentionBackend, width: int) -> TreeMask:
@@ -25,3 +29,23 @@ def tree_mask(backend: AttentionBackend, width: int) -> TreeMask:
     name = f"lilicorr_tree_mask_{spans_prefix}"
     buffer = get_buffer(name, lambda: table.new_ones(cells, dtype=torch.uint8))
     return TreeMask(buffer, spans_prefix)
+
+
+def mask_to_capture(graphs: DecodeCudaGraphRunner) -> Tensor | None:
+    if graphs.model_runner.is_draft_worker or get_spec().speculative_eagle_topk == 1:
+        return None
+    graphs.lilicorr_captured_mask = True
+    return tree_mask(graphs.attn_backend, graphs.captured_req_width).buffer
+
+
+@patch(
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info",
+    remove_when="An algorithm can supply the inputs that its graphs are captured with.",
+)
+def _capture_with_mask(
+    original: Original, graphs: DecodeCudaGraphRunner, num_tokens: int
+) -> DFlashVerifyInput:
+    """SGLang captures DFlash graphs without a mask, and would verify our tree as a chain."""
+    spec_info = original(graphs, num_tokens)
+    spec_info.custom_mask = mask_to_capture(graphs)
+    return spec_info

@@ -9,7 +9,6 @@ import torch
 from sglang_lilicorr.host import compat
 
 PLATFORM = "sglang_lilicorr.host.v0_5.cpu.platform:PortableCpuPlatform"
-ATTENTION_BACKEND = "portable"
 
 _VENDOR_PACKAGES = ("torch_npu", "torch_musa", "habana_frameworks")
 

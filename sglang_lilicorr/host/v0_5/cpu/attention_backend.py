@@ -5,9 +5,11 @@ from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
-from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
 from sglang_lilicorr.cpu.attention import Group, Visibility, attend, plan
@@ -19,7 +21,7 @@ class PortableAttnBackend(AttentionBackend):
     needs_cpu_seq_lens = False
     tree_mask_spans_prefix = False
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         super().__init__()
         config = runner.model_config
         if runner.use_mla_backend or config.is_encoder_decoder or config.attention_chunk_size:
@@ -39,7 +41,7 @@ class PortableAttnBackend(AttentionBackend):
     def support_triton(self) -> bool:
         return False
 
-    def shared_read_ends(self, _mode: Any) -> Any:
+    def shared_read_ends(self, _mode: ForwardMode) -> Any:
         return SharedReadEnds.UNKNOWN
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
@@ -48,7 +50,7 @@ class PortableAttnBackend(AttentionBackend):
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """All that a graph reads is in its batch."""
 
-    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+    def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         self._plans = {}
 
     def forward_extend(
@@ -56,8 +58,8 @@ class PortableAttnBackend(AttentionBackend):
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        layer: Any,
-        forward_batch: Any,
+        layer: RadixAttention,
+        forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
         sinks: Tensor | None = None,
     ) -> Tensor:
@@ -95,7 +97,7 @@ class PortableAttnBackend(AttentionBackend):
     forward_decode = forward_extend
 
 
-def _cached_and_new(forward_batch: Any) -> tuple[Tensor, Tensor | int]:
+def _cached_and_new(forward_batch: ForwardBatch) -> tuple[Tensor, Tensor | int]:
     """`seq_lens` counts the new tokens, except in a verify forward."""
     mode, lengths = forward_batch.forward_mode, forward_batch.seq_lens
     if mode.is_target_verify():

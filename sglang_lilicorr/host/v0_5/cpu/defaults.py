@@ -1,13 +1,13 @@
 """Launch defaults on the CPU platform. They are the same for every decoding algorithm."""
 
-from typing import Any
+from collections.abc import Callable
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import _HOOKS, register_resolution_hook
+from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.compat import ALGORITHM
-from sglang_lilicorr.host.v0_5.cpu.activation import ATTENTION_BACKEND
+from sglang_lilicorr.host.compat import ALGORITHM, PORTABLE_BACKEND
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
 from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 
@@ -25,15 +25,19 @@ def is_registered() -> bool:
     return _apply in _HOOKS.get(_STEP, ())
 
 
-def _apply(server_args: Any, previous: Any) -> None:
+def _apply(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
     previous(server_args)
     args = resolving_view(server_args)
     _check(args)
     declare_rope(server_args)
+    declare_resolution(server_args, "portable CPU platform", **changed_defaults(args))
+
+
+def changed_defaults(args: ServerArgs) -> dict[str, object]:
     # An idle scheduler would otherwise spin on a core.
-    fields: dict[str, Any] = {"sleep_on_idle": True, "disable_prefill_cuda_graph": True}
+    fields: dict[str, object] = {"sleep_on_idle": True, "disable_prefill_cuda_graph": True}
     if args.attention_backend is None:
-        fields["attention_backend"] = ATTENTION_BACKEND
+        fields["attention_backend"] = PORTABLE_BACKEND
     if args.dtype == "auto" and not has_fast_bfloat16():
         fields["dtype"] = "float32"
     # SGLang would otherwise fill nearly all of the machine's memory with KV cache.
@@ -42,10 +46,10 @@ def _apply(server_args: Any, previous: Any) -> None:
     if args.cuda_graph_bs_decode is None:
         largest = args.cuda_graph_max_bs_decode or _GRAPH_MAX_REQUESTS
         fields["cuda_graph_bs_decode"] = list(range(1, largest + 1))
-    declare_resolution(server_args, "portable CPU platform", **fields)
+    return fields
 
 
-def _check(args: Any) -> None:
+def _check(args: ServerArgs) -> None:
     if args.device != "cpu":
         raise LiLiCorrError(
             f"--device {args.device} was asked for, but torch finds no accelerator here. "

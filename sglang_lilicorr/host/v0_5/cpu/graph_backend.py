@@ -1,10 +1,12 @@
 """Our recordings behind the interface that SGLang's graph runner uses for CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
 from torch import Tensor
 
@@ -12,10 +14,10 @@ from sglang_lilicorr.cpu.recorder import record
 
 
 class ReplayBackend(BaseCudaGraphBackend):
-    def __init__(self, _runner: Any, enable_memory_saver: bool = False) -> None:
+    def __init__(self, _runner: ModelRunner, enable_memory_saver: bool = False) -> None:
         self._graphs: dict[Any, tuple[Callable[[], None], Any]] = {}
 
-    def capture_session(self, _stream: Any) -> AbstractContextManager[None]:
+    def capture_session(self, _stream: object) -> AbstractContextManager[None]:
         return torch.no_grad()
 
     def replay_session(self) -> AbstractContextManager[None]:
@@ -23,9 +25,9 @@ class ReplayBackend(BaseCudaGraphBackend):
 
     def capture_one(
         self,
-        shape_key: Any,
+        shape_key: Hashable,
         forward_fn: Callable[[], Any],
-        capture_inputs: Any = None,
+        capture_inputs: object = None,
         post_warmup_hook: Callable[[], None] | None = None,
     ) -> None:
         if not self._graphs:  # Whatever is built on first use must not land in a graph.
@@ -42,11 +44,11 @@ class ReplayBackend(BaseCudaGraphBackend):
         replay = record(run)
         self._graphs[shape_key] = replay, output
 
-    def can_run(self, _forward_batch: Any, shape_key: Any) -> bool:
+    def can_run(self, _forward_batch: ForwardBatch, shape_key: Hashable) -> bool:
         return shape_key in self._graphs
 
     @torch.no_grad()
-    def replay(self, shape_key: Any, _forward_batch: Any, **_kwargs: Any) -> Any:
+    def replay(self, shape_key: Hashable, _forward_batch: ForwardBatch, **_kwargs: object) -> Any:
         replay, output = self._graphs[shape_key]
         replay()
         return output

@@ -1,7 +1,6 @@
 """The platform class. It loads in the middle of SGLang's own imports, so ours are lazy."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -9,7 +8,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.v0_5.cpu.activation import ATTENTION_BACKEND
+from sglang_lilicorr.host.compat import PORTABLE_BACKEND
 
 
 class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -19,7 +18,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def get_device(self, device_id: int = 0) -> str:
         return "cpu"
 
-    def apply_server_args_defaults(self, server_args: Any) -> None:
+    def apply_server_args_defaults(self, server_args: object) -> None:
         from sglang_lilicorr.host.v0_5.cpu import defaults
 
         if not defaults.is_registered():
@@ -29,13 +28,13 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
             )
 
     def get_default_attention_backend(self) -> str:
-        return ATTENTION_BACKEND
+        return PORTABLE_BACKEND
 
     def get_default_speculative_draft_attention_backend(self, algorithm: str) -> str:
-        return ATTENTION_BACKEND
+        return PORTABLE_BACKEND
 
     def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
-        return backend == ATTENTION_BACKEND
+        return backend == PORTABLE_BACKEND
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
         return algorithm == "DFLASH"

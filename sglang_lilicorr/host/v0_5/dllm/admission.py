@@ -7,20 +7,22 @@ and `rows` decides how many of them a forward fills.
 import logging
 import random
 from array import array
-from typing import Any
 
-from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, PrefillAdder
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import release_kv_cache
 
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Choices
-from sglang_lilicorr.diffusion.progress import Progress, next_block, progress_of
+from sglang_lilicorr.diffusion.progress import Progress
+from sglang_lilicorr.host.v0_5.dllm.progress import next_block, progress_of
 from sglang_lilicorr.host.v0_5.dllm.requests import choices_of
 
 logger = logging.getLogger(__name__)
 
 
-def fill_round(scheduler: Any, adder: Any, seeds: random.Random) -> None:
+def fill_round(scheduler: Scheduler, adder: PrefillAdder, seeds: random.Random) -> None:
     """Put the round's requests into `adder`. Tensor-parallel ranks must have equal `seeds`."""
     queue = scheduler.dllm_manager.waiting_queue
     running = [req for req in queue if req.kv.holds_kv]
@@ -36,7 +38,7 @@ def fill_round(scheduler: Any, adder: Any, seeds: random.Random) -> None:
             break
 
 
-def retract_all(scheduler: Any) -> None:
+def retract_all(scheduler: Scheduler) -> None:
     """Every request gives up its KV and goes back to the head of the scheduler's own queue."""
     manager = scheduler.dllm_manager
     manager.filter_finished_reqs()
@@ -47,7 +49,7 @@ def retract_all(scheduler: Any) -> None:
     manager.waiting_queue, manager.staging_queue, scheduler.last_batch = [], [], None
 
 
-def _admit(scheduler: Any, adder: Any, req: Any, seeds: random.Random) -> bool:
+def _admit(scheduler: Scheduler, adder: PrefillAdder, req: Req, seeds: random.Random) -> bool:
     if req.dllm_config is None:  # SGLang leaves it out of some requests that it has refused.
         req.init_diffusion_llm(scheduler.dllm_config)
     if progress_of(req) is None:
@@ -67,29 +69,29 @@ def _admit(scheduler: Any, adder: Any, req: Any, seeds: random.Random) -> bool:
     return True
 
 
-def _add(adder: Any, req: Any, cached: int) -> None:
+def _add(adder: PrefillAdder, req: Req, cached: int) -> None:
     req.extend_end = progress_of(req).block.end
     adder.can_run_list.append(req)
     adder._update_prefill_budget(cached, req.extend_len, _later_slots(req), req.retracted_stain)
 
 
-def _retract(scheduler: Any, req: Any) -> None:
+def _retract(scheduler: Scheduler, req: Req) -> None:
     release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
     req.reset_for_retract()
     req.dllm_incomplete_ids = array("q")
 
 
-def _new_slots(req: Any) -> int:
+def _new_slots(req: Req) -> int:
     held = req.kv.kv_allocated_len if req.kv.holds_kv else req.prefix_len
     return progress_of(req).block.end - held
 
 
-def _later_slots(req: Any) -> int:
+def _later_slots(req: Req) -> int:
     """An estimate, as SGLang's own is. A request that outgrows it may cause a retraction."""
     left = req.sampling_params.max_new_tokens - len(req.output_ids)
     return min(max(left, 0), CLIP_MAX_NEW_TOKENS)
 
 
-def _free_slots(scheduler: Any) -> int:
+def _free_slots(scheduler: Scheduler) -> int:
     allocator = scheduler.token_to_kv_pool_allocator
     return allocator.available_size() + scheduler.tree_cache.evictable_size()

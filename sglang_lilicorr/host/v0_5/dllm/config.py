@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.dllm.config import DllmConfig
+from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 import dllm_algorithms
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat import PORTABLE_BACKEND
 
+STORE_BEFORE_READING = ("triton", PORTABLE_BACKEND)
+"""Attention backends. FlashInfer stores a diffusion block's KV only after it has attended."""
 FAMILIES = {
     "SDARForCausalLM": {"block_size": 4, "mask_id": 151669},
     "SDARMoeForCausalLM": {"block_size": 4, "mask_id": 151669},
@@ -28,11 +31,11 @@ _MAX_BLOCK = 1024
 
 @dataclass(frozen=True)
 class _Found:
-    value: Any
+    value: object
     source: str
 
 
-def load_config(server_args: Any) -> DllmConfig:
+def load_config(server_args: ServerArgs) -> DllmConfig:
     args = resolving_view(server_args)
     model = ModelConfig.from_server_args(
         server_args, model_path=args.model_path, model_revision=args.revision
@@ -75,7 +78,7 @@ def load_config(server_args: Any) -> DllmConfig:
     )
 
 
-def _from_checkpoint(key: str, args: Any, model: Any, family: str) -> _Found:
+def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str) -> _Found:
     for name in _CHECKPOINT_KEYS[key]:
         if (value := getattr(model.hf_config, name, None)) is not None:
             return _Found(value, f"{name} in config.json")

@@ -1,21 +1,21 @@
 """The launch arguments of a server that unmasks with one of our rules."""
 
 import logging
-from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.dllm.algorithm import algo_name_to_cls
+from sglang.srt.server_args import ServerArgs
 
 import dllm_algorithms
-from sglang_lilicorr.diffusion.rows import STORE_BEFORE_READING, most_rows
+from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.v0_5.dllm.config import load_config
+from sglang_lilicorr.host.v0_5.dllm.config import STORE_BEFORE_READING, load_config
 from sglang_lilicorr.host.v0_5.launch.refusals import refused_flags
 
 logger = logging.getLogger(__name__)
 
 
-def plan(server_args: Any) -> None:
+def plan(server_args: ServerArgs) -> None:
     """Check everything before a model loads, and choose the defaults that differ from stock's."""
     args = resolving_view(server_args)
     name = args.dllm_algorithm
@@ -57,5 +57,7 @@ def plan(server_args: Any) -> None:
     if args.cuda_graph_max_bs_decode is None and args.cuda_graph_bs_decode is None:
         # SGLang would stop at one row a request, and run fuller forwards eagerly.
         declare_resolution(
-            server_args, "sglang-lilicorr", cuda_graph_max_bs_decode=most_rows(config)
+            server_args,
+            "sglang-lilicorr",
+            cuda_graph_max_bs_decode=most_rows(config.max_running_requests, config.block_size),
         )

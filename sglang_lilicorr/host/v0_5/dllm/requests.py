@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler import Scheduler
 
 import dllm_algorithms
@@ -16,7 +17,7 @@ RULE_KEY = "dllm_algorithm"
 STEPS_KEY = "return_dllm_steps"
 _ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides")
 # Each sampling parameter with its neutral value.
-_SAMPLING: dict[str, Any] = {
+_SAMPLING: dict[str, object] = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
@@ -28,7 +29,7 @@ _SAMPLING: dict[str, Any] = {
 }
 
 
-def why_refused(req: Any) -> str | None:
+def why_refused(req: Req) -> str | None:
     params = req.sampling_params
     names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
     if req.logprob.token_ids_logprob and params.max_new_tokens == 0:
@@ -68,7 +69,7 @@ def _cannot_honour(names: list[str]) -> str:
     )
 
 
-def choices_of(req: Any, spare_seed: int, device: str) -> Choices:
+def choices_of(req: Req, spare_seed: int, device: str) -> Choices:
     """Of a request that was not refused."""
     params, sampling, bias, logprobs = req.sampling_params, None, None, None
     if params.top_k != 1:
@@ -92,11 +93,11 @@ def choices_of(req: Any, spare_seed: int, device: str) -> Choices:
     return Choices(_rule(req), sampling, bias, logprobs)
 
 
-def wants_steps(req: Any) -> bool:
+def wants_steps(req: Req) -> bool:
     return bool(_own_params(req).get(STEPS_KEY))
 
 
-def _rule(req: Any) -> dllm_algorithms.Rule:
+def _rule(req: Req) -> dllm_algorithms.Rule:
     """The server's options hold for its own rule, unless the request gives others."""
     server, options = req.dllm_config, _own_params(req)
     options.pop(STEPS_KEY, None)
@@ -105,7 +106,7 @@ def _rule(req: Any) -> dllm_algorithms.Rule:
     return dllm_algorithms.create(name, inherited | options)
 
 
-def _own_params(req: Any) -> dict[str, Any]:
+def _own_params(req: Req) -> dict[str, Any]:
     """SGLang keeps keys of its own there, which begin with two underscores."""
     given = req.sampling_params.custom_params or {}
     return {key: value for key, value in given.items() if not key.startswith("__")}

@@ -1,17 +1,26 @@
 """After a round: finished blocks become output, and final KV goes to the prefix cache."""
 
 from array import array
-from typing import Any
 
-from sglang.srt.managers.schedule_batch import FINISH_LENGTH
+from sglang.srt.managers.schedule_batch import FINISH_LENGTH, Req, ReqLogprob, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.common import release_kv_cache
 
 from sglang_lilicorr.diffusion.block import Block, Logprobs
-from sglang_lilicorr.diffusion.progress import next_block, progress_of
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.v0_5.dllm.progress import next_block, progress_of
 from sglang_lilicorr.host.v0_5.dllm.requests import wants_steps
 
 
-def process_round(scheduler: Any, batch: Any, result: Any) -> None:
+@patch(
+    "dllm.mixin.scheduler.SchedulerDllmMixin.process_batch_result_dllm",
+    remove_when="A diffusion request may have several rows in a forward.",
+)
+def _process_round(
+    _original: Original, scheduler: Scheduler, batch: ScheduleBatch, result: GenerationBatchResult
+) -> None:
+    """Stock's expects one block of each request, whose KV is final."""
     scheduler.token_to_kv_pool_allocator.free_group_begin()
     news = [req for req in batch.reqs if _process(scheduler, req)]
     scheduler.output_streamer.stream_output(news, batch.return_logprob)
@@ -24,8 +33,12 @@ def process_round(scheduler: Any, batch: Any, result: Any) -> None:
     )
 
 
-def prepare_next_round(scheduler: Any, req: Any) -> None:
-    """SGLang keeps the slots after `prefix_len` if `dllm_incomplete_ids` is set, or adds new."""
+@patch(
+    "dllm.mixin.scheduler.SchedulerDllmMixin.finish_dllm_forward",
+    remove_when="A diffusion request may have several rows in a forward.",
+)
+def _prepare_next_round(_original: Original, scheduler: Scheduler, req: Req) -> None:
+    """Stock's caches whole rounds. Later slots are kept only if `dllm_incomplete_ids` is set."""
     progress = progress_of(req)
     block = progress.block
     prompt_blocks = len(req.origin_input_ids) // len(block.tokens) * len(block.tokens)
@@ -35,7 +48,7 @@ def prepare_next_round(scheduler: Any, req: Any) -> None:
     req.dllm_incomplete_ids = array("q", block.tokens if block.end == req.extend_end else ())
 
 
-def _process(scheduler: Any, req: Any) -> bool:
+def _process(scheduler: Scheduler, req: Req) -> bool:
     """Whether there is anything to send."""
     progress = progress_of(req)
     block = progress.block
@@ -58,7 +71,7 @@ def _process(scheduler: Any, req: Any) -> bool:
     return True
 
 
-def _emit(scheduler: Any, req: Any, block: Block) -> None:
+def _emit(scheduler: Scheduler, req: Req, block: Block) -> None:
     """Token by token, so that the earliest stop wins."""
     if not req.output_ids:
         req.time_stats.set_prefill_finished_time()
@@ -78,7 +91,7 @@ def _emit(scheduler: Any, req: Any, block: Block) -> None:
             return
 
 
-def _add_logprobs(record: Any, token: int, logprobs: Logprobs) -> None:
+def _add_logprobs(record: ReqLogprob, token: int, logprobs: Logprobs) -> None:
     record.output_token_logprobs_val.append(logprobs.own)
     record.output_token_logprobs_idx.append(token)
     if record.top_logprobs_num:
@@ -89,7 +102,7 @@ def _add_logprobs(record: Any, token: int, logprobs: Logprobs) -> None:
         record.output_token_ids_logprobs_idx.append(record.token_ids_logprob)
 
 
-def _cache(scheduler: Any, req: Any) -> None:
+def _cache(scheduler: Scheduler, req: Req) -> None:
     """Only final KV: that of an answer's last block was computed over masks, and is dropped."""
     final = min(progress_of(req).stored, req.owned_kv_len())
     if not req.skip_radix_cache_insert and final > req.kv.cache_protected_len:

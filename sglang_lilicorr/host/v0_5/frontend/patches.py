@@ -2,7 +2,8 @@
 
 import os
 import pkgutil
-from collections.abc import AsyncIterator, Callable
+import sys
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import cache
 
@@ -13,20 +14,25 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.runtime_context import get_exec, get_spec
 
 from sglang_lilicorr.host import patching
+from sglang_lilicorr.host.compat import is_ours
+from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.frontend import checks, streams
-from sglang_lilicorr.host.v0_5.launch.selected import is_ours
 
 _APP = "sglang_lilicorr.host.v0_5.frontend.patches:app"
 _WRAPPED_APP = "SGLANG_LILICORR_INTERNAL_APP"
 
 
+@patch(
+    "managers.tokenizer_manager.TokenizerManager.generate_request",
+    remove_when="SGLang refuses these values itself.",
+)
 async def _admit(
-    original: Callable[..., streams.Events],
+    original: Original,
     manager: TokenizerManager,
     obj: GenerateReqInput,
     request: Request | None = None,
 ) -> AsyncIterator[streams.Event]:
-    """A generator, since the routes look for a request's errors when they first read from it."""
+    """Some values would end the scheduler. A generator, as the routes expect errors on reading."""
     if isinstance(obj, GenerateReqInput):
         checks.check_fields(obj, manager.model_config)
         streams.choose_interval(manager, obj, request)
@@ -35,27 +41,41 @@ async def _admit(
             yield event
 
 
+@patch(
+    "managers.tokenizer_manager.TokenizerManager._init_req_state",
+    remove_when="SGLang refuses these values itself.",
+)
 def _check_single(
-    original: Callable[..., None], manager: TokenizerManager, obj: GenerateReqInput, *args: Request
+    original: Original, manager: TokenizerManager, obj: GenerateReqInput, *args: Request
 ) -> None:
+    """A list in a field of a lone prompt would end the scheduler."""
     if isinstance(obj, GenerateReqInput) and getattr(obj, "is_single", False):
         checks.check_single(obj)
     original(manager, obj, *args)
 
 
+@patch(
+    "managers.tokenizer_manager.TokenizerManager._validate_one_request",
+    remove_when="SGLang refuses these values itself.",
+)
 def _check_prompt(
-    original: Callable[..., None],
+    original: Original,
     manager: TokenizerManager,
     obj: GenerateReqInput,
     input_ids: list[int] | None,
 ) -> None:
+    """An empty prompt, or a token outside the vocabulary, would end the scheduler."""
     if isinstance(obj, GenerateReqInput):
         checks.check_prompt(obj, input_ids, manager.model_config)
     original(manager, obj, input_ids)
 
 
+@patch(
+    "managers.tokenizer_manager.TokenizerManager._calculate_spec_decoding_metrics",
+    remove_when="SGLang counts the drafts that each step proposed.",
+)
 def _count_proposed_drafts(
-    original: Callable[..., None],
+    original: Original,
     manager: TokenizerManager,
     meta_info: dict[str, object],
     output: BatchStrOutput,
@@ -69,30 +89,15 @@ def _count_proposed_drafts(
         meta_info["spec_accept_rate"] = output.spec_num_correct_drafts[row] / max(proposed, 1)
 
 
-_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager."
-HOOKS: patching.Hooks = {
-    _MANAGER + "generate_request": _admit,
-    _MANAGER + "_init_req_state": _check_single,
-    _MANAGER + "_validate_one_request": _check_prompt,
-    _MANAGER + "_stream_one_response": streams.without_merging,
-    _MANAGER + "_calculate_spec_decoding_metrics": _count_proposed_drafts,
-}
-
-
-def _while_selected(hook: Callable[..., object]) -> Callable[..., object]:
-    """A process may host a plain `sglang.Engine` after one of ours."""
-
-    def gated(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        if is_ours(get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm):
-            return hook(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    return gated
-
-
 @cache
 def install() -> None:
-    patching.install({target: _while_selected(hook) for target, hook in HOOKS.items()})
+    """A process may host a plain `sglang.Engine` after one of ours."""
+    patching.install(
+        patching.patches_in(sys.modules[__name__], streams),
+        only_while=lambda: is_ours(
+            get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm
+        ),
+    )
 
 
 def install_in_workers() -> None:

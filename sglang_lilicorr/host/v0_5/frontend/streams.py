@@ -7,7 +7,7 @@ request with a `stream_interval` gets the events that `output.streams` cuts for 
 import asyncio
 import dataclasses
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -15,6 +15,8 @@ from fastapi import Request
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
 from sglang.srt.runtime_context import get_serving
+
+from sglang_lilicorr.host.patching import Original, patch
 
 
 class Event(TypedDict):
@@ -46,8 +48,12 @@ def choose_interval(
     )
 
 
-def without_merging(
-    original: Callable[..., Events],
+@patch(
+    "managers.tokenizer_manager.TokenizerManager._stream_one_response",
+    remove_when="Every parser gives the same for any split of an answer.",
+)
+def _without_merging(
+    original: Original,
     manager: TokenizerManager,
     obj: GenerateReqInput,
     state: ReqState,

@@ -1,14 +1,13 @@
 """LILICORR as SGLang's scheduler sees it: a member of the DFlash family with two widths."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable
 
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.compat import ALGORITHM, is_ours
 
 
 class LiLiCorrAlgorithm(CustomSpecAlgo):
@@ -30,7 +29,7 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
         return True
 
     def has_draft_kv(self) -> bool:
-        """The block borrows the verify window's slots; branches get no pages of their own."""
+        """The block borrows the verify's slots; branches get no pages of their own."""
         return False
 
     def need_topk(self) -> bool:
@@ -47,15 +46,9 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
     ) -> int:
         if not is_draft_worker:
             return num_draft_tokens
-        spec = get_spec()
-        return spec.speculative_num_steps + _seed_rows(spec.speculative_draft_model_path)
+        from sglang_lilicorr.host.v0_5.config import process_config
 
-
-@cache
-def _seed_rows(staged: str) -> int:
-    from sglang_lilicorr.host.v0_5.launch import staging
-
-    return 0 if staging.settings(staged).sample_from_anchor else 1
+        return process_config().draft_tokens
 
 
 def register() -> None:
@@ -63,19 +56,27 @@ def register() -> None:
         _worker_class
     )
     # The first step precedes the choice of attention backend, and the second follows it.
-    _before("handle_platform_defaults", "plan")
-    _before("handle_speculative_decoding", "finish")
+    register_resolution_hook("handle_platform_defaults")(_plan)
+    register_resolution_hook("handle_speculative_decoding")(_finish)
 
 
-def _worker_class(_server_args: Any) -> type:
-    from sglang_lilicorr.speculative.step import LiLiCorrWorker
+def _worker_class(_server_args: ServerArgs) -> type:
+    from sglang_lilicorr.host.v0_5.worker import LiLiCorrWorker
 
     return LiLiCorrWorker
 
 
-def _before(step: str, launch_function: str) -> None:
-    @register_resolution_hook(step)
-    def hook(server_args: Any, previous: Any) -> None:
-        if (server_args.speculative_algorithm or "").upper() == ALGORITHM:
-            getattr(launch, launch_function)(server_args)
-        previous(server_args)
+def _plan(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
+    if is_ours(server_args.speculative_algorithm, None):
+        from sglang_lilicorr.host.v0_5.launch import speculative
+
+        speculative.plan(server_args)
+    previous(server_args)
+
+
+def _finish(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
+    if is_ours(server_args.speculative_algorithm, None):
+        from sglang_lilicorr.host.v0_5.launch import speculative
+
+        speculative.finish(server_args)
+    previous(server_args)

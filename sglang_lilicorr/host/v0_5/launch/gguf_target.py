@@ -2,16 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.checkpoint.gguf_read import is_gguf, open_gguf
 
 _KEY = "rope_is_neox_style"
 
 
-def declare_rope(server_args: Any) -> None:
+def declare_rope(server_args: ServerArgs) -> None:
     args = resolving_view(server_args)
     overrides, path = json.loads(args.json_model_override_args), Path(args.model_path)
     if _KEY not in overrides and is_gguf(path):

@@ -89,7 +89,7 @@ def check_limits(args: ServerArgs) -> None:
                 )
 
 
-def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
+def refused_flags(args: ServerArgs, more: dict[str, tuple[Any, ...]]) -> list[str]:
     refused = [
         "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
         for name, served in (_LAUNCH | more).items()
@@ -104,7 +104,7 @@ def refused_flags(args: Any, more: dict[str, tuple[Any, ...]]) -> list[str]:
     return refused
 
 
-def check_launch(args: Any) -> None:
+def check_launch(args: ServerArgs) -> None:
     refused = refused_flags(args, _SPECULATIVE)
     # Without this mark, the draft's quantisation is only a copy of the target's flag.
     if args._speculative_draft_quantization_explicitly_set and (

@@ -6,7 +6,7 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.server_args import ServerArgs
 
-from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.compat import is_ours
 
 Step = Callable[[ServerArgs], None]
 
@@ -14,14 +14,6 @@ Step = Callable[[ServerArgs], None]
 def register() -> None:
     register_resolution_hook("handle_deprecated_dp_attention")(_first)
     register_resolution_hook("handle_other_validations")(_last)
-
-
-def is_ours(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:
-    if dllm_algorithm is None:
-        return (speculative_algorithm or "").upper() == ALGORITHM
-    from sglang.srt.dllm.algorithm import algo_name_to_cls
-
-    return dllm_algorithm not in algo_name_to_cls
 
 
 def _first(server_args: ServerArgs, previous: Step) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from sglang.srt.arg_groups.overrides import (
     declare_resolution,
@@ -10,6 +9,8 @@ from sglang.srt.arg_groups.overrides import (
     resolving_view,
 )
 from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_attention_backend
+from sglang.srt.environ import envs
+from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.bundled import bundled_drafter
 from sglang_lilicorr.checkpoint.config import DrafterConfig
@@ -18,23 +19,23 @@ from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.locate import locate
 from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
-from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import ALGORITHM
 from sglang_lilicorr.host.v0_5.attention.choice import TREE_BACKENDS, redirect_verify, step_backends
+from sglang_lilicorr.host.v0_5.config import config_of
 from sglang_lilicorr.host.v0_5.launch import staging
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.v0_5.launch.refusals import check_launch
-from sglang_lilicorr.host.v0_5.launch.targets import check_shards, why_no_tree
-from sglang_lilicorr.speculative.envs import Switches
+from sglang_lilicorr.host.v0_5.launch.targets import check_shards, layer_kind
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
+from sglang_lilicorr.speculative.targets import STRATEGIES
 
 logger = logging.getLogger(__name__)
 
 _MAX_RUNNING_REQUESTS = 48  # As for SGLang's own speculative algorithms.
 
 
-def plan(server_args: Any) -> None:
+def plan(server_args: ServerArgs) -> None:
     """Check the drafter and the shape. Until `finish`, SGLang then resolves the launch as DFLASH.
 
     So each default that depends on the algorithm or the fanout, such as the backend, is stock's.
@@ -61,14 +62,14 @@ def plan(server_args: Any) -> None:
     _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
 
 
-def finish(server_args: Any) -> None:
+def finish(server_args: ServerArgs) -> None:
     """What depends on the attention backend, now that SGLang has chosen it."""
     _declare(server_args, speculative_algorithm=ALGORITHM)
     args = resolving_view(server_args)
     check_launch(args)
     config = staging.settings(args.speculative_draft_model_path)
     _declare_shape(server_args, _asked_shape(server_args, config))
-    modes_of(server_args, shape_of(resolving_view(server_args)))  # Refuse a bad variable now.
+    config_of(server_args)  # Refuse a bad variable now.
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
 
@@ -80,20 +81,7 @@ def finish(server_args: Any) -> None:
             logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
 
 
-def shape_of(args: Any) -> DraftShape:
-    return DraftShape(
-        args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
-    )
-
-
-def modes_of(server_args: Any, shape: DraftShape) -> list[Mode]:
-    """`server_args` itself keeps the flags as they were given."""
-    is_given = server_args.speculative_num_draft_tokens is not None
-    is_fixed = is_given or server_args.enable_deterministic_inference
-    return shape.modes(is_fixed, Switches.read().sampled_chain)
-
-
-def _drafter_source(args: Any) -> Path:
+def _drafter_source(args: ServerArgs) -> Path:
     if args.speculative_draft_model_path is not None:
         return locate(args.speculative_draft_model_path, args.speculative_draft_model_revision)
     if (folder := bundled_drafter(args.model_path)) is None:
@@ -104,7 +92,7 @@ def _drafter_source(args: Any) -> Path:
     return folder
 
 
-def _asked_shape(server_args: Any, drafter: DrafterConfig) -> DraftShape:
+def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
     return resolve_shape(
         width=server_args.speculative_num_draft_tokens,
         depth=server_args.speculative_num_steps,
@@ -114,17 +102,19 @@ def _asked_shape(server_args: Any, drafter: DrafterConfig) -> DraftShape:
     )
 
 
-def _place_tree(server_args: Any) -> str | None:
+def _place_tree(server_args: ServerArgs) -> str | None:
     """Put the verify on a backend that takes a tree, or give the reason that none will."""
-    if reason := why_no_tree(model_config_of(server_args)):
+    if reason := STRATEGIES[layer_kind(model_config_of(server_args))].why_no_tree:
         return reason
+    if envs.SGLANG_USE_HND_KVCACHE.get():
+        return "SGLANG_USE_HND_KVCACHE scatters a token's KV over its page"
     _declare(server_args, **redirect_verify(server_args))
     if (backend := step_backends(server_args).verify) not in TREE_BACKENDS:
         return f"the {backend} attention backend takes no tree mask (fa3, flashinfer and triton do)"
     return None
 
 
-def _declare_shape(server_args: Any, shape: DraftShape) -> None:
+def _declare_shape(server_args: ServerArgs, shape: DraftShape) -> None:
     if shape.is_tree and (reason := _place_tree(server_args)):
         shape = shape.as_chain()
         logger.warning(
@@ -141,5 +131,5 @@ def _declare_shape(server_args: Any, shape: DraftShape) -> None:
     )
 
 
-def _declare(server_args: Any, **fields: Any) -> None:
+def _declare(server_args: ServerArgs, **fields: object) -> None:
     declare_resolution(server_args, "sglang-lilicorr", **fields)

@@ -1,15 +1,11 @@
-"""What a target model allows: how the drafter is split, and whether it can take a tree."""
-
-from typing import Any
+"""What a target model allows: how the drafter is split, and what its layers make of a draft."""
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import AttentionArch, is_minimax_sparse
-from sglang.srt.environ import envs
-from sglang.srt.mem_cache.memory_pool import KVCache, MHATokenToKVPool
-from torch import Tensor
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig, is_minimax_sparse
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.api import LayerKind
 
 
 def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
@@ -21,32 +17,19 @@ def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
         )
 
 
-def why_no_tree(target: Any) -> str | None:
-    """The reason that this target needs a chain."""
+def layer_kind(target: ModelConfig) -> LayerKind:
     if mambaish_config(target) is not None:
-        return "the target's recurrent (Mamba or gated-delta) layers keep one state a request"
+        return LayerKind.RECURRENT
     if _has_window(target):
-        return "the target's sliding windows go by a node's index instead of its depth"
+        return LayerKind.SLIDING_WINDOW
     if target.attention_arch != AttentionArch.MHA:
-        return "trees are not implemented for the target's latent attention (MLA)"
+        return LayerKind.LATENT_ATTENTION
     if is_minimax_sparse(target.hf_config) or target.has_attention_sinks:
-        return "trees are not implemented for the target's sparse attention or attention sinks"
-    if envs.SGLANG_USE_HND_KVCACHE.get():
-        return "SGLANG_USE_HND_KVCACHE scatters a token's KV over its page"
-    return None
+        return LayerKind.SPARSE_ATTENTION
+    return LayerKind.FULL_ATTENTION
 
 
-def kv_buffers(pool: KVCache) -> list[Tensor]:
-    """Each [slots, heads, D]. A commit moves their rows."""
-    if type(pool) is not MHATokenToKVPool or pool.use_hnd:
-        raise LiLiCorrError(
-            f"A tree cannot be committed in SGLang's {type(pool).__name__}. "
-            "Add --speculative-eagle-topk 1."
-        )
-    return [*pool.k_buffer, *pool.v_buffer]
-
-
-def _has_window(target: Any) -> bool:
+def _has_window(target: ModelConfig) -> bool:
     if target.is_hybrid_swa or target.attention_chunk_size is not None:
         return True
     # Many configurations state a window that they turn off.

@@ -4,14 +4,12 @@ The last token that a step returns counts as the target's own, and the others as
 The proposed drafts travel in SGLang's count of block accepts, which only its ragged verify uses.
 """
 
-from collections.abc import Callable
-
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler_components.metrics_reporter import SchedulerMetricsReporter
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import get_spec
 
-from sglang_lilicorr.host.patching import Hooks
+from sglang_lilicorr.host.patching import Original, patch
 
 
 def count_step(
@@ -36,13 +34,17 @@ def count_step(
     reporter.spec_num_forward_ct -= idle
 
 
+@patch(
+    "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter.report_decode_stats",
+    remove_when="SGLang counts the drafts that each step proposed.",
+)
 def _at_the_mean_width(
-    original: Callable[..., None],
+    original: Original,
     reporter: SchedulerMetricsReporter,
     *args: object,
     **kwargs: object,
 ) -> None:
-    """The acceptance rate of the log and the metrics divides by the width, and by the verifies."""
+    """SGLang's acceptance rate assumes one width, and that some request was verified."""
     if reporter.forward_ct_decode % reporter.decode_log_interval:
         original(reporter, *args, **kwargs)
         return
@@ -55,9 +57,3 @@ def _at_the_mean_width(
         reporter.spec_num_forward_ct -= stand_in
     else:
         reporter.spec_total_num_forward_ct -= stand_in
-
-
-HOOKS: Hooks = {
-    "sglang.srt.managers.scheduler_components.metrics_reporter."
-    "SchedulerMetricsReporter.report_decode_stats": _at_the_mean_width
-}

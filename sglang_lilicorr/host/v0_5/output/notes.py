@@ -26,5 +26,10 @@ def notes_of(req: Req) -> Notes:
     return notes
 
 
+def note_failure(req: Req, cause: str) -> None:
+    notes = notes_of(req)
+    notes.cause = notes.cause or cause
+
+
 def bad_request(message: str) -> FINISH_ABORT:
     return FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")

@@ -4,24 +4,30 @@ SGLang takes the whole run and hides its end from the client alone. Sessions, co
 would keep those tokens.
 """
 
-from collections.abc import Callable
-
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
 from sglang.srt.managers.scheduler_components.batch_result_processor import (
     SchedulerBatchResultProcessor,
 )
 from sglang.srt.managers.utils import GenerationBatchResult
 
-from sglang_lilicorr.host.patching import Hooks, instead
+from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.output import figures
 from sglang_lilicorr.host.v0_5.output.notes import notes_of
 from sglang_lilicorr.host.v0_5.sampling import dead_ends
 
 
+@patch(
+    "managers.scheduler_components.batch_result_processor."
+    "SchedulerBatchResultProcessor._resolve_spec_v2_tokens",
+    remove_when="SGLang handles a step's tokens one at a time.",
+)
 def _settle(
-    processor: SchedulerBatchResultProcessor, result: GenerationBatchResult, batch: ScheduleBatch
+    _original: Original,
+    processor: SchedulerBatchResultProcessor,
+    result: GenerationBatchResult,
+    batch: ScheduleBatch,
 ) -> list[list[int]]:
-    """The tokens that a decode step adds to each request."""
+    """SGLang keeps whole runs. This returns the tokens that a step really adds to each request."""
     processor.advance_grammar_fsm(result, batch)
     rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
     lengths, dead = result.accept_lens.tolist(), dead_ends.first_of(result)
@@ -67,8 +73,12 @@ def _has_only_its_latest_state(req: Req) -> bool:
     return req.kv.holds_mamba and req.kv.mamba_ping_pong_track_buffer is None
 
 
-def _check_the_last_token(original: Callable[..., None], req: Req, run_length: int = 1) -> None:
-    """`cut` has checked the others. Plain decoding asks the grammar before it reads the token."""
+@patch(
+    "managers.schedule_batch.Req.update_finish_state",
+    remove_when="SGLang handles a step's tokens one at a time.",
+)
+def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> None:
+    """SGLang asks a grammar about the end of a run. `cut` has checked all but its last token."""
     grammar = req.grammar
     if grammar is not None and not notes_of(req).is_past_grammar:
         req.grammar = None
@@ -76,8 +86,13 @@ def _check_the_last_token(original: Callable[..., None], req: Req, run_length: i
     req.grammar = grammar
 
 
+@patch(
+    "managers.scheduler_components.batch_result_processor."
+    "SchedulerBatchResultProcessor._accept_grammar_tokens",
+    remove_when="SGLang handles a step's tokens one at a time.",
+)
 def _advance_grammar(
-    original: Callable[..., list[int]],
+    original: Original,
     processor: SchedulerBatchResultProcessor,
     req: Req,
     run: int | list[int],
@@ -94,25 +109,20 @@ def _advance_grammar(
     return kept
 
 
+@patch(
+    "managers.scheduler_components.batch_result_processor."
+    "SchedulerBatchResultProcessor.process_batch_result_prefill",
+    remove_when="SGLang ends a request that has no token left.",
+)
 def _discard_dead_ends(
-    original: Callable[..., None],
+    original: Original,
     processor: SchedulerBatchResultProcessor,
     batch: ScheduleBatch,
     result: GenerationBatchResult,
 ) -> None:
-    """Around the processing of a prefill, whose token counts only after a prompt's last chunk."""
+    """A prefill's token may come from an empty row. Only a prompt's last chunk counts."""
     for row in dead_ends.first_of(result):
         req = batch.reqs[row]
         if req.inflight_middle_chunks <= 0 and req.sampling_params.max_new_tokens:
             req.discard_output_reason = dead_ends.failure_of(req)
     original(processor, batch, result)
-
-
-_SRT = "sglang.srt.managers."
-_PROCESSOR = _SRT + "scheduler_components.batch_result_processor.SchedulerBatchResultProcessor."
-HOOKS: Hooks = {
-    _PROCESSOR + "_resolve_spec_v2_tokens": instead(_settle),
-    _PROCESSOR + "_accept_grammar_tokens": _advance_grammar,
-    _PROCESSOR + "process_batch_result_prefill": _discard_dead_ends,
-    _SRT + "schedule_batch.Req.update_finish_state": _check_the_last_token,
-}

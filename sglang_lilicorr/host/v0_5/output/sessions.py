@@ -1,18 +1,18 @@
 """What a session keeps of a turn."""
 
-from collections.abc import Callable
-
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.session.session_controller import Session
 from sglang.srt.session.streaming_session import StreamingSession
 
-from sglang_lilicorr.host.patching import Hooks
+from sglang_lilicorr.host.patching import Original, patch
 
 
-def _keep_only_written_kv(
-    original: Callable[..., bool], sessions: StreamingSession, req: Req
-) -> bool:
+@patch(
+    "session.streaming_session.StreamingSession.try_cache_finished_req",
+    remove_when="A streaming session keeps only committed KV.",
+)
+def _keep_only_written_kv(original: Original, sessions: StreamingSession, req: Req) -> bool:
     """SGLang takes the last token's reserved slot for a written one, which it seldom is.
 
     A recurrent state cannot go back to the turn's end, so the next turn computes it again.
@@ -26,8 +26,9 @@ def _keep_only_written_kv(
     return is_kept
 
 
+@patch("session.session_controller.Session.create_req", remove_when="SGLang iterates over a copy.")
 def _replace_every_turn(
-    original: Callable[..., Req],
+    original: Original,
     session: Session,
     req: TokenizedGenerateReqInput,
     *args: object,
@@ -39,10 +40,3 @@ def _replace_every_turn(
             node.abort()
         session.req_nodes.clear()
     return original(session, req, *args, **kwargs)
-
-
-_SESSION = "sglang.srt.session."
-HOOKS: Hooks = {
-    _SESSION + "streaming_session.StreamingSession.try_cache_finished_req": _keep_only_written_kv,
-    _SESSION + "session_controller.Session.create_req": _replace_every_turn,
-}

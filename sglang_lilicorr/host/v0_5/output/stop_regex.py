@@ -1,11 +1,10 @@
 """A `stop_regex` that backtracks without end would hold the scheduler until its watchdog fires."""
 
 import signal
-from collections.abc import Callable
 
 from sglang.srt.managers.schedule_batch import Req
 
-from sglang_lilicorr.host.patching import Hooks
+from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.output.notes import bad_request, notes_of
 
 _CPU_SECONDS = 2
@@ -15,7 +14,12 @@ def _give_up(*_: object) -> None:
     raise TimeoutError
 
 
-def _search_briefly(original: Callable[..., bool], req: Req, *args: int) -> bool:
+@patch(
+    "managers.schedule_batch.Req._check_str_based_finish",
+    remove_when="SGLang limits the time of a search.",
+)
+def _search_briefly(original: Original, req: Req, *args: int) -> bool:
+    """SGLang searches with Python's `re`, for as long as that takes."""
     if not req.sampling_params.stop_regex_strs:
         return original(req, *args)
     notes = notes_of(req)
@@ -32,6 +36,3 @@ def _search_briefly(original: Callable[..., bool], req: Req, *args: int) -> bool
         f"stop_regex took over {_CPU_SECONDS} seconds on one token. Avoid a repeat inside a repeat."
     )
     return True
-
-
-HOOKS: Hooks = {"sglang.srt.managers.schedule_batch.Req._check_str_based_finish": _search_briefly}

@@ -3,25 +3,31 @@
 SGLang then holds back stop strings, detokenizes and counts just as it does in plain decoding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 
-from sglang_lilicorr.host.patching import Hooks
+from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.output.notes import notes_of
 
 
+@patch(
+    "managers.scheduler_components.output_streamer."
+    "SchedulerOutputStreamer._stream_output_generation",
+    remove_when="Every parser gives the same for any split of an answer.",
+)
 def _token_by_token(
-    original: Callable[..., None],
+    original: Original,
     streamer: SchedulerOutputStreamer,
     reqs: list[Req],
     return_logprob: bool,
     skip_req: Req | None = None,
     **kwargs: bool,
 ) -> None:
+    """SGLang would send a whole run as one event, of which many parsers lose a part."""
     reqs = [req for req in reqs if not _is_paced(req) or _has_news(req)]
     paced = [req for req in reqs if _is_paced(req) and req is not skip_req]
     for lengths in zip_longest(*map(_lengths_on_the_way, paced)):
@@ -65,9 +71,3 @@ def _as_it_was(req: Req, length: int) -> Iterator[Req]:
     finally:
         req.output_ids.extend(later)
         req.finished_reason, req.finished_len, req.reasoning_tokens = now
-
-
-HOOKS: Hooks = {
-    "sglang.srt.managers.scheduler_components.output_streamer."
-    "SchedulerOutputStreamer._stream_output_generation": _token_by_token
-}

@@ -1,8 +1,4 @@
-"""Positions at which no token is left, because a grammar or a processor has ruled out the last.
-
-A sampler cannot draw from such a row. Off the accepted path it means nothing, and on it, it ends
-that one request. `frontend.checks` refuses all other ways to rule out every token.
-"""
+"""How the positions at which no token was left reach the scheduler, and what it then says."""
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -12,17 +8,7 @@ from torch import Tensor
 
 from sglang_lilicorr.host.v0_5.output.notes import bad_request, notes_of
 
-_FORCED = 1e30
-"""Stands for a logit of infinity, which a softmax cannot take."""
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
-
-
-def clear(logits: Tensor, temperatures: Tensor) -> Tensor:
-    """Make each row of `logits` [N, Q, V] fit to draw from. Return [N, Q]: those that were not."""
-    peaks = logits.clamp_(max=_FORCED).amax(-1)
-    is_dead = ~(peaks / temperatures).isfinite()
-    logits.masked_fill_(is_dead.unsqueeze(-1), 0.0)
-    return is_dead
 
 
 def report(output: LogitsProcessorOutput, is_dead: Tensor | None) -> None:

@@ -10,18 +10,20 @@ from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.chunks import chunks
 
 
-def add_logprobs(batch: ScheduleBatch, output: LogitsProcessorOutput, path: AcceptResult) -> None:
+def add_logprobs(
+    batch: ScheduleBatch, output: LogitsProcessorOutput, accepted: AcceptResult
+) -> None:
     """The logits are used up. SGLang's own function would make two more copies of them all."""
-    info, width = batch.sampling_info, path.nodes.shape[1]
-    logprobs = output.next_token_logits.unflatten(0, path.nodes.shape)
+    info, width = batch.sampling_info, accepted.nodes.shape[1]
+    logprobs = output.next_token_logits.unflatten(0, accepted.nodes.shape)
     for some in chunks(logprobs):
-        logits = logprobs[some].gather(1, path.nodes[some, :, None].expand_as(logprobs[some]))
+        logits = logprobs[some].gather(1, accepted.nodes[some, :, None].expand_as(logprobs[some]))
         if not (info.is_all_greedy or envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get()):
             logits /= info.temperatures[some, None]
         logprobs[some] = logits.log_softmax(-1).clamp_(min=torch.finfo(logits.dtype).min)
 
     flat = logprobs.flatten(0, 1)
-    output.next_token_logprobs = logprobs.gather(2, path.tokens.unsqueeze(2)).squeeze(2)
+    output.next_token_logprobs = logprobs.gather(2, accepted.tokens.unsqueeze(2)).squeeze(2)
     if any(counts := batch.top_logprobs_nums or ()):
         each = [count for count in counts for _ in range(width)]
         top = get_top_logprobs(flat, each, no_copy_to_cpu=True)

@@ -7,11 +7,12 @@ min-p stops the server.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from sglang.srt.layers import sampler
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 from sglang.srt.utils import async_h2d
 from torch import Tensor
@@ -21,7 +22,7 @@ from sglang_lilicorr.kernels.filters import Filters, draw_by_rank, truncate
 _DETERMINISTIC_DEFAULT = 42  # SGLang's.
 
 
-def seed_of(req: Any) -> int | None:
+def seed_of(req: Req) -> int | None:
     params = req.sampling_params
     if params.top_k == 1:
         return None
@@ -30,7 +31,9 @@ def seed_of(req: Any) -> int | None:
     return params.sampling_seed
 
 
-def with_seeds(info: Any, reqs: list[Any], width: int, spares_probs: bool) -> Any:
+def with_seeds(
+    info: SamplingBatchInfo, reqs: list[Req], width: int, spares_probs: bool
+) -> SamplingBatchInfo:
     """A copy of `info`, whose requests have `width` rows each, for `draw_seeded`.
 
     With `spares_probs`, the sampler reads its probabilities again after the draw.
@@ -47,14 +50,13 @@ def with_seeds(info: Any, reqs: list[Any], width: int, spares_probs: bool) -> An
 
 
 def draw_seeded(
-    original: Callable[..., Any],
-    self: Any,
+    original: Callable[..., tuple[Tensor, object]],
     probs: Tensor,
-    info: Any,
+    info: SamplingBatchInfo,
     positions: Tensor,
     is_unfiltered: bool,
-) -> Any:
-    """Around `Sampler._sample_from_probs`. It also spares a tree the torch backend's sort."""
+) -> tuple[Tensor, object]:
+    """`original` draws the unseeded rows. This also spares a tree the torch backend's sort."""
     filters, seeded = Filters(info.top_ks, info.top_ps, info.min_ps), []
     for is_filtered, pairs in getattr(info, "lilicorr_seeds", {}).items():
         rows, seeds = (
@@ -68,12 +70,12 @@ def draw_seeded(
     if not is_unfiltered and not getattr(info, "lilicorr_spares_probs", True) and _would_sort(info):
         truncate(probs, filters)
         is_unfiltered = True
-    tokens, capture = original(self, probs, info, positions, is_unfiltered)
+    tokens, capture = original(probs, info, positions, is_unfiltered)
     for rows, drawn in seeded:
         tokens[rows] = drawn.to(tokens.dtype)
     return tokens, capture
 
 
-def _would_sort(info: Any) -> bool:
+def _would_sort(info: SamplingBatchInfo) -> bool:
     has_top_k = info.max_top_k is not None and info.max_top_k < info.vocab_size
     return get_exec().kernel.sampling_backend == "pytorch" and not has_top_k

@@ -4,15 +4,13 @@ SGLang admits requests without counting them. In a full pool it then retracts mo
 every step and admits it again, and it aborts a lone request just short of its end.
 """
 
-from collections.abc import Callable
-from typing import Any
-
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.schedule_policy import PrefillAdder
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
 from sglang.srt.runtime_context import get_spec
 
-from sglang_lilicorr.host.patching import Hooks, instead
-
-Original = Callable[..., Any]
+from sglang_lilicorr.host.patching import Original, patch
 
 
 def spare_columns() -> int:
@@ -20,23 +18,43 @@ def spare_columns() -> int:
     return get_alloc_reserve_per_decode() + get_alloc_page_size() - 1
 
 
-def _slots_a_step() -> int:
+@patch(
+    "mem_cache.allocation_sizing.get_alloc_len_per_decode",
+    remove_when="An algorithm can state the slots that a step takes.",
+)
+def _slots_a_step(_original: Original) -> int:
     """SGLang would count EAGLE's steps x top-k, though it allocates only the width."""
     return get_spec().speculative_num_draft_tokens
 
 
-def _charge_a_running_request(original: Original, adder: Any, req: Any) -> float:
+@patch(
+    "managers.schedule_policy.PrefillAdder._get_running_request_total_token_offset",
+    remove_when="SGLang counts the slots that a request reserves.",
+)
+def _charge_a_running_request(original: Original, adder: PrefillAdder, req: Req) -> float:
+    """SGLang would admit others into the room that it needs for its reserve."""
     held = req.kv.kv_allocated_len - req.kv.kv_committed_len
     return original(adder, req) + max(0, spare_columns() - held)
 
 
-def _charge_a_new_request(original: Original, adder: Any, req: Any, **kwargs: Any) -> int:
-    """One that would run alone always fits, and must not wait for room."""
+@patch(
+    "managers.schedule_policy.PrefillAdder._request_slot_reserve_for_req",
+    remove_when="SGLang counts the slots that a request reserves.",
+)
+def _charge_a_new_request(
+    original: Original, adder: PrefillAdder, req: Req, **kwargs: object
+) -> int:
+    """SGLang leaves out its reserve. One that would run alone always fits, and must not wait."""
     others = [*adder.can_run_list, *(adder.running_batch.reqs if adder.running_batch else ())]
     return original(adder, req, **kwargs) + spare_columns() * any(one is not req for one in others)
 
 
-def _end_before_the_pool_does(original: Original, scheduler: Any, req: Any) -> None:
+@patch(
+    "managers.scheduler.Scheduler.init_req_max_new_tokens",
+    remove_when="SGLang counts the slots that a request reserves.",
+)
+def _end_before_the_pool_does(original: Original, scheduler: Scheduler, req: Req) -> None:
+    """SGLang would abort a request that fills the pool, just short of its end."""
     original(scheduler, req)
     room = scheduler.max_total_num_tokens - len(req.origin_input_ids) - spare_columns()
     params = req.sampling_params
@@ -44,10 +62,10 @@ def _end_before_the_pool_does(original: Original, scheduler: Any, req: Any) -> N
     params.min_new_tokens = min(params.min_new_tokens, params.max_new_tokens)
 
 
-_ADDER = "sglang.srt.managers.schedule_policy.PrefillAdder."
-HOOKS: Hooks = {
-    "sglang.srt.mem_cache.allocation_sizing.get_alloc_len_per_decode": instead(_slots_a_step),
-    _ADDER + "_get_running_request_total_token_offset": _charge_a_running_request,
-    _ADDER + "_request_slot_reserve_for_req": _charge_a_new_request,
-    "sglang.srt.managers.scheduler.Scheduler.init_req_max_new_tokens": _end_before_the_pool_does,
-}
+@patch(
+    "mem_cache.allocation_sizing.get_req_to_token_extra_context_len",
+    remove_when="SGLang counts the slots that a request reserves.",
+)
+def _widen_rows(original: Original) -> int:
+    """At page size 1, a request near the context limit would write into the next one's row."""
+    return max(original(), spare_columns())

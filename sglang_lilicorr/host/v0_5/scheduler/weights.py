@@ -1,6 +1,5 @@
 """Weight updates are the target's. SGLang would report success for a drafter, and load nothing."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from sglang.srt.managers.io_struct import (
@@ -12,14 +11,20 @@ from transformers.utils import cached_file
 
 from sglang_lilicorr.checkpoint.load import read_json
 from sglang_lilicorr.checkpoint.parse import parse_config
-from sglang_lilicorr.host.patching import Hooks
+from sglang_lilicorr.host.patching import Original, patch
 
 
+@patch(
+    "managers.scheduler_components.weight_updater."
+    "SchedulerWeightUpdaterManager.update_weights_from_disk",
+    remove_when="A drafter can be swapped while serving.",
+)
 def _refuse_drafters(
-    original: Callable[..., UpdateWeightFromDiskReqOutput],
+    original: Original,
     updater: SchedulerWeightUpdaterManager,
     order: UpdateWeightFromDiskReqInput,
 ) -> UpdateWeightFromDiskReqOutput:
+    """SGLang would report success for a drafter's folder, and load nothing."""
     if not _is_drafter(order.model_path):
         return original(updater, order)
     message = (
@@ -36,9 +41,3 @@ def _is_drafter(source: str) -> bool:
     except (OSError, ValueError):
         return False
     return True
-
-
-HOOKS: Hooks = {
-    "sglang.srt.managers.scheduler_components.weight_updater."
-    "SchedulerWeightUpdaterManager.update_weights_from_disk": _refuse_drafters
-}

@@ -1,4 +1,4 @@
-"""Which targets SGLang can tap for a drafter."""
+"""Which targets hand out their aux hidden states to a drafter."""
 
 import re
 
@@ -20,17 +20,18 @@ def test_training_knows_the_targets_that_can_be_served():
 
     drafts_and_encoders = re.compile("Eagle|NextN|MTP|Assistant|Bidirectional")
     names = {n for n in ModelRegistry.get_supported_archs() if not drafts_and_encoders.search(n)}
-    tapped = {
+    offered = {
         name
         for name in names
         if hasattr(ModelRegistry.resolve_model_cls([name])[0], "set_dflash_layers_to_capture")
     }
-    assert set(filter(is_servable, names)) == tapped | {"Qwen2ForCausalLM", "Gemma3ForCausalLM"}
+    assert set(filter(is_servable, names)) == offered | {"Qwen2ForCausalLM", "Gemma3ForCausalLM"}
 
 
 def test_any_other_is_refused_by_name():
-    from sglang_lilicorr.host.v0_5.worker_patches import HOOKS
+    from sglang_lilicorr.host.patching import patches_in
+    from sglang_lilicorr.host.v0_5 import aux_hidden
 
-    (hook,) = (hook for name, hook in HOOKS.items() if name.endswith("hidden_state_capture"))
+    (hook,) = (one.hook for one in patches_in(aux_hidden) if one.targets[0].endswith("_capture"))
     with pytest.raises(LiLiCorrError, match="Identity does not hand out the hidden states"):
         hook(None, model=torch.nn.Identity(), dflash_use_aux_hidden_state=True)

@@ -1,0 +1,268 @@
+"""What the algorithms see of SGLang, and no more.
+
+The views are protocols that SGLang's own objects satisfy, so they cost nothing and keep SGLang's
+names. The services are protocols that each SGLang version's adapters implement.
+"""
+
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.drafting.accept import AcceptResult
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.drafting.layout import TreeMask
+from sglang_lilicorr.drafting.tree import Tree
+
+# Views. tests/contract/test_attributes.py names the class behind each.
+
+
+class SamplingParams(Protocol):
+    temperature: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    min_new_tokens: int
+    stop_token_ids: set[int] | None
+    custom_params: dict[str, object] | None
+
+
+class Tokenizer(Protocol):
+    eos_token_id: int | None
+    additional_stop_token_ids: set[int] | None
+
+
+class RequestKV(Protocol):
+    kv_committed_len: int
+    req_pool_idx: int
+
+
+class Images(Protocol):
+    mrope_positions: Tensor | None
+
+
+class Request(Protocol):
+    origin_input_ids: Sequence[int]
+    output_ids: MutableSequence[int]
+    """Under overlap scheduling, it lacks the tokens of the step before."""
+    full_untruncated_fill_ids: Sequence[int]
+    sampling_params: SamplingParams
+    eos_token_ids: set[int] | None
+    tokenizer: Tokenizer | None
+    multimodal_inputs: Images | None
+    kv: RequestKV
+    grammar: object | None
+    to_finish: object | None
+    """Set if the request is to be aborted."""
+
+    def finished(self) -> bool: ...
+
+
+LogitProcessor = Callable[[Tensor, list[dict[str, object] | None]], Tensor]
+
+
+class ProcessorEntry(Protocol):
+    processor: LogitProcessor
+    rows: list[int]
+
+
+class SamplingState(Protocol):
+    """A row for each request of a batch."""
+
+    temperatures: Tensor
+    top_ks: Tensor
+    top_ps: Tensor
+    min_ps: Tensor
+    logit_bias: Tensor | None
+    is_all_greedy: bool
+    is_any_greedy: bool
+    need_top_k_sampling: bool
+    need_top_p_sampling: bool
+    need_min_p_sampling: bool
+    has_custom_logit_processor: bool
+    custom_logit_processor: Mapping[int, ProcessorEntry]
+
+
+class SlotTable(Protocol):
+    req_to_token: Tensor
+    """[requests, positions]: the KV slot of each token."""
+
+
+class DraftInput(Protocol):
+    bonus_tokens: Tensor
+
+
+class Batch(Protocol):
+    reqs: list[Request]
+    sampling_info: SamplingState
+    spec_info: DraftInput
+    req_to_token_pool: SlotTable
+    req_pool_indices: Tensor
+    seq_lens: Tensor
+    seq_lens_cpu: Tensor | None
+    has_grammar: bool
+    return_logprob: bool
+    after_idle_gap: bool
+    prefix_lens: list[int]
+    """In a prefill, as is the next."""
+    extend_lens: list[int]
+
+
+class ForwardInputs(Protocol):
+    """Of a forward with the same number of tokens for each request, all flat."""
+
+    input_ids: Tensor
+    positions: Tensor
+    out_cache_loc: Tensor
+    req_pool_indices: Tensor
+    seq_lens: Tensor
+
+
+class LogitsOutput(Protocol):
+    next_token_logits: Tensor
+
+
+# Values that pass between the algorithms and the adapters.
+
+
+class LayerKind(Enum):
+    """Of a target's layers, the kind that restricts a draft the most."""
+
+    FULL_ATTENTION = auto()
+    RECURRENT = auto()
+    SLIDING_WINDOW = auto()
+    LATENT_ATTENTION = auto()
+    SPARSE_ATTENTION = auto()
+
+
+class VerifySlots(NamedTuple):
+    """The reserved KV slots that follow each request's committed tokens."""
+
+    rows: Tensor
+    """[N]: each request's row in the slot table."""
+    lengths: Tensor
+    """[N]: committed tokens."""
+    positions: Tensor
+    """[N, Q]: length, length + 1, ..."""
+    ids: Tensor
+    """[N, Q]"""
+    host_lengths: Tensor
+    """[N], on the host: `lengths`, or more by at most one step's tokens."""
+
+    @property
+    def width(self) -> int:
+        return self.ids.shape[1]
+
+
+class VerifyInput(NamedTuple):
+    tokens: Tensor
+    """[N, Q]"""
+    positions: Tensor
+    """[N, Q]"""
+    mask: Tensor | None
+    """None for a chain, which is causal."""
+
+
+class VerifyOutput(NamedTuple):
+    logits_output: LogitsOutput
+    """A row for each node."""
+    positions: Tensor
+    """[N, Q]"""
+    hidden: Tensor
+    """[N * Q, H]: what the forward's `post_forward` returned."""
+    replayed: bool = False
+    keep_alive: object = None
+    """The forward's inputs, which the device may still be reading."""
+
+
+class Row(NamedTuple):
+    """One block of one request, in a diffusion model's forward."""
+
+    req: Request
+    start: int
+    tokens: Sequence[int]
+
+
+Span: TypeAlias = "slice[int | None, int | None, None]"
+
+Barrier = Callable[[], None]
+"""Advances the grammars over the step before, whose result the scheduler has not yet read."""
+
+
+# Services.
+
+
+class Ranks(Protocol):
+    """Tensor-parallel ranks take the first one's decisions, so that they never diverge."""
+
+    is_leader: bool
+
+    def tp_broadcast(self, values: Tensor) -> Tensor: ...
+
+    def tp_broadcast_on_host(self, number: int) -> int: ...
+
+
+class DraftRunner(Protocol):
+    """The draft model with its KV pool, which has the target's slot ids."""
+
+    device: str
+    dtype: torch.dtype
+    slot_table: Tensor
+    slot_count: int
+
+    def kv_buffers(self) -> list[Tensor]: ...
+
+    def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], None]) -> None:
+        """`post_forward` gets each forward's hidden states, inside its graph."""
+
+    def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None: ...
+
+    def lattice(
+        self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
+    ) -> Lattice: ...
+
+    def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Return the hidden states that the keys and values were projected from."""
+
+
+class TargetRunner(Protocol):
+    tree_mask: TreeMask
+
+    def kv_buffers(self) -> list[Tensor]: ...
+
+    def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], Tensor]) -> None:
+        """`post_forward` gets each verify's aux hidden states, inside its graph."""
+
+    def verify(self, batch: Batch, slots: VerifySlots, nodes: VerifyInput) -> VerifyOutput: ...
+
+    def commit_recurrent_states(self, batch: Batch, lengths: Tensor, width: int) -> None:
+        """Leave them as if the first `lengths` tokens of each chain had been decoded."""
+
+
+class Sampler(Protocol):
+    def draw(self, batch: Batch, requests: Span, logits: Tensor, positions: Tensor) -> Tensor:
+        """[n, q] tokens for `logits` [n, q, V] of these requests, which it overwrites."""
+
+    def check_logits(self, batch: Batch, logits: Tensor) -> None:
+        """What `draw` does about NaN, for logits that are sampled in another way."""
+
+    def is_seeded(self, req: Request) -> bool: ...
+
+    def grammar_masks(
+        self, batch: Batch, tree: Tree, barrier: Barrier | None
+    ) -> Callable[[Tensor], None]:
+        """Start the tree's copy to the host. The result masks logits [N * Q, V]."""
+
+    def note_failure(self, req: Request, cause: str) -> None:
+        """Why the request will find no next token."""
+
+    def add_logprobs(self, batch: Batch, output: LogitsOutput, accepted: AcceptResult) -> None: ...
+
+
+class DiffusionRunner(Protocol):
+    def forward(self, rows: Sequence[Row]) -> tuple[Tensor, bool]:
+        """The hidden states before the LM head, and whether a graph was replayed."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...

@@ -1,0 +1,44 @@
+"""The one frozen configuration of a process, from the resolved launch and our variables."""
+
+from functools import cache
+
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.runtime_context import get_server_args
+from sglang.srt.server_args import ServerArgs
+
+from sglang_lilicorr.host.v0_5.launch import staging
+from sglang_lilicorr.host.v0_5.launch.targets import layer_kind
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.envs import Envs
+from sglang_lilicorr.speculative.shape import DraftShape
+
+
+@cache
+def process_config() -> SpeculativeConfig:
+    """For the parts that SGLang builds or calls itself, and so cannot be handed it."""
+    return config_of(get_server_args())
+
+
+def config_of(server_args: ServerArgs) -> SpeculativeConfig:
+    """`server_args` itself keeps the flags as they were given."""
+    args, target, envs = resolving_view(server_args), model_config_of(server_args), Envs.read()
+    shape = DraftShape(
+        args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
+    )
+    is_given = server_args.speculative_num_draft_tokens is not None
+    is_fixed = is_given or server_args.enable_deterministic_inference
+    command = f"lilicorr check --model-path {server_args.model_path}"
+    if drafter := server_args.speculative_draft_model_path:
+        command += f" --draft-model-path {drafter}"
+    return SpeculativeConfig(
+        drafter=staging.settings(args.speculative_draft_model_path),
+        layer_kind=layer_kind(target),
+        shape=shape,
+        modes=tuple(shape.modes(is_fixed, envs.sampled_chain)),
+        uses_head=envs.head is not False,
+        uses_lookup=shape.is_tree if envs.lookup is None else envs.lookup,
+        forces_sampled_chain=bool(envs.sampled_chain),
+        uses_mrope=target.model_is_mrope,
+        log_interval=args.decode_log_interval,
+        check_command=command,
+    )

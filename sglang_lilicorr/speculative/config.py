@@ -1,0 +1,33 @@
+"""All that a scheduler process's decode steps depend on. It is made once, and never changes."""
+
+from dataclasses import dataclass
+
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.host.api import LayerKind
+from sglang_lilicorr.speculative.shape import DraftShape
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    drafter: DrafterConfig
+    layer_kind: LayerKind
+    shape: DraftShape
+    modes: tuple[Mode, ...]
+    """What a step can be."""
+    uses_head: bool
+    uses_lookup: bool
+    forces_sampled_chain: bool
+    uses_mrope: bool
+    log_interval: int
+    check_command: str
+    """The `lilicorr check` for this target and drafter."""
+
+    @property
+    def widths(self) -> list[int]:
+        return [mode.width for mode in self.modes if not mode.sampled]
+
+    @property
+    def draft_tokens(self) -> int:
+        """Of each request, in a forward of the draft model."""
+        return self.shape.block - self.drafter.sample_from_anchor
