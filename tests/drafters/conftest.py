@@ -20,7 +20,9 @@ def texts(target):
     return write_texts(target, prompts, range(len(target.layers)), 64)
 
 
-@pytest.fixture(scope="package", params=["trained_drafter", "starter"])
+@pytest.fixture(
+    scope="package", params=["trained_drafter", pytest.param("starter", marks=pytest.mark.matrix)]
+)
 def source(request):
     return request.getfixturevalue(request.param)
 

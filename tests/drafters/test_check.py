@@ -16,7 +16,10 @@ from sglang_lilicorr.diagnosis.check import check_acceptance
 from sglang_lilicorr.diagnosis.search import find_repairs
 from sglang_lilicorr.errors import LiLiCorrError
 
-KINDS = ["taps too high", "RoPE theta", "mask token", "causality", "embedding scale", "anchor"]
+pytestmark = pytest.mark.slow
+
+MORE = "RoPE theta", "mask token", "causality", "embedding scale", "anchor"
+KINDS = ["taps too high", *(pytest.param(kind, marks=pytest.mark.matrix) for kind in MORE)]
 
 
 def run(*args):

@@ -13,6 +13,8 @@ from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.target.model import Target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected(source, drafts):

@@ -93,7 +93,7 @@ def test_that_check_fails_if_a_step_reads_a_value(served, cases):
         (served.folder / "item").unlink()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix  # CI has it on the portable backend.
 def test_draws_follow_the_target(served, model, cases):
     settings = {"temperature": 1.2, "top_k": 6, "top_p": 0.9}
     with served.scripted([8], [8, True]):

@@ -23,6 +23,7 @@ def launched(trained_drafter):
         yield Server(url)
 
 
+@pytest.mark.matrix  # The demo starts the same server.
 class TestWithNoFurtherFlags:
     def test_generate_streamed_or_not(self, launched, cases):
         whole = launched.generate(cases[0].prompt, 24)

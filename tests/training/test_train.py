@@ -22,6 +22,8 @@ from sglang_lilicorr.training.shards import list_entries
 from sglang_lilicorr.training.spool import Spool
 from tests.training.tiny import quick_settings, save_target, tiny_target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trained(tiny_path, tmp_path_factory):
@@ -64,7 +66,7 @@ def test_bfloat16_products_train_like_float32_ones(tiny_path, tmp_path, monkeypa
     assert mixed == pytest.approx(full, rel=0.02)
 
 
-def test_a_draft_does_not_see_what_follows_its_seed(trained):
+def test_a_draft_does_not_see_what_follows_its_anchor(trained):
     target = tiny_target()
     config, tensors = load_drafter(trained[0].output)
     drafter = Drafter(config, target, tensors)
