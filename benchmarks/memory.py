@@ -1,6 +1,6 @@
 """A GPU's buffers and sampling peak at Qwen3-8B's shapes, counted on meta tensors.
 
-`python -m harness.memory`. The real server starts, through SGLang's own backends and graph
+`python -m benchmarks.memory`. The real server starts, through SGLang's own backends and graph
 runners, with its kernels left out. Tensors under 256 KiB and a graph's activations are not counted.
 """
 

@@ -77,6 +77,9 @@ def test_stop_tokens_outside_the_vocabulary_never_match(beside_a_good_request, a
     ("named", "fields", "params"),
     [
         ("(text) is empty", {"text": "", "input_ids": None}, {}),
+        ("text and input_ids", {"text": ["a", "b"], "input_ids": [5, 6]}, {}),
+        ("text and input_ids", {"text": ["a", "b"], "input_ids": [[5]]}, {}),
+        ("text and input_ids", {"text": "a", "input_ids": [[5], [6]]}, {}),
         ("input_ids", {"input_ids": [5, 385]}, {}),
         ("input_ids", {"input_ids": [[5], [-100]]}, {}),
         ("input_embeds", {"input_ids": None, "input_embeds": [[0.5] * 3]}, {}),

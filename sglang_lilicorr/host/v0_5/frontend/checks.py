@@ -80,6 +80,8 @@ def check_fields(obj: GenerateReqInput, model: ModelConfig) -> None:
         if getattr(obj, name) is not None:  # SGLang reads them only without speculation or blocks.
             raise LiLiCorrError(f"Scoring with {name} needs a server that decodes plainly.")
     _check_session(obj.session_params or {})
+    if obj.text is not None and obj.input_ids is not None:
+        _check_both_prompts(obj.text, obj.input_ids)
     if obj.text is None and obj.input_ids is None and obj.input_embeds is not None:
         _check_embeddings(obj, model.hidden_size)
 
@@ -157,6 +159,14 @@ def _check_session(params: Mapping[str, object]) -> None:
             msgspec.convert(value, types[name])
         except msgspec.ValidationError as error:
             raise LiLiCorrError(f"session_params: {name} is wrong. {error}.") from None
+
+
+def _check_both_prompts(text: str | list[str], input_ids: list) -> None:
+    """SGLang counts the prompts in the one, and reads them from the other."""
+    texts = len(text) if isinstance(text, list) else None
+    rows = len(input_ids) if len(input_ids) and not isinstance(input_ids[0], Integral) else None
+    if texts != rows:
+        raise LiLiCorrError("text and input_ids hold unequal numbers of prompts. Send one of them.")
 
 
 def _check_embeddings(obj: GenerateReqInput, width: int) -> None:
