@@ -5,15 +5,18 @@ Needs only torch and Triton: `python -m benchmarks.kernels`. The cache is emptie
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 
 import torch
 from triton.testing import do_bench
 
+from harness import recurrent_cases
 from harness.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
 from sglang_lilicorr.drafting.chunks import ROWS
 from sglang_lilicorr.kernels import commit, filters, near_attention
 from sglang_lilicorr.kernels.logit_stats import logit_stats
+from sglang_lilicorr.kernels.state_commit import commit_states
 
 MASK = 151_669
 HEAD_AND_TREE = ("head", "find", "graft", "grow")
@@ -94,6 +97,30 @@ def verifying() -> None:
             committing(requests)
 
 
+def recurring(kind: str, sizes: recurrent_cases.Sizes, requests: int, width: int) -> None:
+    """One layer."""
+    case = recurrent_cases.Case(kind, requests, width, sizes._replace(layers=1))
+    ways = {"scan": case.scan, "convolution": case.convolve}
+    case.scan(), case.convolve()
+    path = case.path_arguments(torch.zeros(requests, dtype=torch.long), interval=256)
+    ways["commit"] = partial(commit_states, case.pool, *path)
+    if find_spec("sglang"):
+        ways["SGLang's scan"] = case.by_sglang()
+    compare(f"{kind}, {requests:2} x {width} nodes", ways)
+
+
+def recurrent_layers() -> None:
+    print("Recurrent layers" + ("" if find_spec("sglang") else "; SGLang is not installed"))
+    targets = {
+        "gated delta": recurrent_cases.QWEN35_27B,
+        "KDA": recurrent_cases.KIMI_LINEAR,
+        "Mamba2": recurrent_cases.NEMOTRON,
+    }
+    with torch.device("cuda"):
+        for (kind, sizes), requests, width in product(targets.items(), (1, 8, 48), (16, 32)):
+            recurring(kind, sizes, requests, width)
+
+
 def by_softmax(logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
     p = logits.softmax(1)
     return *p.topk(2), torch.special.entr(p).sum(1)
@@ -113,4 +140,5 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; milliseconds")
     drafting()
     verifying()
+    recurrent_layers()
     diffusion()

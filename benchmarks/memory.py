@@ -9,10 +9,21 @@ from contextlib import closing
 from pathlib import Path
 
 from harness.memory import CONTEXT, REQUESTS, count, save_models
+from harness.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, state_bytes
 from harness.servers import Folders, Zygote
 
 
+def recurrent_layers(width: int = 32) -> None:
+    print(f"A verify in recurrent layers, {REQUESTS} x {width} nodes; GiB")
+    print("target        a state for each node    ours")
+    targets = {"Qwen3.5-27B": QWEN35_27B, "Nemotron 3.5": NEMOTRON, "Kimi Linear": KIMI_LINEAR}
+    for name, sizes in targets.items():
+        each_node, ours = state_bytes(sizes, REQUESTS, width)
+        print(f"{name:13} {each_node / 2**30:21.1f} {ours / 2**30:7.2f}")
+
+
 def main() -> None:
+    recurrent_layers()
     with tempfile.TemporaryDirectory() as scratch:
         save_models(Path(scratch))
         print(f"Qwen3-8B, context {CONTEXT}, {REQUESTS} requests; GB")
