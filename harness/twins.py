@@ -161,6 +161,7 @@ def _check_near_attention():
         (12, 3, 24, 16, 45, half, 2.0),
         (5, 2, 32, 32, 5, e4m3, 0.0),
         (5, 2, 32, 32, 5, e5m2, 0.0),
+        (3, 4, 40, 32, 7, half, 0.0),
     ):
         queries = torch.randn(2 * width, 2 * group, key_dim).half()
         caches = [torch.randn(100, 2, dim).to(stored) for dim in (key_dim, value_dim)]
@@ -178,6 +179,8 @@ def _check_near_attention():
             near_attention.Far(output.half(), mass.T, 0.7),
             near_attention.Near(slots, visible),
         )
-        given = queries, *caches, far, near, near_attention.Scales(0.3, 1.5, cap)
-        ours, twin = near_attention.attend_near(*given), near_attention.attend_near_torch(*given)
-        assert_close(ours, twin, atol=5e-3, rtol=5e-3)
+        sinks = torch.randn(2 * group)
+        for part, sink in ((far, None), (far, sinks), (None, sinks if cap else None)):
+            given = queries, *caches, part, near, near_attention.Scales(0.3, 1.5, cap, sink)
+            twin = near_attention.attend_near_torch(*given)
+            assert_close(near_attention.attend_near(*given), twin, atol=5e-3, rtol=5e-3)

@@ -1,4 +1,4 @@
-"""FlashAttention 3's paged kernel, from the documentation in `sgl_kernel.flash_attn`."""
+"""FlashAttention 3's kernels, from the documentation in `sgl_kernel.flash_attn`."""
 
 import importlib
 import inspect
@@ -31,6 +31,8 @@ def flash_attn_with_kvcache(
     v_descale=None,
     return_softmax_lse=False,
     out=None,
+    qv=None,
+    sinks=None,
     # These only tune it, or count new keys, of which SGLang passes none.
     num_splits=0,
     scheduler_metadata=None,
@@ -49,8 +51,41 @@ def flash_attn_with_kvcache(
         k, v = (cache[pages].flatten(0, 1)[:length].float() for cache in (k_cache, v_cache))
         if k_descale is not None:
             k, v = k * k_descale[row, :, None], v * v_descale[row, :, None]
-        parts.append(attend(q[start:end], k, v, softmax_scale, softcap, causal, window_size))
+        own = q[start:end]
+        if qv is not None:  # Its product with the values is added to the scores.
+            own, k = torch.cat([own, qv[start:end]], 2), torch.cat([k, v], 2)
+        parts.append(attend(own, k, v, softmax_scale, softcap, causal, window_size))
+    return _joined(parts, q, sinks, out, return_softmax_lse)
+
+
+@kernel
+def flash_attn_varlen_func(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    softmax_scale,
+    causal=False,
+    return_softmax_lse=False,
+    out=None,
+    ver=3,
+):
+    spans = (pairwise(one.tolist()) for one in (cu_seqlens_q, cu_seqlens_k))
+    parts = [
+        attend(q[slice(*own)], k[slice(*keys)], v[slice(*keys)], softmax_scale, 0.0, causal)
+        for own, keys in zip(*spans, strict=True)
+    ]
+    return _joined(parts, q, None, out, return_softmax_lse)
+
+
+def _joined(parts, q, sinks, out, return_softmax_lse):
     output, log_mass = map(torch.cat, zip(*parts, strict=True))
+    if sinks is not None:
+        total = log_mass.logaddexp(sinks.float())
+        output, log_mass = output * (log_mass - total).exp().unsqueeze(2), total
     output = output.to(q.dtype if q.dtype.itemsize > 1 else torch.bfloat16).contiguous()
     output = output if out is None else out.copy_(output)
     return (output, log_mass.T.contiguous()) if return_softmax_lse else output
@@ -67,9 +102,11 @@ def import_backend():
 
 @cache
 def install():
+    from sglang.kernels.ops.kvcache import mla_buffer
     from sglang.srt.layers.attention import attention_registry
 
     triton.install()
+    mla_buffer.set_mla_kv_buffer_naive = kernel(mla_buffer.set_mla_kv_buffer_naive)  # One on a GPU.
     sys.modules["sgl_kernel.flash_attn"] = SimpleNamespace(
         flash_attn_varlen_func=None,
         flash_attn_with_kvcache=None,
@@ -80,5 +117,6 @@ def install():
     flashattention_backend.flash_attn_with_kvcache = lambda *args, **kwargs: (
         flash_attn_with_kvcache(**bind(*args, **kwargs).arguments)
     )
+    flashattention_backend.flash_attn_varlen_func = flash_attn_varlen_func
     for module in (attention_registry, flashattention_backend):
         module.get_device_capability = lambda: (9, 0)

@@ -17,7 +17,16 @@ from sglang_lilicorr.kernels.launch import kernel
 
 @kernel
 def trtllm_context(
-    query, kv_cache, block_tables, seq_lens, cum_seq_lens_q, bmm1_scale, window_left, out=None, **_
+    query,
+    kv_cache,
+    block_tables,
+    seq_lens,
+    cum_seq_lens_q,
+    bmm1_scale,
+    window_left,
+    sinks=None,
+    out=None,
+    **_,
 ):
     """The caches are [pages, heads, page size, D]."""
     out = torch.empty_like(query) if out is None else out
@@ -27,7 +36,9 @@ def trtllm_context(
         pages = pages[: -(-length // kv_cache[0].shape[2])]
         k, v = (cache[pages].transpose(1, 2).flatten(0, 1)[:length] for cache in kv_cache)
         own = slice(*span)
-        out[own] = attend(query[own], k, v, bmm1_scale, 0.0, True, (window_left, -1))[0]
+        out[own], log_mass = attend(query[own], k, v, bmm1_scale, 0.0, True, (window_left, -1))
+        if sinks is not None:
+            out[own] *= (log_mass - sinks).sigmoid().unsqueeze(2)
     return out
 
 

@@ -19,6 +19,8 @@ class Visibility(NamedTuple):
     causal: bool
     window: int
     """Positions back from a token's own; negative for all."""
+    chunk: int = 0
+    """If set, a token sees only the chunk of so many positions that it is in."""
 
 
 class Group(NamedTuple):
@@ -53,14 +55,19 @@ def plan(
         oldest = max(int(start.min()) - visibility.window, 0) if visibility.window >= 0 else 0
         key = torch.arange(oldest, int(end.max()))
 
-        visible = (key < end).repeat(1, len(token), 1)
+        visible, own, others = (key < end).repeat(1, len(token), 1), start + token, key
         if mask is not None:
             node = (key - start).clamp(0, len(token) - 1)
             visible &= (key < start) | mask[index[:, None, None], token, node].bool()
+            depths = mask[index, : len(token), : len(token)].tril(-1).sum(-1)
+            own = start + depths.unsqueeze(2)
+            others = torch.where(key < start, key, start + depths.unsqueeze(1).gather(2, node))
         elif visibility.causal:
             visible &= key <= start + token
         if visibility.window >= 0:
-            visible &= key >= start + token - visibility.window
+            visible &= others >= own - visibility.window
+        if visibility.chunk:
+            visible &= others // visibility.chunk == own // visibility.chunk
 
         # Padding repeats the last slot: what an unwritten one holds may not even be finite.
         slots = req_to_token[rows[index, None], key.minimum(end[:, 0] - 1)].long()

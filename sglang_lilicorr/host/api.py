@@ -15,6 +15,7 @@ from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.layout import TreeMask
 from sglang_lilicorr.drafting.tree import Tree
+from sglang_lilicorr.kernels.state_commit import StatePool, StateSlots
 
 # Views. tests/contract/test_attributes.py names the class behind each.
 
@@ -131,9 +132,12 @@ class LayerKind(Enum):
     """Of a target's layers, the kind that restricts a draft the most."""
 
     FULL_ATTENTION = auto()
-    RECURRENT = auto()
     SLIDING_WINDOW = auto()
+    """Or chunked attention."""
     LATENT_ATTENTION = auto()
+    RECURRENT = auto()
+    """Gated-delta, KDA, Mamba2 or short convolutions, which our kernels verify."""
+    OTHER_RECURRENT = auto()
     SPARSE_ATTENTION = auto()
 
 
@@ -161,8 +165,14 @@ class VerifyInput(NamedTuple):
     """[N, Q]"""
     positions: Tensor
     """[N, Q]"""
-    mask: Tensor | None
-    """None for a chain, which is causal."""
+
+
+class OtherSlots(NamedTuple):
+    """A step's slots in the pools that a target may have besides. Read them before its forward."""
+
+    window_ids: Tensor | None
+    """[N, Q], where sliding windows have a KV pool of their own."""
+    states: StateSlots | None
 
 
 class VerifyOutput(NamedTuple):
@@ -172,6 +182,7 @@ class VerifyOutput(NamedTuple):
     """[N, Q]"""
     hidden: Tensor
     """[N * Q, H]: what the forward's `post_forward` returned."""
+    other_slots: OtherSlots
     replayed: bool = False
     keep_alive: object = None
     """The forward's inputs, which the device may still be reading."""
@@ -228,9 +239,16 @@ class DraftRunner(Protocol):
 
 
 class TargetRunner(Protocol):
-    tree_mask: TreeMask
+    tree_masks: list[TreeMask]
+    """In each layout that some layer reads."""
 
     def kv_buffers(self) -> list[Tensor]: ...
+
+    def window_kv_buffers(self) -> list[Tensor]: ...
+
+    def state_pool(self) -> StatePool: ...
+
+    def other_slots(self, batch: Batch, slots: VerifySlots) -> OtherSlots: ...
 
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], Tensor]) -> None:
         """`post_forward` gets each verify's aux hidden states, inside its graph."""
@@ -238,7 +256,7 @@ class TargetRunner(Protocol):
     def verify(self, batch: Batch, slots: VerifySlots, nodes: VerifyInput) -> VerifyOutput: ...
 
     def commit_recurrent_states(self, batch: Batch, lengths: Tensor, width: int) -> None:
-        """Leave them as if the first `lengths` tokens of each chain had been decoded."""
+        """From SGLang's state for each node: the one after each chain's first `lengths`."""
 
 
 class Sampler(Protocol):

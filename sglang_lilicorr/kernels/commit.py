@@ -23,7 +23,7 @@ class SlotBuffers:
 def commit(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: Tensor) -> None:
     """The first `lengths` of each request's `slots` [N, Q] take the rows at its `sources`.
 
-    A source is never before its slot in that order, and past `lengths` it is the slot itself.
+    A source is never before its slot in that order.
     """
     if on_triton(slots):
         commit_triton(buffers.table, slots, sources, lengths)
@@ -31,8 +31,9 @@ def commit(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: Tensor
         commit_torch(buffers, slots, sources, lengths)
 
 
-def commit_torch(buffers: SlotBuffers, slots: Tensor, sources: Tensor, _lengths: Tensor) -> None:
-    is_moved = slots != sources
+def commit_torch(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: Tensor) -> None:
+    depths = torch.arange(slots.shape[1], device=slots.device)
+    is_moved = (slots != sources) & (depths < lengths.unsqueeze(1))
     if is_moved.any():
         slots, sources = slots[is_moved], sources[is_moved]
         for rows in buffers.rows:

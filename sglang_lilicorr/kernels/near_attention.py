@@ -18,7 +18,7 @@ class Far(NamedTuple):
     output: Tensor
     """[N * Q, heads, D]"""
     log_mass: Tensor
-    """[N * Q, heads], float32, with any strides: the log-sum-exp, or minus infinity for no key."""
+    """[N * Q, heads], float32, with any strides: the log-sum-exp, or not finite for no key."""
     log_unit: float
     """What makes it a natural logarithm."""
 
@@ -36,20 +36,23 @@ class Scales(NamedTuple):
     values: float
     cap: float
     """The soft cap on scores; 0 for none."""
+    sinks: Tensor | None = None
+    """[heads]: the score of a key that takes weight and has no value."""
 
 
 @kernel
 def attend_near(
-    queries: Tensor, keys: Tensor, values: Tensor, far: Far, near: Near, scales: Scales
+    queries: Tensor, keys: Tensor, values: Tensor, far: Far | None, near: Near, scales: Scales
 ) -> Tensor:
     """[N * Q, heads, D], for queries of that shape and caches [slots, KV heads, D]."""
     if on_triton(queries):
-        return attend_near_triton(queries, keys, values, *far, *near, *scales)
+        output, log_mass, log_unit = far or (None, None, 1.0)
+        return attend_near_triton(queries, keys, values, output, log_mass, log_unit, *near, *scales)
     return attend_near_torch(queries, keys, values, far, near, scales)
 
 
 def attend_near_torch(
-    queries: Tensor, keys: Tensor, values: Tensor, far: Far, near: Near, scales: Scales
+    queries: Tensor, keys: Tensor, values: Tensor, far: Far | None, near: Near, scales: Scales
 ) -> Tensor:
     is_read, groups = near.slots >= 0, (keys.shape[1], -1)
     k, v = (
@@ -62,8 +65,15 @@ def attend_near_torch(
         scores = scales.cap * torch.tanh(scores / scales.cap)
     is_seen = near.visible.bool() & is_read.unsqueeze(1)
     scores = scores.where(is_seen[:, :, None, None], -torch.inf)
-    far_score = (far.log_mass * far.log_unit).reshape(*scores.shape[:-1], 1)
-    weights = torch.cat([far_score, scores], dim=-1).softmax(-1)
-    mixed = torch.einsum("nqhgt,nthd->nqhgd", weights[..., 1:], v) * scales.values
-    before = far.output.reshape(mixed.shape).where(far_score > -torch.inf, 0.0)
-    return (mixed + weights[..., :1] * before).reshape(far.output.shape).to(queries.dtype)
+    total = scores.logsumexp(-1, keepdim=True)
+    if scales.sinks is not None:
+        total = total.logaddexp(scales.sinks.float().view(*groups, 1))
+    if far is not None:
+        far_score = (far.log_mass * far.log_unit).reshape(total.shape)
+        has_far = far_score.isfinite()
+        total = total.logaddexp(far_score).where(has_far, total)
+    weights = (scores - total.clamp(min=-1e30)).exp()
+    mixed = torch.einsum("nqhgt,nthd->nqhgd", weights, v) * scales.values
+    if far is not None:
+        mixed += (far.output.reshape(mixed.shape) * (far_score - total).exp()).where(has_far, 0.0)
+    return mixed.reshape(*queries.shape[:2], -1).to(queries.dtype)

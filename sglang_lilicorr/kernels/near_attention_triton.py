@@ -31,6 +31,7 @@ def merge_near_keys(
     log_masses: tl.tensor,
     slots: tl.tensor,
     visible: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     key_stride: int,
     value_stride: int,
@@ -47,6 +48,7 @@ def merge_near_keys(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     LANES: tl.constexpr,
+    MORE_LANES: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -57,13 +59,25 @@ def merge_near_keys(
     place = (token * tl.num_programs(1) * GROUP + head)[:, None]
     q = tl.load(queries + place * KEY_DIM + lane, mask=is_real[:, None] & (lane < KEY_DIM), other=0)
     is_output = is_real[:, None] & (lane < VALUE_DIM)
+    if MORE_LANES > 0:  # Latent attention's keys are its values and a few more channels.
+        more = LANES + tl.arange(0, MORE_LANES)[None, :]
+        is_more = is_real[:, None] & (more < KEY_DIM)
+        more_q = tl.load(queries + place * KEY_DIM + more, mask=is_more, other=0)
 
-    own_mass = log_masses + token * mass_token_stride + head * mass_head_stride
-    peak = tl.load(own_mass, mask=is_real, other=0.0) * log_unit
-    has_far = peak > _FLOOR
-    mixed = tl.load(far + place * VALUE_DIM + lane, mask=is_output & has_far[:, None], other=0)
-    mixed = mixed.to(tl.float32) / value_scale
-    peak, total = tl.where(has_far, peak, _FLOOR), has_far.to(tl.float32)
+    peak, total = tl.full([ROWS], _FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, LANES], tl.float32)
+    if far is not None:
+        own_mass = log_masses + token * mass_token_stride + head * mass_head_stride
+        mass = tl.load(own_mass, mask=is_real, other=0.0) * log_unit
+        has_far = tl.abs(mass) < -_FLOOR
+        before = tl.load(far + place * VALUE_DIM + lane, mask=is_output & has_far[:, None], other=0)
+        mixed = before.to(tl.float32) / value_scale
+        peak, total = tl.where(has_far, mass, _FLOOR), has_far.to(tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + head).to(tl.float32)
+        top = tl.maximum(peak, sink)
+        mixed *= tl.exp(peak - top)[:, None]
+        peak, total = top, total * tl.exp(peak - top) + tl.exp(sink - top)
 
     for start in range(0, NEAR, TILE):
         key = start + tl.arange(0, TILE)
@@ -72,6 +86,10 @@ def merge_near_keys(
         cells = keys + slot[:, None] * key_stride + kv_head * KEY_DIM + lane
         k = _load_cache(cells, is_read[:, None] & (lane < KEY_DIM), EXPONENT_BITS).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * score_scale
+        if MORE_LANES > 0:
+            cells = keys + slot[:, None] * key_stride + kv_head * KEY_DIM + more
+            k = _load_cache(cells, is_read[:, None] & (more < KEY_DIM), EXPONENT_BITS).to(q.dtype)
+            scores += tl.dot(more_q, tl.trans(k), input_precision="ieee") * score_scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)
         both = is_real[:, None] & is_read[None, :]
@@ -85,7 +103,7 @@ def merge_near_keys(
         mixed = tl.dot(weights.to(q.dtype), v, mixed * decay[:, None], input_precision="ieee")
         peak, total = higher, total * decay + tl.sum(weights, 1)
 
-    mixed *= (value_scale / total)[:, None]
+    mixed *= (value_scale / tl.maximum(total, 1.0))[:, None]
     tl.store(output + place * VALUE_DIM + lane, mixed.to(q.dtype), mask=is_output)
 
 
@@ -93,28 +111,32 @@ def attend_near_triton(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    far: Tensor,
-    log_mass: Tensor,
+    far: Tensor | None,
+    log_mass: Tensor | None,
     log_unit: float,
     slots: Tensor,
     visible: Tensor,
     score_scale: float,
     value_scale: float,
     cap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     (requests, width, near), (_, kv_heads, key_dim) = visible.shape, keys.shape
     group, value_dim = queries.shape[1] // kv_heads, values.shape[2]
     if exponent_bits := _EXPONENT_BITS.get(keys.dtype, 0):
         keys, values = keys.view(torch.uint8), values.view(torch.uint8)
-    lanes = max(16, triton.next_power_of_2(max(key_dim, value_dim)))
+    lanes = max(16, triton.next_power_of_2(value_dim))
+    more_lanes = max(16, triton.next_power_of_2(key_dim - lanes)) if key_dim > lanes else 0
     rows = 32 if width * group > 16 and lanes <= 128 else 16
-    output = queries.new_empty(far.shape)
+    output = queries.new_empty(*queries.shape[:2], value_dim)
     merge_near_keys[requests, kv_heads, triton.cdiv(width * group, rows)](
-        *(queries.contiguous(), keys, values, far.contiguous(), log_mass),
-        *(slots.contiguous(), visible.contiguous(), output),
-        *(keys.stride(0), values.stride(0), *log_mass.stride()),
+        *(queries.contiguous(), keys, values, None if far is None else far.contiguous(), log_mass),
+        *(slots.contiguous(), visible.contiguous(), sinks, output),
+        *(keys.stride(0), values.stride(0), *((0, 0) if log_mass is None else log_mass.stride())),
         *map(float, (log_unit, score_scale, value_scale, cap)),
-        *(exponent_bits, width, near, group, key_dim, value_dim, lanes, rows, TILE),
+        *(exponent_bits, width, near, group, key_dim, value_dim, lanes, more_lanes, rows),
+        TILE if lanes <= 256 else TILE // 2,
+        num_warps=4 if lanes <= 256 else 8,
         num_stages=1,
     )
     return output

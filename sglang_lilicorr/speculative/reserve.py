@@ -28,6 +28,8 @@ class Demand(NamedTuple):
     heads: int
     head_dim: int
     backend: str
+    traced: int
+    """The bytes that a verify keeps of recurrent layers."""
 
     def extra_bytes(self) -> int:
         widest, captured = max(self.widths), max(self.graph_sizes, default=0)
@@ -40,4 +42,4 @@ class Demand(NamedTuple):
         if self.backend == "triton":  # Its mask spans the context, and it keeps eight splits.
             others += (self.requests + 1) * widest * self.context
             others += 4 * 8 * tokens * self.heads * (self.head_dim + 1)
-        return logits + sampling + inputs + others
+        return logits + sampling + inputs + others + self.traced

@@ -34,7 +34,7 @@ class DraftShape:
     def modes(self, is_fixed: bool, sampled_chain: bool | None) -> list[Mode]:
         """What a step can be. With a fixed width, a request's drafts depend on it alone."""
         widths = [self.width]
-        if self.is_tree and not is_fixed:
+        if not is_fixed:
             widths = [1, *(2**n for n in range(2, (self.width - 1).bit_length())), self.width]
         chains = [Mode(width, sampled=True) for width in widths if 1 < width <= self.block][-1:]
         if sampled_chain and not chains:
@@ -47,9 +47,18 @@ class DraftShape:
 
 
 def resolve_shape(
-    *, width: int | None, depth: int | None, fanout: int | None, slots: int, topk: int
+    *,
+    width: int | None,
+    depth: int | None,
+    fanout: int | None,
+    slots: int,
+    topk: int,
+    most_nodes: int | None = None,
 ) -> DraftShape:
-    """Fill in what the flags leave open. `slots` and `topk` are the trained lattice's."""
+    """Fill in what the flags leave open. `slots` and `topk` are the trained lattice's.
+
+    `most_nodes` is the target's limit.
+    """
     if fanout is None:
         fanout = topk
     if not 1 <= fanout <= topk:
@@ -59,15 +68,20 @@ def resolve_shape(
         )
     if width is not None and width < 2:
         raise LiLiCorrError(f"{_WIDTH} is {width}, but it counts the root. Use 2 or more.")
+    if most_nodes and max(width or 0, (depth or 0) + 1) > most_nodes:
+        raise LiLiCorrError(
+            f"This target's layers verify at most {most_nodes} tokens a request. "
+            f"Lower {_WIDTH} or {_DEPTH}, or leave them out."
+        )
     if depth is None:
-        depth = slots if width is None else min(slots, width - 1)
+        depth = min(slots, (width or most_nodes or slots + 1) - 1)
     if not 1 <= depth <= slots:
         raise LiLiCorrError(
             f"{_DEPTH} is {depth}, but the drafter was trained for {slots} slots. Use 1 to {slots}."
         )
     most = max_width(depth, fanout)
     if width is None:
-        width = min(2 * (slots + 1), most)
+        width = min(2 * (slots + 1), most, most_nodes or most)
     if not depth < width <= most:
         kind = f"a tree with {_FANOUT} {fanout}" if fanout > 1 else "a chain"
         nodes = f"{depth + 1} to {most}" if fanout > 1 else f"exactly {most}"

@@ -23,7 +23,7 @@ from sglang_lilicorr.speculative.monitor import AcceptanceMonitor
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import DraftState
-from sglang_lilicorr.speculative.targets import strategy_for
+from sglang_lilicorr.speculative.targets import STRATEGIES
 from sglang_lilicorr.speculative.width_controller import WidthController
 
 Publish = Callable[[Tensor], None]
@@ -49,7 +49,7 @@ class DecodeStep:
         self.config, self.target = config, target
         self.state = DraftState(config, draft)
         self.drafter = Drafter(config, draft, self.state, ranks)
-        self.strategy = strategy_for(config.layer_kind, config.shape)(target, self.state)
+        self.strategy = STRATEGIES[config.layer_kind](config.shape, target, self.state)
         self.sampler = TreeSampler(sampler, self.state, ranks)
         self.widths = WidthController(config, ranks, draft.device)
         self.monitor = AcceptanceMonitor(config, ranks, draft.device)
@@ -67,7 +67,7 @@ class DecodeStep:
         accepted = accept(draft.tree, tokens, slots.ids, slots.lengths)
         publish(accepted.ends)
 
-        self.strategy.commit(batch, slots, accepted)
+        self.strategy.commit(batch, slots, verified.other_slots, accepted)
         self.state.commit(slots, verified.hidden, accepted)
         self.sampler.add_logprobs(batch, verified, accepted)
         if draft.lattice is not None:
@@ -85,9 +85,10 @@ class DecodeStep:
         """All that follows the verify forward, for a batch whose slots are padding."""
         slots = read_slots(batch, mode.width, self.config.shape.width)
         draft = self.drafter.last_draft(batch, mode, slots.rows)
+        others = self.target.other_slots(batch, slots)
         with self.strategy.lay_out(slots, draft.tree) as nodes:
-            verified = VerifyOutput(output, nodes.positions, output.next_token_logits[:0])
+            verified = VerifyOutput(output, nodes.positions, output.next_token_logits[:0], others)
         tokens, _ = self.sampler.sample(batch, slots, draft, verified, None)
         accepted = accept(draft.tree, tokens, slots.ids, slots.lengths)
-        self.strategy.warm_up(slots, accepted)
+        self.strategy.warm_up(batch, slots, others, accepted)
         self.sampler.add_logprobs(batch, verified, accepted)

@@ -34,7 +34,7 @@ def attributes_of(kind):
     """Its methods and fields, and what its methods assign to `self`."""
     names = {*dir(kind)}
     for base in kind.__mro__:
-        names |= {*vars(base).get("__annotations__", ())}
+        names |= {*vars(base), *vars(base).get("__annotations__", ())}
         if base.__module__.startswith("sglang."):
             source = Path(inspect.getfile(base)).read_text()
             own = re.findall(rf"(?ms)^class {base.__name__}\b.*?(?=^class |\Z)", source)
@@ -65,8 +65,14 @@ def used_on_parameters(module, source):
                         yield kind, node.attr
 
 
+def has(kind, name):
+    """An adapter may have narrowed its parameter to one of SGLang's subclasses."""
+    below = (one for one in kind.__subclasses__() if one.__module__.startswith("sglang."))
+    return name in attributes_of(kind) or any(has(one, name) for one in below)
+
+
 def missing(uses):
-    lost = (f"{kind.__name__}.{name}" for kind, name in uses if name not in attributes_of(kind))
+    lost = (f"{kind.__name__}.{name}" for kind, name in uses if not has(kind, name))
     return {name for name in lost if ".lilicorr_" not in name}
 
 

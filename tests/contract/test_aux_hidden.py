@@ -25,7 +25,8 @@ def test_training_knows_the_targets_that_can_be_served():
         for name in names
         if hasattr(ModelRegistry.resolve_model_cls([name])[0], "set_dflash_layers_to_capture")
     }
-    assert set(filter(is_servable, names)) == offered | {"Qwen2ForCausalLM", "Gemma3ForCausalLM"}
+    offered |= {f"{name}ForCausalLM" for name in ("Qwen2", "Gemma3", "KimiLinear")}
+    assert set(filter(is_servable, names)) == offered | {"Llama4ForConditionalGeneration"}
 
 
 def test_any_other_is_refused_by_name():

@@ -1,7 +1,6 @@
 """Launch arguments as GPUs resolve them, beside stock DFLASH's and the CPU platform's."""
 
 import json
-import shutil
 from itertools import product
 
 import pytest
@@ -148,7 +147,10 @@ def test_real_targets_resolve_as_under_stock(real_configs, tmp_path):
         launches[file.stem, architecture] = architecture, target, drafter, ""
         if not target.exists():
             target.mkdir()
-            config = json.loads(shutil.copyfile(file, target / "config.json").read_text())
+            config = json.loads(file.read_text())
+            if config["model_type"] == "gpt_oss":  # SGLang knows MXFP4 only beside a real GPU.
+                del config["quantization_config"]
+            (target / "config.json").write_text(json.dumps(config))
             sizes = {n: config.get("text_config", config)[n] for n in ("hidden_size", "vocab_size")}
             thin = tiny.drafter_config(**sizes, target_layer_ids=(1,), head=None, block_size=16)
             shapes = expected_shapes(thin).items()
@@ -164,4 +166,5 @@ def test_real_targets_resolve_as_under_stock(real_configs, tmp_path):
         redirected = REDIRECTED if is_tree and stock["verify"] == "trtllm_mha" else set()
         assert differences(stock, ours) - OURS == redirected, (name, architecture)
         trees |= {(name, architecture)} if is_tree else set()
-    assert trees == {*product(("Qwen--Qwen3-8B", "meta-llama--Meta-Llama-3.1-8B"), ARCHITECTURES)}
+    chains = {*product(["zai-org--GLM-5.2"], ARCHITECTURES), ("moonshotai--Kimi-K2.5", 100)}
+    assert trees == {*launches} - chains

@@ -18,7 +18,10 @@ CALLED = {
     "distributed.parallel_state.GroupCoordinator": "broadcast",
     "layers.attention.hybrid_attn_backend.HybridAttnBackend": "_select_backend",
     "layers.attention.triton_backend.TritonAttnBackend": "init_cuda_graph_state",
-    "layers.attention.flashattention_backend": "flash_attn_with_kvcache",
+    "layers.attention.flashattention_backend": "flash_attn_with_kvcache paged_view",
+    "mem_cache.memory_pool.HybridReqToTokenPool": "get_mamba_indices mamba2_layer_index",
+    "mem_cache.memory_pool.MLATokenToKVPool": "set_mla_kv_buffer",
+    "mem_cache.swa_memory_pool.SWAKVPool": "translate_loc_from_full_to_swa",
     "layers.attention.flashattention_backend.FlashAttentionBackend": (
         "__init__ forward_extend get_paged_mha_kv_cache prepare_paged_mha_query"
     ),

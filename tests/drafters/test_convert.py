@@ -36,6 +36,7 @@ def test_every_kind_keeps_its_settings_and_values(kind, tmp_path):
     assert ("stock SGLang ignores" in text) == (kind in ("DFlash", "reduced DSpark"))
 
 
+@pytest.mark.slow
 def test_to_gguf_with_the_targets_tokens(trained_drafter, smollm, drafts, tmp_path):
     files = layouts.interleaved(*layouts.scaled_values(*layouts.read(trained_drafter)))
     source, file = layouts.write(tmp_path / "in", *files), tmp_path / "drafter.gguf"

@@ -54,7 +54,7 @@ def test_a_chain_is_exact_far_past_a_sliding_window(family, backend, serve, tmp_
     config = tiny.drafter_config(target_layer_ids=(0, 3), sliding_layers=(0,), sliding_window=8)
     drafter = tiny.save_drafter(tmp_path / "drafter", config)
     prompt, expected = reference.greedy(model, PROMPT, 30)
-    flags = f"{COMMON} --attention-backend {backend}"
+    flags = f"{COMMON} --attention-backend {backend} --speculative-eagle-topk 1"
     with serve(flags, [*PROBES, "oracle_drafts"], drafter, target=tmp_path / "target") as server:
         (server.folder / "oracle.json").write_text(json.dumps(prompt + expected))
         answer = server.generate(prompt, 30, extra={"return_logprob": True})

@@ -45,7 +45,7 @@ def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, 
         parent = request.getfixturevalue("interpreter_zygote")
     with serve(flags, probes, drafter, parent, tmp_path / "target") as server:
         assert_served(server, case, offline_lattices(drafter, Target(model, tokenizer), case))
-        assert server.state()["lilicorr"]["fanout"] == (1 if "gemma" in family else config.topk)
+        assert server.state()["lilicorr"]["fanout"] == config.topk
 
 
 def test_without_its_head_a_drafter_serves_the_backbones_lattice(serve, tokenizer, tmp_path):

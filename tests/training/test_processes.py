@@ -17,10 +17,11 @@ from sglang_lilicorr.training.run import train
 from sglang_lilicorr.training.state import load_state
 from tests.training.tiny import quick_settings
 
-pytestmark = pytest.mark.slow
-
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares with a run on the CPU")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="compares with a run on the CPU"),
+]
 
 
 def command(settings):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_lilicorr.cpu.attention import Visibility, attend, plan
+from sglang_lilicorr.drafting.tree import ancestors_of
 
 SIZES = st.lists(st.tuples(st.integers(0, 12), st.integers(1, 4)), min_size=1, max_size=4)
 
@@ -24,7 +25,7 @@ def test_equals_dense_attention(sizes, kind, window, cap, has_sinks):
     queries, sinks = torch.randn(int(new.sum()), 4, 8), torch.randn(4) if has_sinks else None
 
     expected = []
-    mask = (torch.rand(len(sizes), 4, 4) < 0.6) | torch.eye(4, dtype=torch.bool)
+    mask = ancestors_of((torch.rand(len(sizes), 4) * torch.arange(4)).long(), 4)
     for row, own, (start, count) in zip(rows, mask, sizes, strict=True):
         slots = req_to_token[row, : start + count]
         keys[slots], values[slots] = torch.randn(2, len(slots), 2, 8)
@@ -33,6 +34,8 @@ def test_equals_dense_attention(sizes, kind, window, cap, has_sinks):
             masked = torch.cat([key[:start] >= 0, own[position - start, :count]])
             visible = {"causal": key <= position, "block": key >= 0, "mask": masked}[kind]
             seen = slots[visible & (key >= position - window) if window >= 0 else visible]
+            if kind == "mask" and window >= 0:
+                seen = slots[visible][-window - 1 :]
             k, v = (cache[seen].repeat_interleave(2, dim=1) for cache in (keys, values))
             scores = torch.einsum("hd,khd->hk", queries[len(expected)], k) * 0.3
             weights = (cap * (scores / cap).tanh() if cap else scores).exp()

@@ -4,8 +4,8 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 
 
-def resolve(width=None, depth=None, fanout=None, topk=8):
-    return resolve_shape(width=width, depth=depth, fanout=fanout, slots=7, topk=topk)
+def resolve(width=None, depth=None, fanout=None, topk=8, **limit):
+    return resolve_shape(width=width, depth=depth, fanout=fanout, slots=7, topk=topk, **limit)
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,8 @@ def resolve(width=None, depth=None, fanout=None, topk=8):
         ({"fanout": 1, "depth": 3}, (4, 3, 1)),
         ({"fanout": 1, "width": 5}, (5, 4, 1)),
         ({"topk": 1}, (8, 7, 1)),
+        ({"most_nodes": 12}, (12, 7, 8)),
+        ({"most_nodes": 4}, (4, 3, 8)),
     ],
 )
 def test_defaults(flags, expected):
@@ -30,6 +32,7 @@ def test_defaults(flags, expected):
     ("flags", "message"),
     [
         ({"width": 1}, "num-draft-tokens is 1"),
+        ({"width": 65, "most_nodes": 64}, "at most 64 tokens"),
         ({"depth": 8}, "trained for 7 slots"),
         ({"depth": 0}, "num-steps is 0"),
         ({"fanout": 9}, "8 candidates"),
@@ -52,8 +55,8 @@ def test_refusals(flags, message):
         ({"depth": 1}, None, "1, 4, 8, 9"),
         ({"width": 16}, None, "16"),
         ({"width": 8}, True, "8, sampled 8"),
-        ({"fanout": 1}, None, "8"),
-        ({"fanout": 1}, True, "8, sampled 8"),
+        ({"fanout": 1}, None, "1, 4, 8, sampled 8"),
+        ({"fanout": 1, "width": 8}, None, "8"),
     ],
 )
 def test_modes(flags, sampled_chain, expected):

@@ -10,9 +10,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
+from harness.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, Case
 from sglang_lilicorr.kernels.commit_triton import commit_triton
 from sglang_lilicorr.kernels.filters_triton import draw_by_rank_triton, truncate_triton
 from sglang_lilicorr.kernels.near_attention_triton import attend_near_triton
+from sglang_lilicorr.kernels.state_commit import StateSlots, commit_states
 
 MATRIX = pytest.mark.matrix
 
@@ -64,6 +66,8 @@ def test_one_of_each_filter_serves_every_batch(compiled, tmp_path):
         pytest.param(1, 33, 128, torch.bfloat16, marks=MATRIX),
         pytest.param(16, 16, 256, torch.bfloat16, marks=MATRIX),
         pytest.param(32, 32, 128, torch.float8_e4m3fn, marks=MATRIX),
+        pytest.param(32, 32, 576, torch.bfloat16, marks=pytest.mark.slow, id="latent"),
+        pytest.param(32, 1055, 256, torch.bfloat16, marks=MATRIX, id="a whole window, and sinks"),
     ],
 )
 def test_near_attention(width, near, dim, stored, compiled, tmp_path):
@@ -72,5 +76,26 @@ def test_near_attention(width, near, dim, stored, compiled, tmp_path):
         queries = torch.empty(requests * width, 32, dim).bfloat16()
         cache, mass = torch.empty(4096, 8, dim, dtype=stored), torch.empty(32, requests * width).T
         keys = torch.empty(requests, near).long(), torch.empty(requests, width, near).byte()
-        attend_near_triton(queries, cache, cache, queries, mass, 1.0, *keys, 0.1, 1.0, 0.0)
+        far, sinks = ((queries, mass), None) if near < 99 else ((None, None), torch.empty(32))
+        attend_near_triton(queries, cache, cache[..., :512], *far, 1.0, *keys, 0.1, 1.0, 0.0, sinks)
     assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "width"),
+    [
+        pytest.param(kind, sizes, width, marks=pytest.mark.slow if width == 32 else MATRIX)
+        for kind, sizes in (("gated delta", QWEN35_27B), ("KDA", KIMI_LINEAR), ("Mamba2", NEMOTRON))
+        for width in (4, 32)
+    ],
+)
+def test_recurrent_layers(kind, sizes, width, compiled, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    for requests in (2, 48):
+        case = Case(kind, requests, width, sizes)
+        case.scan(), case.convolve()
+        lengths = case.slots.long()
+        slots = StateSlots(case.slots, lengths, 256)
+        for nodes in (case.parents, case.parents[:, :1]):
+            commit_states(case.pool, slots, nodes, lengths, lengths)
+    assert {stack_bytes(binary, tmp_path) for binary in compiled} == {0}

@@ -10,6 +10,10 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.patching import Original, patch
 
 _BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own leave out its residual.
+_FOR_OTHERS = {  # These offer them only to another algorithm.
+    "Qwen2ForCausalLM": "set_eagle3_layers_to_capture",
+    "KimiLinearForCausalLM": "set_dspark_layers_to_capture",
+}
 
 
 @patch(
@@ -17,16 +21,18 @@ _BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own leave out its residual.
     remove_when="These models hand out every layer's output to DFlash.",
 )
 def _hand_out(original: Original, *, model: Any, **kwargs: Any) -> None:
-    """Gemma 3 and Qwen2 offer DFlash no aux hidden states, and few models their last layer's."""
+    """Some models offer DFlash no aux hidden states, and few their last layer's."""
+    if type(model).__name__ == "Llama4ForConditionalGeneration":
+        model = model.language_model
     name, ids = type(model).__name__, kwargs.get("dflash_target_layer_ids", ())
     if not kwargs["dflash_use_aux_hidden_state"]:
         original(model=model, **kwargs)
     elif name == _BY_HOOKS:
         model.capture_aux_hidden_states = True
         _append_streams(model.model, {model.model.layers[i]: sum for i in ids}, len(ids))
-    elif hasattr(model, "set_dflash_layers_to_capture") or name == "Qwen2ForCausalLM":
-        if name == "Qwen2ForCausalLM":  # It has them, but offers them only to EAGLE3.
-            model.set_dflash_layers_to_capture = model.set_eagle3_layers_to_capture
+    elif hasattr(model, "set_dflash_layers_to_capture") or name in _FOR_OTHERS:
+        if name in _FOR_OTHERS:
+            model.set_dflash_layers_to_capture = getattr(model, _FOR_OTHERS[name])
         original(model=model, **kwargs)
         stack: Any = getattr(model, "model", None)
         # Most models read the stream on its way into the next layer, which the last layer lacks.

@@ -5,7 +5,13 @@ from typing import TypeAlias
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.mem_cache.kv_loc_plan import KVLocPlan
-from sglang.srt.mem_cache.memory_pool import KVCache, MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import (
+    HybridLinearKVPool,
+    KVCache,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+)
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
@@ -65,7 +71,11 @@ class BlockForward:
 
 
 def kv_buffers(pool: KVCache) -> list[Tensor]:
-    """Each [slots, heads, D]. A commit moves their rows."""
+    """Each [slots, heads, D], but for a sliding window's own. A commit moves their rows."""
+    if type(pool) in (SWAKVPool, HybridLinearKVPool):
+        return kv_buffers(pool.full_kv_pool)
+    if type(pool) is MLATokenToKVPool:
+        return list(pool.kv_buffer)
     if type(pool) is not MHATokenToKVPool or pool.use_hnd:
         raise LiLiCorrError(
             f"A tree cannot be committed in SGLang's {type(pool).__name__}. "

@@ -26,17 +26,18 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
     )
     is_given = server_args.speculative_num_draft_tokens is not None
-    is_fixed = is_given or server_args.enable_deterministic_inference
+    is_plain_chain = server_args.speculative_eagle_topk == 1
+    is_fixed = is_given or is_plain_chain or server_args.enable_deterministic_inference
     command = f"lilicorr check --model-path {server_args.model_path}"
     if drafter := server_args.speculative_draft_model_path:
         command += f" --draft-model-path {drafter}"
     return SpeculativeConfig(
         drafter=staging.settings(args.speculative_draft_model_path),
-        layer_kind=layer_kind(target),
+        layer_kind=layer_kind(server_args),
         shape=shape,
         modes=tuple(shape.modes(is_fixed, envs.sampled_chain)),
         uses_head=envs.head is not False,
-        uses_lookup=shape.is_tree if envs.lookup is None else envs.lookup,
+        uses_lookup=not is_plain_chain if envs.lookup is None else envs.lookup,
         forces_sampled_chain=bool(envs.sampled_chain),
         uses_mrope=target.model_is_mrope,
         log_interval=args.decode_log_interval,

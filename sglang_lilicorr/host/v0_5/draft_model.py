@@ -54,6 +54,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         super().load_weights(tensors.items())
 
     def borrow_from(self, target: nn.Module, slots: int) -> None:
+        if not hasattr(target, "lm_head"):
+            target = getattr(target, "language_model", target)
         lm_head = self.lm_head or getattr(target, "lm_head", None)
         if lm_head is None:
             raise LiLiCorrError(

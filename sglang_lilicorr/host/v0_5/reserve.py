@@ -9,9 +9,11 @@ from sglang.srt.runtime_context import get_server_args
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
 from sglang_lilicorr.host.v0_5.config import process_config
+from sglang_lilicorr.host.v0_5.recurrent import traced_bytes
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.reserve import MIB, Demand
 
@@ -22,6 +24,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
     args, target = resolving_view(server_args), model_config_of(server_args)
     graphs, requests = args.cuda_graph_config.decode, args.max_running_requests
     sizes = () if graphs.backend == Backend.DISABLED else graphs.bs
+    nodes, is_traced = (requests + 1) * config.shape.width, config.layer_kind is LayerKind.RECURRENT
     return Demand(
         widths=config.widths,
         block=config.shape.block,
@@ -34,6 +37,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
         heads=target.num_attention_heads // args.tp_size,
         head_dim=target.head_dim,
         backend=step_backends(server_args).verify,
+        traced=traced_bytes(target, nodes) if is_traced else 0,
     )
 
 

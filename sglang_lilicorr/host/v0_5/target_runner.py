@@ -6,48 +6,67 @@ import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
     ForwardMode,
 )
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import mamba_track_grid
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 from torch import Tensor
 
 from sglang_lilicorr.drafting.layout import TreeMask
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.api import ForwardInputs, VerifyInput, VerifyOutput, VerifySlots
+from sglang_lilicorr.host.api import (
+    ForwardInputs,
+    LayerKind,
+    OtherSlots,
+    VerifyInput,
+    VerifyOutput,
+    VerifySlots,
+)
+from sglang_lilicorr.host.v0_5 import recurrent
 from sglang_lilicorr.host.v0_5.attention.choice import StepBackends
-from sglang_lilicorr.host.v0_5.attention.mask import tree_mask
+from sglang_lilicorr.host.v0_5.attention.layers import layers_of, window_of
+from sglang_lilicorr.host.v0_5.attention.mask import spans_prefix, tree_mask
 from sglang_lilicorr.host.v0_5.block_forward import BlockForward, kv_buffers
 from sglang_lilicorr.host.v0_5.widths import Widths
+from sglang_lilicorr.kernels.state_commit import StatePool, StateSlots
 from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.targets import STRATEGIES
 
 
 class TargetRunner:
-    tree_mask: TreeMask
-
     def __init__(self, config: SpeculativeConfig, worker: TpModelWorker) -> None:
         self._config, self._worker = config, worker
         self._runner: ModelRunner = worker.model_runner
         self.block_forward = BlockForward(self._runner)
         self._widths = Widths(self._runner)
-        if config.shape.is_tree and (self._runner.sliding_window_size or 0) > 0:
-            raise LiLiCorrError(
-                "The target has a sliding window that its configuration does not state, and "
-                "cannot verify a tree. Add --speculative-eagle-topk 1."
-            )
+        self.tree_masks: list[TreeMask] = []
+        self._backends_mask: Tensor | None = None
+
+    def prepare_masks(self) -> None:
+        """Before any capture, once SGLang has built its attention backend."""
+        runner, layouts = self._runner, set()
+        if self._config.shape.is_tree:
+            layouts.add(layout := spans_prefix(runner.attn_backend))
+            self._backends_mask = tree_mask(runner.req_to_token_pool, layout).buffer
+        has_windows = any(window_of(layer) >= 0 for layer in layers_of(runner))
+        if self._config.layer_kind is LayerKind.RECURRENT or (layouts and has_windows):
+            layouts.add(False)
+        self.tree_masks = [tree_mask(runner.req_to_token_pool, layout) for layout in layouts]
 
     def capture(self, backends: StepBackends) -> None:
         """SGLang has captured the widest. Add the other widths, and check them all."""
         shape, widest = self._config.shape, self.block_forward.graphs
-        if shape.is_tree:
-            self.tree_mask = tree_mask(self._runner.attn_backend, shape.width)
         for width in reversed(self._config.widths):
             if width != shape.width:
-                self._widths.add(width, backends.verify if width > 1 else backends.paused, widest)
+                is_decode = self._is_decode(width)
+                name = backends.paused if is_decode else backends.verify
+                self._widths.add(width, name, widest, is_decode)
             with self._widths.at(width):
                 self.block_forward.check_capture(width)
                 graphs = self.block_forward.graphs
@@ -61,6 +80,26 @@ class TargetRunner:
     def kv_buffers(self) -> list[Tensor]:
         return kv_buffers(self._runner.token_to_kv_pool)
 
+    def window_kv_buffers(self) -> list[Tensor]:
+        pool = self._runner.token_to_kv_pool
+        return kv_buffers(pool.swa_kv_pool) if isinstance(pool, SWAKVPool) else []
+
+    def state_pool(self) -> StatePool:
+        return recurrent.state_pool(self._runner.req_to_token_pool, self._runner.model_config)
+
+    def other_slots(self, batch: ScheduleBatch, slots: VerifySlots) -> OtherSlots:
+        pool, window_ids, states = self._runner.token_to_kv_pool, None, None
+        if isinstance(pool, SWAKVPool) and self._config.shape.is_tree and slots.width > 1:
+            window_ids = pool.translate_loc_from_full_to_swa(slots.ids)
+        if self._config.layer_kind is LayerKind.RECURRENT:
+            own = self._runner.req_to_token_pool.get_mamba_indices(slots.rows)
+            if batch.mamba_track_indices is None:
+                states = StateSlots(own, torch.full_like(slots.rows, -1), 1)
+            else:
+                interval = mamba_track_grid(batch.tree_cache.page_size)
+                states = StateSlots(own, batch.mamba_track_indices, interval)
+        return OtherSlots(window_ids, states)
+
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], Tensor]) -> None:
         def hand_out(output: LogitsProcessorOutput, forward_batch: ForwardBatch) -> None:
             """A graph's only results are the fields of its output."""
@@ -73,7 +112,7 @@ class TargetRunner:
             draft_token=nodes.tokens.flatten(),
             positions=nodes.positions.flatten(),
             draft_token_num=slots.width,
-            custom_mask=nodes.mask,
+            custom_mask=self._backends_mask,
             capture_hidden_mode=CaptureHiddenMode.FULL,
             kv_loc_plan=self.block_forward.plan(slots),
         )
@@ -83,16 +122,23 @@ class TargetRunner:
         )
         forward_batch.seq_lens_cpu = slots.host_lengths + slots.width
         forward_batch.seq_lens_sum = int(forward_batch.seq_lens_cpu.sum())
-        if slots.width == 1:
+        others = self.other_slots(batch, slots)
+        if self._is_decode(slots.width):
             forward_batch.forward_mode, forward_batch.spec_info = ForwardMode.DECODE, None
             forward_batch.seq_lens = slots.lengths + 1
         with self._widths.at(slots.width):
             output, replayed = self.block_forward(forward_batch)
-        return VerifyOutput(output, nodes.positions, take_hidden(output), replayed, forward_batch)
+        hidden = take_hidden(output)
+        return VerifyOutput(output, nodes.positions, hidden, others, replayed, forward_batch)
 
     def commit_recurrent_states(self, batch: ScheduleBatch, lengths: Tensor, width: int) -> None:
         nodes = torch.arange(len(lengths) * width, dtype=torch.int32, device=lengths.device)
-        commit_mamba_states_after_verify(self._worker, batch, lengths, nodes.view(-1, width), width)
+        path = lengths, nodes.view(-1, width), width
+        with self._widths.at(width):  # It reads the forward's own metadata.
+            commit_mamba_states_after_verify(self._worker, batch, *path)
+
+    def _is_decode(self, width: int) -> bool:
+        return width == 1 and STRATEGIES[self._config.layer_kind].pauses_by_decoding
 
 
 def take_hidden(output: LogitsProcessorOutput) -> Tensor:

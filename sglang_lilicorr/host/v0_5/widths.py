@@ -21,18 +21,21 @@ class Widths:
         self._runner = runner
         self._added: dict[int, tuple[AttentionBackend, Graphs]] = {}
 
-    def add(self, width: int, backend_name: str, widest: Graphs) -> None:
+    def add(self, width: int, backend_name: str, widest: Graphs, is_decode: bool) -> None:
         """`widest` is SGLang's own graph runner, unless graphs are off."""
         runner, graphs = self._runner, self._runner.decode_cuda_graph_runner
         with get_spec().override(speculative_num_draft_tokens=width):
             backend = _build_backend_from_str(
                 model_runner=runner, backend_str=backend_name, init_new_workspace=False
             )
+            if is_decode and backend_name == "triton" and (runner.sliding_window_size or 0) > 0:
+                # Its decode counts a token's own key in the window, and so sees one too few.
+                getattr(backend, "full_attn_backend", backend).sliding_window_size += 1
             runner.kv_index_translator.bind_and_verify_backends([backend])
             for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):
                 setattr(backend, name, backend_name)
             if widest is not None:
-                kind = type(widest) if width > 1 else _for_plain_decoding(type(widest))
+                kind = _for_plain_decoding(type(widest)) if is_decode else type(widest)
                 with self._using(backend, None):
                     graphs = kind(runner)
         self._added[width] = backend, graphs

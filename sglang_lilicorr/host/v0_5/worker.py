@@ -40,7 +40,7 @@ class LiLiCorrWorker(BaseSpecWorker):
     ) -> None:
         super().__init__()
         config = self.config = process_config()
-        worker_patches.install()
+        worker_patches.install(config.layer_kind)
         backends.register()
         self._target_worker, self._backends = target_worker, step_backends(server_args)
         self.model_runner: ModelRunner = target_worker.model_runner
@@ -67,6 +67,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         self.step = DecodeStep(self.config, self._draft, self._target, Sampler(runner), self._ranks)
 
     def init_attention_backends(self) -> None:
+        self._target.prepare_masks()
         self._draft.init_attention_backends()
 
     def init_cuda_graphs(self) -> None:

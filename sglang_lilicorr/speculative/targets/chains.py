@@ -1,24 +1,28 @@
-"""The kinds of layer that take only a chain."""
+"""The kinds of layer that take only a chain. All their forwards are SGLang's own verifies."""
 
 from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.host.api import Batch, VerifySlots
+from sglang_lilicorr.host.api import Batch, OtherSlots, VerifySlots
 from sglang_lilicorr.speculative.targets.strategy import Strategy
 
 
-class Recurrent(Strategy):
-    why_no_tree = "the target's recurrent (Mamba or gated-delta) layers keep one state a request"
+class StateForEachNode(Strategy):
+    why_no_tree = (
+        "our kernels lack the target's kind of recurrent state. No flag gives a tree, unless it "
+        "is --enable-linear-replayssm that changes the kind"
+    )
+    pauses_by_decoding = False
 
-    def commit(self, batch: Batch, slots: VerifySlots, accepted: AcceptResult) -> None:
+    def commit(
+        self, batch: Batch, slots: VerifySlots, others: OtherSlots, accepted: AcceptResult
+    ) -> None:
         self._target.commit_recurrent_states(batch, accepted.lengths, slots.width)
 
-
-class SlidingWindow(Strategy):
-    why_no_tree = "the target's sliding windows go by a node's index instead of its depth"
-
-
-class LatentAttention(Strategy):
-    why_no_tree = "trees are not implemented for the target's latent attention (MLA)"
+    def warm_up(
+        self, batch: Batch, slots: VerifySlots, others: OtherSlots, accepted: AcceptResult
+    ) -> None:
+        """SGLang's commit reads a forward's metadata."""
 
 
 class SparseAttention(Strategy):
-    why_no_tree = "trees are not implemented for the target's sparse attention or attention sinks"
+    why_no_tree = "the target's sparse attention takes no tree mask. No flag gives a tree"
+    pauses_by_decoding = False

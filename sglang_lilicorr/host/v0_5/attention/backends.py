@@ -28,7 +28,8 @@ def _build(
         from sglang_lilicorr.host.v0_5.attention.flashinfer import SplitFlashInfer
 
         return SplitFlashInfer(runner, lag=max_speculative_num_draft_tokens())
-    if name in ("fa3", "fa4") and is_tree:
+    # SGLang's own graphs verify a chain without its attention's chunks.
+    if name in ("fa3", "fa4") and (is_tree or runner.model_config.is_local_attention_model):
         from sglang_lilicorr.host.v0_5.attention.flash_attention import TreeFlashAttention
 
         return TreeFlashAttention(runner, version=int(name[-1]))

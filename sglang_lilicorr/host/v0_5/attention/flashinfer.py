@@ -20,7 +20,14 @@ from sglang.srt.runtime_context import get_buffer
 from sglang.srt.utils.common import is_pin_memory_available
 from torch import Tensor
 
-from sglang_lilicorr.host.v0_5.attention.layers import nodes_mask, scales_of, store_kv
+from sglang_lilicorr.host.v0_5.attention.layers import (
+    layers_of,
+    nodes_mask,
+    scales_of,
+    store_kv,
+    to_window_pool,
+    window_of,
+)
 from sglang_lilicorr.kernels.near_attention import Far, Near, attend_near
 from sglang_lilicorr.speculative.reach import Reach
 
@@ -38,7 +45,7 @@ class _Kind(NamedTuple):
     @classmethod
     def of(cls, layer: RadixAttention) -> _Kind:
         is_causal = layer.attn_type != AttentionType.ENCODER_ONLY
-        return cls(layer.sliding_window_size or -1, layer.logit_cap, is_causal)
+        return cls(window_of(layer), layer.logit_cap, is_causal)
 
 
 class _Scratch(NamedTuple):
@@ -60,8 +67,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         # Otherwise the split, and with it a logit's last bits, would depend on the scheduler.
         self.needs_cpu_seq_lens = self.enable_deterministic
         self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
-        layers = (one for one in runner.model.modules() if isinstance(one, RadixAttention))
-        self._scratch = {kind: self._scratch_for(kind) for kind in map(_Kind.of, layers)}
+        self._scratch = {kind: self._scratch_for(kind) for kind in map(_Kind.of, layers_of(runner))}
         # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
         self.use_paged: bool = self.use_paged or any(kind.window >= 0 for kind in self._scratch)
         self._settled = self._table.new_zeros(len(self._table), dtype=torch.long)
@@ -105,7 +111,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
                 own = own.tril() if kind.is_causal else own
             slots, visible = Reach(width, self._lag, kind.window).near(*place, own)
             if self._has_own_pool(kind):
-                slots = self._in_window_pool(slots.clamp(min=0)).where(slots >= 0, -1)
+                slots = to_window_pool(self._swa_kv_pool, slots)
             self._near[kind] = Near(slots, visible)
         self._window_slots = None
         if self.use_sliding_window_kv_pool:
@@ -119,9 +125,10 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         layer: RadixAttention,
         forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
+        **sinks: Tensor,
     ) -> Tensor:
         if not _is_step(forward_batch):
-            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache)
+            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **sinks)
         if save_kv_cache:
             store_kv(self.token_to_kv_pool, layer, forward_batch, k, v, self._window_slots)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
@@ -135,8 +142,8 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
             k_scale=layer.k_scale_float,
             v_scale=layer.v_scale_float,
         )
-        far = Far(output, log_mass, log_unit=math.log(2))
-        return attend_near(q, keys, values, far, self._near[kind], scales_of(layer)).flatten(1)
+        far, scales = Far(output, log_mass, log_unit=math.log(2)), scales_of(layer, **sinks)
+        return attend_near(q, keys, values, far, self._near[kind], scales).flatten(1)
 
     forward_decode = forward_extend
 

@@ -2,7 +2,9 @@
 
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVCache, KVWriteLoc
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
 from sglang_lilicorr.kernels.near_attention import Scales
@@ -17,9 +19,27 @@ def nodes_mask(forward_batch: ForwardBatch) -> Tensor | None:
     return spec_info.custom_mask[: requests * width * width].view(requests, width, width)
 
 
-def scales_of(layer: RadixAttention) -> Scales:
+def layers_of(runner: ModelRunner) -> list[RadixAttention]:
+    return [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+
+
+def window_of(layer: RadixAttention) -> int:
+    """Positions back from a query's own; negative for all."""
+    return layer.sliding_window_size or -1
+
+
+def in_window_pool(pool: KVCache, layer: RadixAttention) -> bool:
+    return isinstance(pool, SWAKVPool) and pool.layers_mapping[layer.layer_id][1]
+
+
+def to_window_pool(pool: SWAKVPool, slots: Tensor) -> Tensor:
+    """A negative slot stays so."""
+    return pool.translate_loc_from_full_to_swa(slots.clamp(min=0)).where(slots >= 0, -1)
+
+
+def scales_of(layer: RadixAttention, sinks: Tensor | None = None) -> Scales:
     keys, values = layer.k_scale_float or 1.0, layer.v_scale_float or 1.0
-    return Scales(layer.scaling * keys, values, layer.logit_cap)
+    return Scales(layer.scaling * keys, values, layer.logit_cap, sinks)
 
 
 def store_kv(

@@ -1,20 +1,18 @@
 """Our attention behind SGLang's backend interface."""
 
-import os
 from typing import Any
 
-from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
 from sglang_lilicorr.cpu.attention import Group, Visibility, attend, plan
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.v0_5.attention.layers import nodes_mask
+from sglang_lilicorr.host.v0_5.attention.layers import in_window_pool, nodes_mask, window_of
+from sglang_lilicorr.host.v0_5.launch.targets import is_sparse
 
 
 class PortableAttnBackend(AttentionBackend):
@@ -24,16 +22,12 @@ class PortableAttnBackend(AttentionBackend):
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__()
         config = runner.model_config
-        if runner.use_mla_backend or config.is_encoder_decoder or config.attention_chunk_size:
+        if config.is_encoder_decoder or is_sparse(config):
             raise LiLiCorrError(
-                "The portable CPU platform has no latent (MLA), cross or chunked attention, "
-                f"which {config.model_path} needs. Serve this model on a GPU."
+                "The portable CPU platform has no cross or sparse attention, which "
+                f"{config.model_path} needs. Serve this model on a GPU."
             )
-        if mambaish_config(config) is not None and os.getenv("TRITON_INTERPRET") != "1":
-            raise LiLiCorrError(
-                f"The recurrent layers of {config.model_path} exist only as Triton kernels. "
-                "Serve this model on a GPU."
-            )
+        self._chunk = config.attention_chunk_size if config.is_local_attention_model else 0
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
         self._plans: dict[tuple[Visibility, bool], list[Group]] = {}
@@ -64,15 +58,14 @@ class PortableAttnBackend(AttentionBackend):
         sinks: Tensor | None = None,
     ) -> Tensor:
         pool = self.token_to_kv_pool
-        own_slots = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer.layer_id][1]
+        own_slots = in_window_pool(pool, layer)
         slot_map = pool.full_to_swa_index_mapping if own_slots else None
         if save_kv_cache and k is not None:
             swa_loc = None if slot_map is None else slot_map[forward_batch.out_cache_loc]
             pool.set_kv_buffer(layer, KVWriteLoc.for_batch(forward_batch, swa_loc=swa_loc), k, v)
 
-        visibility = Visibility(
-            causal=layer.attn_type == AttentionType.DECODER, window=layer.sliding_window_size or -1
-        )
+        is_causal = layer.attn_type == AttentionType.DECODER
+        visibility = Visibility(is_causal, window_of(layer), self._chunk if layer.use_irope else 0)
         if (visibility, own_slots) not in self._plans:
             self._plans[visibility, own_slots] = plan(
                 self.req_to_token_pool.req_to_token,

@@ -1,9 +1,11 @@
 """Launch defaults on the CPU platform. They are the same for every decoding algorithm."""
 
 from collections.abc import Callable
+from functools import partial
 
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import _HOOKS, register_resolution_hook
+from sglang.srt.environ import envs
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.errors import LiLiCorrError
@@ -19,6 +21,7 @@ _GRAPH_MAX_REQUESTS = 8
 
 def register() -> None:
     register_resolution_hook(_STEP)(_apply)
+    register_resolution_hook("handle_model_specific_adjustments")(_admit_gpt_oss)
 
 
 def is_registered() -> bool:
@@ -31,6 +34,20 @@ def _apply(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> N
     _check(args)
     declare_rope(server_args)
     declare_resolution(server_args, "portable CPU platform", **changed_defaults(args))
+    if args.dtype in ("float32", "float") and not envs.SGLANG_MAMBA_CONV_DTYPE.is_set():
+        envs.SGLANG_MAMBA_CONV_DTYPE.set("float32")  # SGLang would round each input to 16 bits.
+
+
+def _admit_gpt_oss(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
+    """SGLang checks its backend's name against a list, and lays its experts out for a GPU."""
+    declare = partial(declare_resolution, server_args, "portable CPU platform")
+    backend = resolving_view(server_args).attention_backend
+    is_gpt_oss = model_config_of(server_args).hf_config.model_type == "gpt_oss"
+    if is_gpt_oss:
+        declare(attention_backend="triton", moe_runner_backend="triton")
+    previous(server_args)
+    if is_gpt_oss:
+        declare(attention_backend=backend)
 
 
 def changed_defaults(args: ServerArgs) -> dict[str, object]:

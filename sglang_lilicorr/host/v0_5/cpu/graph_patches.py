@@ -64,6 +64,12 @@ def _record_no_stream(_original: Original, *_args: object) -> None:
     """Overlap scheduling calls it on any device, and torch has it only for GPUs."""
 
 
+@patch("get_device_module", root="torch", remove_when=_STREAMS)
+def _default_to_the_cpu(original: Original, device: object = None) -> object:
+    """Without a device, torch names the one that it was built for, even where there is none."""
+    return original("cpu" if device is None else device)
+
+
 @patch("layers.moe.fused_moe_native.moe_forward_native", remove_when=_RECORDED)
 def _run_experts_as_a_kernel(
     original: Original, layer: object, x: Tensor, topk: StandardTopKOutput, config: object

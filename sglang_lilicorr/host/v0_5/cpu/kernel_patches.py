@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from sglang.srt.layers.rotary_embedding import get_rope
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -47,6 +48,12 @@ def _move_kv_in_torch(_original: Original, pool: MHATokenToKVPool) -> None:
 def _mask_logits(_original: Original, logits: Tensor, vocab_mask: Tensor) -> None:
     """It has no branch for a plain CPU."""
     apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+
+
+@patch("layers.rotary_embedding.factory.get_rope_cpu", remove_when=_IN_TORCH)
+def _take_any_rope(_original: Original, *args: object) -> object:
+    """For latent attention on a CPU, SGLang knows only YaRN. The last argument is the device."""
+    return get_rope(*args[:-1])
 
 
 @patch("layers.sampler.murmur_hash32", remove_when=_IN_TORCH)

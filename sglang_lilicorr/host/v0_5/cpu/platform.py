@@ -39,6 +39,9 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
         return algorithm == "DFLASH"
 
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
     def get_compile_backend(self, mode: str | None = None) -> str:
         """Needs no C++ compiler."""
         return "eager"
@@ -65,9 +68,21 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return ReplayBackend
 
     def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang_lilicorr.host.v0_5.cpu import patches
         from sglang_lilicorr.host.v0_5.cpu.linear import pack_linears
 
+        patches.install_for_target()
         pack_linears(model)
         for module in model.modules():
             if hasattr(module, "use_table_qk_norm_rope"):  # A Triton kernel, used in bfloat16.
                 vars(module)["use_table_qk_norm_rope"] = False
+            if type(module).__name__ == "Llama4Attention" and module.rotary_emb is not None:
+                module.get_submodule("rotary_emb").register_forward_hook(_rotate_in_place)
+
+
+def _rotate_in_place(
+    _rope: torch.nn.Module, inputs: tuple[torch.Tensor, ...], rotated: tuple[torch.Tensor, ...]
+) -> None:
+    """As a GPU's kernel does. Llama 4 drops the result."""
+    for given, result in zip(inputs[1:], rotated, strict=True):
+        given.copy_(result)

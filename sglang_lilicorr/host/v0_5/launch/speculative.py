@@ -21,7 +21,7 @@ from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import ALGORITHM
-from sglang_lilicorr.host.v0_5.attention.choice import TREE_BACKENDS, redirect_verify, step_backends
+from sglang_lilicorr.host.v0_5.attention.choice import redirect_verify, why_no_mask
 from sglang_lilicorr.host.v0_5.config import config_of
 from sglang_lilicorr.host.v0_5.launch import staging
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
@@ -99,19 +99,18 @@ def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
         fanout=server_args.speculative_eagle_topk,
         slots=drafter.num_slots,
         topk=drafter.topk,
+        most_nodes=STRATEGIES[layer_kind(server_args)].most_nodes,
     )
 
 
 def _place_tree(server_args: ServerArgs) -> str | None:
     """Put the verify on a backend that takes a tree, or give the reason that none will."""
-    if reason := STRATEGIES[layer_kind(model_config_of(server_args))].why_no_tree:
+    if reason := STRATEGIES[layer_kind(server_args)].why_no_tree:
         return reason
     if envs.SGLANG_USE_HND_KVCACHE.get():
-        return "SGLANG_USE_HND_KVCACHE scatters a token's KV over its page"
+        return "SGLANG_USE_HND_KVCACHE scatters a token's KV over its page. Unset it for a tree"
     _declare(server_args, **redirect_verify(server_args))
-    if (backend := step_backends(server_args).verify) not in TREE_BACKENDS:
-        return f"the {backend} attention backend takes no tree mask (fa3, flashinfer and triton do)"
-    return None
+    return why_no_mask(server_args)
 
 
 def _declare_shape(server_args: ServerArgs, shape: DraftShape) -> None:

@@ -1,11 +1,27 @@
 """What a target model allows: how the drafter is split, and what its layers make of a draft."""
 
-from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import AttentionArch, ModelConfig, is_minimax_sparse
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.configs import hybrid_arch
+from sglang.srt.configs.model_config import (
+    AttentionArch,
+    ModelConfig,
+    is_deepseek_dsa,
+    is_deepseek_v4,
+    is_minimax_sparse,
+)
+from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
+from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.api import LayerKind
+
+_KNOWN_STATES = {
+    *("Qwen3NextConfig", "Qwen3_5TextConfig", "Qwen3_5MoeTextConfig"),
+    *("NemotronHConfig", "NemotronHPuzzleConfig"),
+    *("Lfm2Config", "Lfm2MoeConfig", "Lfm2VlConfig"),
+    "KimiLinearConfig",
+}
 
 
 def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
@@ -17,16 +33,29 @@ def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
         )
 
 
-def layer_kind(target: ModelConfig) -> LayerKind:
-    if mambaish_config(target) is not None:
-        return LayerKind.RECURRENT
+def layer_kind(server_args: ServerArgs) -> LayerKind:
+    target = model_config_of(server_args)
+    is_latent = target.attention_arch != AttentionArch.MHA
+    takes_no_mask = is_sparse(target) or (is_latent and _has_window(target))
+    if hybrid_arch.mambaish_config(target) is not None:
+        is_replayed = resolving_view(server_args).enable_linear_replayssm
+        is_ours = _has_known_states(target) and not (takes_no_mask or is_replayed)
+        return LayerKind.RECURRENT if is_ours else LayerKind.OTHER_RECURRENT
+    if takes_no_mask:
+        return LayerKind.SPARSE_ATTENTION
     if _has_window(target):
         return LayerKind.SLIDING_WINDOW
-    if target.attention_arch != AttentionArch.MHA:
-        return LayerKind.LATENT_ATTENTION
-    if is_minimax_sparse(target.hf_config) or target.has_attention_sinks:
-        return LayerKind.SPARSE_ATTENTION
-    return LayerKind.FULL_ATTENTION
+    return LayerKind.LATENT_ATTENTION if is_latent else LayerKind.FULL_ATTENTION
+
+
+def _has_known_states(target: ModelConfig) -> bool:
+    """By name, since a subclass may add states of its own."""
+    return type(hybrid_arch.mambaish_config(target)).__name__ in _KNOWN_STATES
+
+
+def is_sparse(target: ModelConfig) -> bool:
+    tests = is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse, is_qwen_qsa
+    return any(test(target.hf_config) for test in tests)
 
 
 def _has_window(target: ModelConfig) -> bool:

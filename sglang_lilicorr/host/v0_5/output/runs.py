@@ -9,6 +9,7 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
     SchedulerBatchResultProcessor,
 )
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.runtime_context import mamba_track_grid
 
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.output import figures
@@ -43,7 +44,7 @@ def _settle(
             run, failure = run[: dead[row]], dead_ends.failure_of(req)
         runs.append(run := cut(req, run, failure))
         req.kv.kv_committed_len += len(run)
-        if len(run) < lengths[row] and _has_only_its_latest_state(req):
+        if _has_read_past_its_end(req, lengths[row] - len(run), processor.tree_cache.page_size):
             req.skip_radix_cache_insert = True
     figures.count_step(processor.metrics_reporter, result, batch.reqs, runs)
     return runs
@@ -68,9 +69,14 @@ def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[i
     return run[:length]
 
 
-def _has_only_its_latest_state(req: Req) -> bool:
-    """A recurrent state without checkpoints has read the tokens that were cut."""
-    return req.kv.holds_mamba and req.kv.mamba_ping_pong_track_buffer is None
+def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
+    """Whether the recurrent state that the prefix cache would keep has read `dropped` tokens."""
+    if not (dropped and req.kv.holds_mamba):
+        return False
+    if (checkpoints := req.kv.mamba_ping_pong_track_buffer) is None:
+        return True
+    interval = mamba_track_grid(page_size)
+    return len(checkpoints) == 1 and req.kv.kv_committed_len % interval + dropped >= interval
 
 
 @patch(

@@ -1,0 +1,164 @@
+"""Trees are exact on each kind of layer, on the portable backend and through a GPU's classes."""
+
+import pytest
+
+from harness import reference
+from harness.device import ON_GPU
+from harness.exactness import check_later_siblings, took_a_later_sibling
+from harness.servers import logprobs, rounds, tokens
+from harness.soak.traffic import held_slots
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="these tiny heads are too small for a GPU's kernels")
+
+OWN = "harness.family_probes:"
+PROBES = ["steps", "scripted_modes", "launches", OWN + "retracting"]
+WIDTHS = [12], [1], [4], [12], [12], [1], [1], [8]
+WINDOWS = "gpt_oss", "gemma3_text", "llama4_text"
+RECURRENT = "qwen3_5_text", "qwen3_next", "nemotron_h", "lfm2", "kimi_linear"
+IN_CI = {
+    ("gpt_oss", "fa3"),
+    ("gemma3_text", "flashinfer"),
+    ("qwen3_5_text", "fa3"),
+    ("nemotron_h", "portable"),
+    ("kimi_linear", "portable"),
+}
+LAUNCHES = [
+    *((name, "portable") for name in (*WINDOWS, *RECURRENT, "deepseek_v3")),
+    *((name, "fa3") for name in (*WINDOWS, *RECURRENT, "deepseek_v3")),
+    *((name, "flashinfer") for name in ("gemma3_text", "qwen3_5_text", "nemotron_h", "lfm2")),
+    *((name, "trtllm_mha") for name in ("gpt_oss", "qwen3_5_text")),  # Trees go to FlashInfer.
+]
+
+
+def in_ci_if(is_in_ci, *values, **options):
+    return pytest.param(*values, marks=() if is_in_ci else pytest.mark.matrix, **options)
+
+
+def on(backend):
+    if backend == "trtllm_mha":
+        flags = f"--attention-backend {backend} --speculative-draft-attention-backend flashinfer"
+        return flags, ["gpu_kernels", "blackwell_kernels"]
+    return f"--attention-backend {backend}", ["gpu_kernels"] * (backend != "portable")
+
+
+@pytest.fixture(
+    scope="module", params=[in_ci_if(one in IN_CI, one, id="-".join(one)) for one in LAUNCHES]
+)
+def served(request, family):
+    name, (flags, probes) = request.param[0], on(request.param[1])
+    with family(name).serve("LILICORR", flags, [*probes, *PROBES]) as server:
+        yield server, *family(name)[:2]
+
+
+def has_overlap(server):
+    """For LFM2, SGLang keeps no checkpoints of a state, and so turns overlap scheduling off."""
+    return not server.state()["disable_overlap_schedule"]
+
+
+def assert_exact(model, prompt, answer):
+    expected = reference.answer_logprobs(model, prompt, answer["output_ids"])
+    assert logprobs(answer) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_batch_is_exact_under_any_widths_chunks_and_retraction(served):
+    server, _, cases = served
+    with server.scripted(*WIDTHS) as steps:
+        answers = server.together(cases)
+    assert tokens(answers) == [case.answer for case in cases]
+    assert {len(step["parents"]) for step in steps} == {1, 4, 8, 12}
+    assert any(map(took_a_later_sibling, steps)) and max(len(s["path"]) for s in steps) > 4
+    assert sum(answer["meta_info"]["num_retractions"] for answer in answers) > 0
+    assert min(server.state()["lilicorr"]["verify_forwards"].values()) > 0
+    assert held_slots(server.url) == 0
+
+
+def test_sampled_answers_have_the_targets_logprobs(served):
+    server, model, cases = served
+    prompts = [case.prompt for case in cases[:3]]
+    with server.scripted([12], [4, True], [1], [8]):
+        answers = server.generate(prompts, 30, {"return_logprob": True}, temperature=1)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_exact(model, prompt, answer)
+
+
+@pytest.mark.parametrize("width", [12, 1])
+def test_the_next_turn_starts_from_what_decoding_has_cached(width, served):
+    """A recurrent state is kept at each 64 tokens, which this answer passes."""
+    server, model, cases = served
+    prompt = cases[2].prompt[:57]
+    with server.scripted([width]):
+        prompt = prompt + server.generate(prompt, 16)["output_ids"] + cases[0].prompt
+        answer = server.generate(prompt, 4, {"return_logprob": True})
+    assert answer["meta_info"]["cached_tokens"] >= (64 if has_overlap(server) else 57)
+    assert_exact(model, prompt, answer)
+
+
+def test_a_tree_never_waits_for_the_device(served):
+    server, _, cases = served
+    with server.scripted([12], [4]), server.recording("launches") as steps:
+        server.generate([case.prompt for case in cases[:2]], 8)
+    allowed = set() if has_overlap(server) else {"the scheduler waited for the lengths"}
+    assert steps and {sync for step in steps for sync in step["syncs"]} == allowed
+
+
+def test_no_state_is_kept_for_each_node(served):
+    assert "intermediate_ssm" not in served[0].log()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [in_ci_if(False, one) for one in ("gpt_oss", "gemma4_text", "qwen3_5_text", "deepseek_v3")],
+)
+def test_on_triton_with_our_own_kernels_interpreted(name, family, interpreter_zygote):
+    model, cases, serve, _ = family(name)
+    flags = "--attention-backend triton --cuda-graph-bs-decode 1"
+    probes = ["triton_in_graphs", "two_widths", "scripted_modes", "steps"]
+    with serve("LILICORR", flags, probes, interpreter_zygote) as server:
+        (server.folder / "modes.json").write_text("[[12], [12], [1]]")
+        check_later_siblings(server, model, cases[0].prompt, 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "fault"),
+    [
+        ("qwen3_5_text", "portable", "without_links"),
+        ("qwen3_5_text", "portable", "without_state_commit"),
+        ("gpt_oss", "fa3", "windows_by_index"),
+        in_ci_if(False, "lfm2", "portable", "without_links"),
+        in_ci_if(False, "nemotron_h", "portable", "without_links"),
+        in_ci_if(False, "gemma3_text", "flashinfer", "windows_by_index"),
+        in_ci_if(False, "llama4_text", "fa3", "windows_by_index"),
+    ],
+)
+def test_a_dropped_part_fails_the_check(name, backend, fault, family):
+    (model, cases, serve, _), (flags, probes) = family(name), on(backend)
+    flags += " --speculative-num-draft-tokens 12"
+    with (
+        serve("LILICORR", flags, [*probes, "steps", OWN + fault]) as faulty,
+        pytest.raises(AssertionError, match="logprobs differ"),
+    ):
+        check_later_siblings(faulty, model, cases[0].prompt, 50)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [in_ci_if(one == "qwen3_5_text", one) for one in (*WINDOWS, *RECURRENT, "deepseek_v3")],
+)
+def test_a_tree_gives_plain_decodings_tokens_in_fewer_verifies_than_a_chain(name, family):
+    _, cases, serve, _ = family(name)
+    launches = {
+        "plain": (None,),
+        "chain": ("LILICORR", "--speculative-eagle-topk 1", [OWN + "with_lookup"]),
+        "tree": ("LILICORR", "--speculative-num-draft-tokens 12"),
+    }
+    if name not in ("gemma3_text", "kimi_linear", "llama4_text"):  # Stock refuses these.
+        launches["stock"] = ("DFLASH",)
+    verifies = {}
+    for label, launch in launches.items():
+        with serve(*launch) as server:
+            answers = server.together(cases)
+        assert tokens(answers) == [case.answer for case in cases], label
+        verifies[label] = sum(rounds(answers))
+    drafted = sum(len(case.answer) - 1 for case in cases)
+    print(name, {label: round(drafted / count, 2) for label, count in verifies.items() if count})
+    assert min(verifies["chain"], verifies.get("stock", drafted)) >= 1.15 * verifies["tree"]
