@@ -102,9 +102,13 @@ def _tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
 
 
-def _train_target(family, folder, rng, steps=100):
+def untrained(family):
     config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def _trained(family, rng, steps=100):
+    model = untrained(family)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=steps)
     for _ in range(steps):
@@ -114,13 +118,13 @@ def _train_target(family, folder, rng, steps=100):
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+    return model
+
+
+def save(family, model, folder):
+    """As it is published. transformers saves some under other names."""
     model.save_pretrained(folder)
-    _as_published(family, folder)
     _tokenizer().save_pretrained(folder)
-
-
-def _as_published(family, folder):
-    """transformers saves these under other names than the real checkpoints have."""
     config = json.loads((folder / "config.json").read_text())
     tensors = load_file(folder / "model.safetensors")
     if family == "nemotron_h":
@@ -142,7 +146,7 @@ def build(family: str, folder: Path) -> tuple[Path, Path]:
     if not (drafter / "model.safetensors").exists():
         rng = random.Random(0)
         torch.manual_seed(0)
-        _train_target(family, target, rng)
+        save(family, _trained(family, rng), target)
         lines = (" ".join(f"t{token}" for token in text(rng, 12)) for _ in range(200))
         prompts.write_text("\n".join(json.dumps({"prompt": line}) for line in lines))
         budget = {"tokens": 3000, "epochs": 2.0, "max_new_tokens": 40, "block_size": 6}

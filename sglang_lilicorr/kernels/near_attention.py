@@ -47,7 +47,8 @@ def attend_near(
     """[N * Q, heads, D], for queries of that shape and caches [slots, KV heads, D]."""
     if on_triton(queries):
         output, log_mass, log_unit = far or (None, None, 1.0)
-        return attend_near_triton(queries, keys, values, output, log_mass, log_unit, *near, *scales)
+        parts = output, log_mass, log_unit, near.slots, near.visible
+        return attend_near_triton(queries, keys, values, *parts, *scales)
     return attend_near_torch(queries, keys, values, far, near, scales)
 
 

@@ -28,6 +28,7 @@ class Demand(NamedTuple):
     heads: int
     head_dim: int
     backend: str
+    is_tree: bool
     traced: int
     """The bytes that a verify keeps of recurrent layers."""
 
@@ -42,4 +43,7 @@ class Demand(NamedTuple):
         if self.backend == "triton":  # Its mask spans the context, and it keeps eight splits.
             others += (self.requests + 1) * widest * self.context
             others += 4 * 8 * tokens * self.heads * (self.head_dim + 1)
+        if not self.is_tree:  # SGLang's own backends keep these for each token of a graph.
+            others += 9 * tokens * self.context if self.backend == "triton" else 0
+            others += 4 * tokens * self.context if self.backend == "dsa" else 0
         return logits + sampling + inputs + others + self.traced

@@ -7,8 +7,9 @@ import pytest
 import torch
 from sglang.srt.plugins import load_plugins
 
-from harness import as_gpu, tiny
+from harness import as_gpu, families, tiny
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
+from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.cpu import activation, defaults
 
 ARCHITECTURES = 80, 89, 90, 100
@@ -137,6 +138,36 @@ def test_the_cpu_platform_changes_only_the_defaults_that_its_page_lists(
     assert {name: gpu[name] for name in differences(cpu, gpu) - derived} == on_a_gpu
     page = (pytestconfig.rootpath / "docs" / "cpu-platform.md").read_text()
     assert [name for name in on_a_gpu if f"--{name.replace('_', '-')}" not in page] == []
+
+
+@pytest.mark.slow
+def test_each_kind_of_layer_gets_a_tree_unless_its_backend_would_ignore_the_mask(tmp_path):
+    drafter = tiny.save_drafter(tmp_path / "drafter", tiny.drafter_config(vocab_size=32))
+    for name in families.FAMILIES:
+        families.save(name, families.untrained(name), tmp_path / name)
+    trees = [(90, name, "") for name in families.FAMILIES]
+    advised = "--decode-attention-backend triton --speculative-attention-mode decode"
+    trees += [(100, "deepseek_v3", advised)]
+    chains = [(90, "deepseek_v3", "--attention-backend flashinfer"), (100, "deepseek_v3", "")]
+    chains += [(90, "llama4_text", "--attention-backend triton"), (100, "llama4_text", "")]
+    lines = [(sm, line(tmp_path / n, drafter, "LILICORR", more)) for sm, n, more in trees + chains]
+    results = dict(zip(trees + chains, as_gpu.resolve(lines), strict=True))
+    fanouts = {
+        key: one.get("error") or one["speculative_eagle_topk"] for key, one in results.items()
+    }
+    assert fanouts == dict.fromkeys(trees, 4) | dict.fromkeys(chains, 1)
+    by_default = {name: results[90, name, ""]["verify"] for name in families.FAMILIES}
+    assert by_default == dict.fromkeys(families.FAMILIES, "fa3") | {"gemma4_text": "triton"}
+
+
+def test_a_subclass_of_a_backend_that_reads_masks_is_not_trusted_with_one():
+    load_plugins()
+    from sglang_lilicorr.host.v0_5.attention.mask import spans_prefix
+    from sglang_lilicorr.host.v0_5.attention.triton import TreeTriton
+
+    assert spans_prefix(object.__new__(TreeTriton))
+    with pytest.raises(LiLiCorrError, match="Unknown cannot verify a tree"):
+        spans_prefix(object.__new__(type("Unknown", (TreeTriton,), {})))
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
         heads=target.num_attention_heads // args.tp_size,
         head_dim=target.head_dim,
         backend=step_backends(server_args).verify,
+        is_tree=config.shape.is_tree,
         traced=traced_bytes(target, nodes) if is_traced else 0,
     )
 
