@@ -50,12 +50,14 @@ def _give_one_tier(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under `--dist loadgroup`, one process has SmolLM2's shared servers, and one all the rest."""
+    """Under `--dist loadgroup`, the tests that share servers or models go to one process."""
     for item in items:
         _give_one_tier(item)
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            group = "shared servers" if {"server", "smollm"} <= {*item.fixturenames} else "rest"
+            group = item.path.parent.name
+            if group == "e2e":
+                group = "shared servers" if "server" in item.fixturenames else "own servers"
             item.add_marker(pytest.mark.xdist_group(group))
 
 

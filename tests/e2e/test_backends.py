@@ -54,7 +54,7 @@ def test_a_later_sibling_sees_only_its_ancestors(served, model, cases):
     check_later_siblings(served, model, cases[0].prompt, 40)
 
 
-@pytest.mark.parametrize("name", ["fa3", "flashinfer"])
+@pytest.mark.parametrize("name", ["fa3", pytest.param("flashinfer", marks=pytest.mark.matrix)])
 def test_that_check_fails_if_the_graph_drops_the_mask(name, serve, model, cases):
     flags = f"{COMMON} {flags_of(name)} --cuda-graph-bs-decode 1 --speculative-num-draft-tokens 16"
     with serve(flags, ["gpu_kernels", "steps", "mask_dropped_at_capture"]) as faulty:

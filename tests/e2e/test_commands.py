@@ -68,6 +68,7 @@ def test_demo():
     assert float(figures[1]) > 1.2
 
 
+@pytest.mark.matrix
 def test_sglangs_load_generator(server, smollm, tmp_path):
     flags = (
         f"--backend sglang --base-url {server('tree replayed').url} --tokenizer {smollm} "

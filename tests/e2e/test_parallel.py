@@ -13,6 +13,7 @@ from harness.soak.traffic import held_slots
 pytestmark = pytest.mark.usefixtures("room")
 
 
+@pytest.mark.matrix
 def test_two_replicas(serve, alone, cases):
     flags = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16 --dp-size 2"
     with serve(f"{flags} --disable-cuda-graph") as replicas:

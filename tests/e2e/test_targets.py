@@ -29,7 +29,7 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
         ("qwen2", "DFlash", (1, 3), []),
         ("qwen3", "reduced DSpark", (0, 2), []),
         ("gemma3_text", "LiLiCorr", (0, 3), []),
-        ("gemma4_text", "DFlash", (1, 3), []),
+        pytest.param("gemma4_text", "DFlash", (1, 3), [], marks=pytest.mark.matrix),
     ],
 )
 def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, tmp_path, request):
@@ -108,6 +108,7 @@ def test_a_rotated_target_takes_the_same_rounds(
     assert rounds([answer]) == rounds(alone("tree replayed")[:1])
 
 
+@pytest.mark.matrix
 def test_a_gguf_drafter_on_a_quantised_gguf_target(serve, smollm, trained_drafter, cases, tmp_path):
     target = retargeted.as_gguf(smollm, tmp_path / "target.gguf")
     drafter = layouts.write_gguf(

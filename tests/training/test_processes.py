@@ -50,6 +50,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tiny_path, tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.matrix
 def test_two_processes_train_like_one(tiny_path, tmp_path):
     settings = quick_settings(tiny_path, tmp_path / "two", tokens=4000, epochs=2.0)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

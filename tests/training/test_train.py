@@ -53,6 +53,7 @@ def test_the_export_is_the_drafter_that_was_trained(trained):
 
 
 @pytest.mark.filterwarnings("error:Mismatch dtype")
+@pytest.mark.matrix
 def test_bfloat16_products_train_like_float32_ones(tiny_path, tmp_path, monkeypatch):
     def losses(fast):
         monkeypatch.setattr(step, "has_fast_bfloat16", lambda: fast)
@@ -107,6 +108,7 @@ def test_init_wins_back_most_of_what_a_changed_target_cost(trained, tmp_path):
     assert after - dropped > 0.5 * (mark - dropped)
 
 
+@pytest.mark.matrix
 def test_init_adds_a_head_and_convolutions_to_plain_dflash(trained, tiny_path, tmp_path):
     config, tensors = load_drafter(trained[0].output)
     plain = {n: t for n, t in tensors.items() if "lilicorr." not in n and "_conv." not in n}
@@ -125,6 +127,7 @@ def test_init_refuses_another_models_drafter(trained, tmp_path):
         train(quick_settings(path, tmp_path / "out", init=str(trained[0].output)))
 
 
+@pytest.mark.matrix
 def test_a_shortlist_trains_about_as_well_as_the_whole_vocabulary(trained, tmp_path, monkeypatch):
     settings, history = trained
     shutil.copytree(settings.output, tmp_path / "out")
@@ -137,6 +140,7 @@ def test_a_shortlist_trains_about_as_well_as_the_whole_vocabulary(trained, tmp_p
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mamba"])
+@pytest.mark.matrix
 def test_other_architectures_train_from_a_prompt_file(kind, tmp_path, capsys):
     path = save_target(tiny_target(kind, template=None, num_hidden_layers=2), tmp_path / kind)
     prompts = [f"w{i} w{i + 1}" for i in range(12)] + ["w1 " * 300]
@@ -175,6 +179,7 @@ def test_a_process_that_works_alone_counts_all_of_its_time(tiny_path, tmp_path):
     assert stage_cost(tmp_path).seconds > (time.monotonic() - start) / 4
 
 
+@pytest.mark.matrix
 def test_slow_saves_do_not_follow_every_step(tiny_path, tmp_path, monkeypatch):
     saves = []
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0.0)

@@ -29,6 +29,7 @@ def test_the_top_k_twin():
     torch.testing.assert_close(best.log_partition[:, 0], logits.logsumexp(1))
 
 
+@pytest.mark.slow
 def test_the_kernels_equal_their_twins_under_the_interpreter(pytestconfig):
     script = """
 import torch

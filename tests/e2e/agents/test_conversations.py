@@ -107,6 +107,7 @@ def test_a_thinking_budget(strict, zygote, models, tokenizer, adding):
 
 
 @pytest.mark.matrix
+@pytest.mark.matrix
 def test_the_workers_of_several_tokenizers_have_our_patches(zygote, models, plain):
     rng = random.Random(0)
     with agents.serve_ours(zygote, models, "--tokenizer-worker-num 2") as ours:

@@ -12,6 +12,7 @@ from harness.servers import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_demo_unmasks_with_a_third_partys_rule(small_model, tmp_path):
     source = shutil.copytree(ROOT / "examples/left_to_right", tmp_path / "source")
     install = [

@@ -55,9 +55,9 @@ def has_overlap(server):
     return not server.state()["disable_overlap_schedule"]
 
 
-def assert_exact(model, prompt, answer):
+def assert_exact(model, prompt, answer, slack=1e-3):
     expected = reference.answer_logprobs(model, prompt, answer["output_ids"])
-    assert logprobs(answer) == pytest.approx(expected, abs=1e-3)
+    assert logprobs(answer) == pytest.approx(expected, abs=slack)
 
 
 def test_a_batch_is_exact_under_any_widths_chunks_and_retraction(served):
@@ -162,3 +162,42 @@ def test_a_tree_gives_plain_decodings_tokens_in_fewer_verifies_than_a_chain(name
     drafted = sum(len(case.answer) - 1 for case in cases)
     print(name, {label: round(drafted / count, 2) for label, count in verifies.items() if count})
     assert min(verifies["chain"], verifies.get("stock", drafted)) >= 1.15 * verifies["tree"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("name", "backend", "flags"),
+    [
+        ("gpt_oss", "fa3", "--page-size 16"),
+        ("llama4_text", "fa3", "--page-size 4"),
+        ("qwen3_5_text", "portable", "--tp-size 2"),
+        ("nemotron_h", "portable", "--speculative-eagle-topk 1 --disable-radix-cache"),
+    ],
+)
+def test_other_launches(name, backend, flags, family):
+    (_, cases, serve, _), (choice, probes) = family(name), on(backend)
+    with serve("LILICORR", f"{choice} {flags}", probes) as server:
+        assert tokens(server.together(cases[:4])) == [case.answer for case in cases[:4]]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["qwen3_5_text", "nemotron_h"])
+def test_in_bfloat16_logprobs_stay_near(name, family):
+    model, cases, serve, _ = family(name)
+    with serve("LILICORR", "--dtype bfloat16 --mamba-ssm-dtype bfloat16") as server:
+        answer = server.generate(cases[2].prompt, 50, {"return_logprob": True})
+    assert_exact(model, cases[2].prompt, answer, slack=0.2)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("flags", ["", "--disable-overlap-schedule"])
+def test_a_checkpoint_past_an_answers_end_is_not_cached(flags, family):
+    """The answers end just before token 128, which their last accepted path may pass."""
+    model, cases, serve, _ = family("qwen3_5_text")
+    prompt = cases[4].prompt[:110]
+    with serve("LILICORR", f"{flags} --speculative-num-draft-tokens 12") as server:
+        for length in range(13, 19):
+            server.flush()
+            server.generate(prompt, length)
+            again = prompt[:66]
+            assert_exact(model, again, server.generate(again, 3, {"return_logprob": True}))
