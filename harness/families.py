@@ -156,4 +156,8 @@ def build(family: str, folder: Path) -> tuple[Path, Path]:
 
 def load(target):
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(target, **options).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(target, **options).eval()
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # Unlike SGLang, it floors a prefill's steps.
+            module.time_step_limit = 0.0, float("inf")
+    return model

@@ -39,7 +39,6 @@ def test_a_node_off_the_path_may_have_no_token_left(server, tokenizer):
 
 
 @pytest.mark.matrix
-@pytest.mark.matrix
 class TestWithParsers:
     """Against a stock server without any probe."""
 
