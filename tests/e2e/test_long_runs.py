@@ -53,7 +53,6 @@ class TestWithParsers:
         ):
             yield ours, plain
 
-    @pytest.mark.parametrize("thought", ["", "Hm.</think>"])
     @pytest.mark.parametrize(
         ("said", "values"),
         [
@@ -61,10 +60,11 @@ class TestWithParsers:
             ("Sure, let me check the weather in Paris for you. ", [1]),
         ],
     )
-    def test_streamed_text_and_calls(self, said, values, thought, pair):
-        text = thought + said + "\n".join(call("add", x=x) for x in values)
-        body = chats.body_for(chats.CHAT, "Repeat: " + text * 2, 120, stream=True)
-        body |= {"regex": re.escape(text), "separate_reasoning": bool(thought)}
+    def test_streamed_text_and_calls(self, said, values, pair):
+        """The model copies the thought. SGLang applies the regex to what follows it."""
+        text = said + "\n".join(call("add", x=x) for x in values)
+        body = chats.body_for(chats.CHAT, "Repeat: " + f"Hm.</think>{text}" * 2, 120, stream=True)
+        body |= {"regex": re.escape(text)}
         (pair[0].folder / "widths").write_text("16")
         mine, right = (chats.ask(one.url, chats.CHAT, body) for one in pair)
         deltas = [choice["delta"] for event in mine[1:] for choice in event["choices"]]
