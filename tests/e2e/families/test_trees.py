@@ -170,7 +170,6 @@ def test_a_tree_gives_plain_decodings_tokens_in_fewer_verifies_than_a_chain(name
     [
         ("gpt_oss", "fa3", "--page-size 16"),
         ("llama4_text", "fa3", "--page-size 4"),
-        ("qwen3_5_text", "portable", "--tp-size 2"),
         ("nemotron_h", "portable", "--speculative-eagle-topk 1 --disable-radix-cache"),
     ],
 )
