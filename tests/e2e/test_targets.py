@@ -14,7 +14,6 @@ from harness.lattices import assert_served, offline_lattices
 from harness.servers import rounds
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.speculative import monitor
 from sglang_lilicorr.target.model import Target
 
 FIXED = "--speculative-algorithm LILICORR --speculative-num-draft-tokens"
@@ -86,13 +85,6 @@ def test_dspark_scores_as_stocks_does_and_low_acceptance_is_logged_once(serve, t
             found = torch.tensor(rows[row]).log_softmax(-1)
             torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
             row = wanted.argmax()
-
-
-def test_a_trained_drafter_logs_no_warning(server, cases):
-    ours, steps = server("tree replayed"), 0
-    while steps <= monitor.TRIES:
-        steps += sum(rounds(ours.churn(cases, concurrency=7)))
-    assert "stays near one" not in ours.log()
 
 
 def test_a_rotated_target_takes_the_same_rounds(

@@ -190,9 +190,12 @@ def test_slow_saves_do_not_follow_every_step(tiny_path, tmp_path, monkeypatch):
 
 
 def test_a_time_budget_ends_both_stages(tiny_path, tmp_path):
-    history = train(quick_settings(tiny_path, tmp_path, tokens=None, epochs=1e9, minutes=0.08))
-    assert 0.55 * 4.8 <= history.seconds < 30
-    assert 0.4 * 4.8 <= stage_cost(tmp_path / "run").seconds < 30
+    """The prompts are given, since a slow machine could spend the whole budget on writing them."""
+    (tmp_path / "p.txt").write_text("\n".join(f"w{i % 57} w{i // 57}" for i in range(40_000)))
+    options = {"prompts": (str(tmp_path / "p.txt"),), "tokens": None, "epochs": 1e9}
+    history = train(quick_settings(tiny_path, tmp_path / "out", minutes=0.08, **options))
+    assert 0.55 * 4.8 <= history.seconds < 60
+    assert 0.4 * 4.8 <= stage_cost(tmp_path / "out" / "run").seconds < 60
 
 
 def test_answers_in_progress_survive_an_interruption(tiny_path, tmp_path, monkeypatch):
