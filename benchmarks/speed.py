@@ -1,6 +1,6 @@
 """The project's speed targets: plain decoding, stock DFLASH and ours, with default flags.
 
-Beside the bundled drafter, ours also runs with random weights, which leave it only lookup.
+Random weights leave ours only lookup.
 """
 
 from pathlib import Path
@@ -15,7 +15,9 @@ from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli.bench import report, systems
 from sglang_lilicorr.cli.bench.measure import Run, Workload, turn_size
-from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample, warm_ups
+
+CATEGORIES = ["math_reasoning", "mt_bench", "qa"]
 
 
 def shuffled(drafter: Path, folder: Path) -> Path:
@@ -33,34 +35,42 @@ def shuffled(drafter: Path, folder: Path) -> Path:
 def main(
     spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
     output: Path,
-    drafter: Annotated[Path | None, typer.Option(help="Default: the bundled one.")] = None,
-    concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1 and 16.")] = None,
-    samples: int = 6,
-    max_new_tokens: int = 160,
+    poor: Annotated[bool, typer.Option(help="Random weights in place of stock and ours.")] = False,
+    drafter: Annotated[Path | None, typer.Option(help="One more drafter.")] = None,
+    concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1, 4 and 16.")] = None,
+    temperature: Annotated[list[float] | None, typer.Option(help="Default: 0 and 1.")] = None,
+    samples: int = 8,
+    repeats: int = 1,
+    max_new_tokens: int = 96,
 ) -> None:
-    groups = read_groups(spec_bench, None, ["math_reasoning", "mt_bench"])
+    groups = read_groups(spec_bench, None, CATEGORIES)
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     workloads = [
         Workload(
             group,
             requests,
-            0.0,
+            heat,
             sample(tokenizer, prompts, max(samples, turn_size(requests))),
             max_new_tokens,
             cut=False,
         )
-        for requests in concurrency or (1, 16)
+        for heat in temperature or (0.0, 1.0)
+        for requests in concurrency or (1, 4, 16)
         for group, prompts in groups.items()
     ]
-    path = drafter or bundled_drafter(DEMO_TARGET)
+    path, plain = bundled_drafter(DEMO_TARGET), systems.System(systems.PLAIN)
     # The two sides of each ratio take neighbouring turns.
-    chosen = [systems.stock(path), systems.ours(path), systems.System(systems.PLAIN)]
-    if drafter is None:
-        chosen.append(systems.ours(shuffled(path, output / "random"), "random weights"))
-    console = Console(highlight=False, markup=False, width=130)
+    chosen = [systems.stock(path), systems.ours(path), plain]
+    if poor:
+        chosen = [systems.ours(shuffled(path, output / "random"), "random weights"), plain]
+    if drafter is not None:
+        chosen.append(systems.ours(drafter, "other drafter"))
+    console = Console(highlight=False, markup=False)
     # The smaller KV pool lets the servers be up together. No request waits for it.
     flags = ["--model-path", DEMO_TARGET, "--max-total-tokens", "16384"]
-    run = Run(flags, workloads, console.print)
+    used = [ids for workload in workloads for ids in workload.prompts]
+    spare = warm_ups(tokenizer, [*sum(zip(*groups.values(), strict=True), ())], used)
+    run = Run(flags, workloads, console.print, spare, repeats)
     run.measure(chosen)
     report.save(run, output)
     report.show(run, console)

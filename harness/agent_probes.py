@@ -8,24 +8,24 @@ from harness.seams import around
 from sglang_lilicorr.drafting.width import WidthPolicy
 
 
-def random_modes(folder):
-    """Each step takes a random mode, or one of the widths that the file `widths` lists.
+def random_widths(folder):
+    """Each step takes a random width, or one of those that the file `widths` lists.
 
-    A third of the steps keep the mode before, so pauses come in stretches too.
+    A third of the steps keep the width before, so pauses come in stretches too.
     `recording("widths")` gets each step's width.
     """
     rng, last = random.Random(0), [None]
 
-    def hook(original, policy, requests, may_sample):
-        original(policy, requests, may_sample)
-        modes = [mode for mode in policy.modes if may_sample or not mode.sampled]
+    def hook(original, policy, load):
+        original(policy, load)
+        widths = policy.widths
         if (path := Path(folder, "widths")).exists():
-            modes = [mode for mode in modes if str(mode) in path.read_text().split(",")]
-        if last[0] not in modes or rng.random() > 1 / 3:
-            last[0] = rng.choice(modes)
+            widths = [width for width in widths if str(width) in path.read_text().split(",")]
+        if last[0] not in widths or rng.random() > 1 / 3:
+            last[0] = rng.choice(widths)
         if (path := Path(folder, "widths.jsonl")).exists():
             with path.open("a") as file:
-                print(last[0].width, file=file)
+                print(last[0], file=file)
         return last[0]
 
     around(WidthPolicy.choose, hook)

@@ -66,9 +66,11 @@ def on_meta(folder: str) -> None:
 
     from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
     from sglang_lilicorr.host.v0_5.cpu.linear import pack_linears
+    from sglang_lilicorr.host.v0_5.profiling import fit_costs
     from sglang_lilicorr.host.v0_5.rehearsal import rehearse
 
     probes.gpu_kernels(folder)
+    probes.widths_in_between(folder)
     JITFunction.run = lambda *args, **kwargs: None
     sampler.top_k_renorm_prob = sampler.top_p_renorm_prob = lambda probs, _: probs.clone()
     sampler.min_p_sampling_from_probs = lambda probs, *_, **__: probs.argmax(1)
@@ -99,7 +101,7 @@ def on_meta(folder: str) -> None:
     around(Scheduler.init_memory_pools, make_pools)
     around(Scheduler.init_all_cuda_graphs, capture)
     around(rehearse, measure)
-    for work in (initialize_dummy_weights, pack_linears, ReplayBackend.capture_one):
+    for work in (initialize_dummy_weights, pack_linears, ReplayBackend.capture_one, fit_costs):
         skip(work)
 
 
@@ -108,7 +110,6 @@ def sampling_peaks(mode: OnMeta, runner, step) -> dict[str, int]:
     from sglang.srt.layers import sampler
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
-    from sglang_lilicorr.drafting.width import Mode
     from sglang_lilicorr.host.v0_5.rehearsal import padding_batch
 
     def peak_of(function, *args):
@@ -118,11 +119,10 @@ def sampling_peaks(mode: OnMeta, runner, step) -> dict[str, int]:
 
     os.environ["TRITON_INTERPRET"] = "1"  # Our kernels then allocate what they do on a GPU.
     logits, peaks = torch.empty(REQUESTS * 16, VOCAB), {}
-    runs = [(name, settings, Mode(16)) for name, settings in SAMPLING.items()]
-    for name, settings, way in [*runs, ("top-p, sampled chain", {"top_p": 0.9}, Mode(16, True))]:
+    for name, settings in SAMPLING.items():
         batch = padding_batch(runner, settings, REQUESTS)
         batch.return_logprob = False
-        peaks[name] = peak_of(step.rehearse, batch, way, LogitsProcessorOutput(logits))
+        peaks[name] = peak_of(step.rehearse, batch, 16, LogitsProcessorOutput(logits))
     each = torch.ones(len(logits))
     by_sorting = sampler.top_k_top_p_min_p_sampling_from_probs_torch
     peaks[SORTING] = peak_of(by_sorting, logits, each, each, each, False, None, each)

@@ -13,7 +13,7 @@ from harness.seams import around
 from harness.steps import Step, Transfers
 from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.drafting.accept import accept
-from sglang_lilicorr.drafting.width import Mode, WidthPolicy
+from sglang_lilicorr.drafting.width import WidthPolicy
 from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.speculative.drafter import Drafter
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
@@ -122,8 +122,8 @@ def blackwell_kernels(_folder):
 def oracle_drafts(folder):
     """For targets that have no trained drafter: draft `oracle.json`, with every 5th token wrong."""
 
-    def hook(original, drafter, batch, mode):
-        draft = original(drafter, batch, mode)
+    def hook(original, drafter, batch, width):
+        draft = original(drafter, batch, width)
         tree = draft.tree
         if (path := Path(folder, "oracle.json")).exists():
             known = torch.tensor(json.loads(path.read_text()))
@@ -194,25 +194,33 @@ def stock_launches(folder):
     around(Pool.set_kv_buffer_prefix_valid, uncounted)
 
 
-def scripted_modes(folder):
-    """While `modes.json` exists, the steps take its modes in turn."""
-    script = {}
+def scripted_widths(folder):
+    """While `script.json` exists, the steps take its widths in turn."""
+    scripts = {}
 
-    def hook(original, policy, *args):
-        path = Path(folder, "modes.json")
+    def hook(original, policy, load):
+        chosen, path = original(policy, load), Path(folder, "script.json")
         if not path.exists():
-            return original(policy, *args)
+            return chosen
         version = path.stat().st_mtime_ns
-        return Mode(
-            *next(script.setdefault(version, itertools.cycle(json.loads(path.read_text()))))
-        )
+        return next(scripts.setdefault(version, itertools.cycle(json.loads(path.read_text()))))
 
     around(WidthPolicy.choose, hook)
 
 
+def unlearning(_folder):
+    """Under automatic width too, a request's drafts then depend on that request alone."""
+    os.environ |= {"SGLANG_LILICORR_CALIBRATE": "0", "SGLANG_LILICORR_SHORTLIST": "0"}
+
+
 def two_widths(_folder):
     """Each graph takes the interpreter a long time."""
-    around(DraftShape.modes, lambda _original, shape, *_: [Mode(1), Mode(shape.width)])
+    around(DraftShape.widths, lambda _original, shape, **_: (1, shape.width))
+
+
+def widths_in_between(_folder):
+    """As on a GPU."""
+    around(DraftShape.widths, lambda original, shape, **_: original(shape, in_between=True))
 
 
 def second_rank_disagrees(_folder):

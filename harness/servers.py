@@ -72,13 +72,13 @@ class Server:
         path.unlink()
 
     @contextmanager
-    def scripted(self, *modes):
-        """The steps take these modes in turn. It needs the probes `scripted_modes` and `steps`."""
+    def scripted(self, *widths):
+        """The steps take these widths. It needs the probes `scripted_widths` and `steps`."""
         self.flush()
-        (self.folder / "modes.json").write_text(json.dumps(modes))
+        (self.folder / "script.json").write_text(json.dumps(widths))
         with self.recording("steps") as steps:
             yield steps
-        (self.folder / "modes.json").unlink()
+        (self.folder / "script.json").unlink()
 
 
 class Folders:

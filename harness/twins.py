@@ -11,7 +11,7 @@ from harness.logit_cases import awkward_logits
 from harness.rig import STAGES, TWINS
 from sglang_lilicorr.drafting import accept, layout, lookup, tree
 from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.kernels import commit, filters, near_attention
+from sglang_lilicorr.kernels import commit, filters, near_attention, noise
 from sglang_lilicorr.kernels.top_k import top_k
 
 
@@ -75,6 +75,7 @@ def check_awkward_cases(device):
         _check_trees()
         _check_commit()
         _check_filters()
+        _check_noise()
         _check_near_attention()
 
 
@@ -151,6 +152,18 @@ def _check_filters():
     assert filters.draw_by_rank(lost, some, positions, rows[:1] * 0, rows[:1]) == 0
     filters.truncate(lost, some)
     assert not lost.any()
+
+
+def _check_noise():
+    seeds, positions = torch.randint(-(2**62), 2**62, (5,)), torch.randint(10**5, (6,))
+    for vocab in (11, 9000):
+        probs = (3 * torch.randn(6, vocab)).softmax(1) * (torch.rand(6, vocab) < 0.7)
+        probs[0] = torch.nan
+        drawn = probs, positions, torch.tensor([5, 0, 3, 1, 2]), seeds
+        assert torch.equal(noise.draw_by_bin(*drawn), noise.draw_by_bin_torch(*drawn))
+    bins = torch.tensor([noise.BINS, 0, 2**30, noise.BINS, 0])
+    seen = torch.randint(10**5, (5, 3, 9)), positions[:5], seeds, bins
+    assert_close(noise.noise_of(*seen), noise.noise_of_torch(*seen))
 
 
 def _check_near_attention():

@@ -45,6 +45,10 @@ def accept(tree: Tree, target_tokens: Tensor, slots: Tensor, starts: Tensor) -> 
 
 def accept_torch(tree: Tree, target_tokens: Tensor, slots: Tensor, starts: Tensor) -> AcceptResult:
     (requests, width), target_tokens = target_tokens.shape, target_tokens.long()
+    if width == 1:
+        rows, roots = torch.arange(requests, device=slots.device), torch.zeros_like(target_tokens)
+        lengths, bonus_tokens = torch.ones_like(rows, dtype=torch.int32), target_tokens[:, 0]
+        return AcceptResult(roots, target_tokens, slots, lengths, starts + 1, rows, bonus_tokens)
     tokens, parents, depths, ancestors = tree.first(width)
     node = torch.arange(width, device=target_tokens.device)
     twins = (tokens[..., None] == tokens[:, None]) & (parents[..., None] == parents[:, None])

@@ -73,15 +73,8 @@ class SamplingState(Protocol):
     """A row for each request of a batch."""
 
     temperatures: Tensor
-    top_ks: Tensor
-    top_ps: Tensor
-    min_ps: Tensor
     logit_bias: Tensor | None
     is_all_greedy: bool
-    is_any_greedy: bool
-    need_top_k_sampling: bool
-    need_top_p_sampling: bool
-    need_min_p_sampling: bool
     has_custom_logit_processor: bool
     custom_logit_processor: Mapping[int, ProcessorEntry]
 
@@ -95,7 +88,12 @@ class DraftInput(Protocol):
     bonus_tokens: Tensor
 
 
+class ForwardMode(Protocol):
+    def is_extend(self) -> bool: ...
+
+
 class Batch(Protocol):
+    forward_mode: ForwardMode
     reqs: list[Request]
     sampling_info: SamplingState
     spec_info: DraftInput
@@ -188,6 +186,15 @@ class VerifyOutput(NamedTuple):
     """The forward's inputs, which the device may still be reading."""
 
 
+class Noise(NamedTuple):
+    """What a drafter may know of a request's draws. See `kernels.noise`."""
+
+    seed: int
+    bins: int
+    temperature: float
+    """0 if it is greedy."""
+
+
 class Row(NamedTuple):
     """One block of one request, in a diffusion model's forward."""
 
@@ -234,6 +241,9 @@ class DraftRunner(Protocol):
         self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
     ) -> Lattice: ...
 
+    def see(self, tokens: Tensor) -> None:
+        """These are in a request's text, and so join the shortlist."""
+
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Return the hidden states that the keys and values were projected from."""
 
@@ -243,6 +253,9 @@ class TargetRunner(Protocol):
     """In each layout that some layer reads."""
 
     def kv_buffers(self) -> list[Tensor]: ...
+
+    def graph_limit(self) -> int:
+        """The most requests that a graph takes."""
 
     def window_kv_buffers(self) -> list[Tensor]: ...
 
@@ -262,11 +275,6 @@ class TargetRunner(Protocol):
 class Sampler(Protocol):
     def draw(self, batch: Batch, requests: Span, logits: Tensor, positions: Tensor) -> Tensor:
         """[n, q] tokens for `logits` [n, q, V] of these requests, which it overwrites."""
-
-    def check_logits(self, batch: Batch, logits: Tensor) -> None:
-        """What `draw` does about NaN, for logits that are sampled in another way."""
-
-    def is_seeded(self, req: Request) -> bool: ...
 
     def grammar_masks(
         self, batch: Batch, tree: Tree, barrier: Barrier | None

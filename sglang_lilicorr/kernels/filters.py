@@ -45,8 +45,9 @@ def draw_by_rank(
 
 def truncate_torch(probs: Tensor, filters: Filters) -> None:
     for row, *own in zip(probs, *filters, strict=True):
-        tokens, kept = _kept(row, *own)
-        row.zero_()[tokens] = kept
+        if own[0] < len(row) or own[1] < 1 or own[2] > 0:
+            tokens, kept = _kept(row, *own)
+            row.zero_()[tokens] = kept
 
 
 def draw_by_rank_torch(

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sglang_lilicorr.kernels.hashing_triton import gumbel, hash_of, start_hash
+
 TILE = 1024
 PIVOTS = 8
 WARPS = 16
@@ -112,29 +114,6 @@ def truncate_rows(
 
 
 @triton.jit
-def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
-    """One round of MurmurHash3, on 32 bits held in 64."""
-    word = ((word & 0xFFFFFFFF) * 0xCC9E2D51) & 0xFFFFFFFF
-    word = (((word << 15) | (word >> 17)) * 0x1B873593) & 0xFFFFFFFF
-    state ^= word
-    return (((state << 13) | (state >> 19)) * 5 + 0xE6546B64) & 0xFFFFFFFF
-
-
-@triton.jit
-def _hash(state: tl.tensor, ranks: tl.tensor) -> tl.tensor:
-    state = _absorb(state, ranks.to(tl.int64)) ^ 16
-    state = ((state ^ (state >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
-    state = ((state ^ (state >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
-    return state ^ (state >> 16)
-
-
-@triton.jit
-def _gumbel(hashed: tl.tensor) -> tl.tensor:
-    whole = tl.full([], 0xFFFFFFFF, tl.int64).to(tl.float64)
-    return -tl.log(tl.maximum(-tl.log(hashed.to(tl.float64) / whole), 1 / (whole + 1)))
-
-
-@triton.jit
 def draw_rows(
     probs: tl.tensor,
     top_ks: tl.tensor,
@@ -159,15 +138,14 @@ def draw_rows(
     ranks += tl.minimum(tl.sum(ties, 0), most_ties)
 
     above, record = tl.zeros([], tl.int32), tl.full([], -1, tl.int64)
-    state = _absorb(_absorb(tl.zeros([], tl.int64), seed), seed >> 32)
-    state = _absorb(state, tl.load(positions + own).to(tl.int64))
+    state = start_hash(seed, tl.load(positions + own))
     best, best_value, best_tie = tl.full([], -float("inf"), tl.float64), value, above
     for start in range(0, ranks, TILE):
-        hashes = tl.where(start + lane < ranks, _hash(state, start + lane), -1)
+        hashes = tl.where(start + lane < ranks, hash_of(state, start + lane), -1)
         while tl.max(hashes, 0) > record:
             rank = tl.min(tl.where(hashes > record, start + lane, _TOP), 0)
-            record = _hash(state, rank)
-            noise = _gumbel(record)
+            record = hash_of(state, rank)
+            noise = gumbel(record)
             if tl.log(_prob(value).to(tl.float64)) + noise > best:
                 mass = tl.zeros([], tl.float32)
                 value, above, mass = _least_kept(

@@ -1,8 +1,17 @@
 """What this machine's processor computes quickly."""
 
+import platform
+import re
+from pathlib import Path
+
 import torch
 
 
 def has_fast_bfloat16() -> bool:
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+
+def processor_name() -> str:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else platform.machine()

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.speculative.shape import DraftShape
 
@@ -13,19 +12,17 @@ class SpeculativeConfig:
     drafter: DrafterConfig
     layer_kind: LayerKind
     shape: DraftShape
-    modes: tuple[Mode, ...]
-    """What a step can be."""
+    widths: tuple[int, ...]
+    """What a step can have, from the narrowest."""
     uses_head: bool
     uses_lookup: bool
-    forces_sampled_chain: bool
+    calibrates: bool
+    uses_shortlist: bool | None
+    """None leaves it to the size of the LM head."""
     uses_mrope: bool
     log_interval: int
     check_command: str
     """The `lilicorr check` for this target and drafter."""
-
-    @property
-    def widths(self) -> list[int]:
-        return [mode.width for mode in self.modes if not mode.sampled]
 
     @property
     def draft_tokens(self) -> int:

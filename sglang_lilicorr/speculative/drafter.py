@@ -1,20 +1,23 @@
-"""The draft side of a step: block forward, head, lookup and tree."""
+"""The draft side of a step: block forward, head, lookup, calibration and tree."""
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from sglang_lilicorr.drafting.accept import AcceptResult
+from sglang_lilicorr.drafting.calibration import Calibration, Edges
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.lookup import graft
-from sglang_lilicorr.drafting.rejection import Proposal, sample_chain
 from sglang_lilicorr.drafting.tree import Tree, chain, grow
-from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Ranks
 from sglang_lilicorr.model.embedding import slot_rows
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import DraftState
+
+_LESSON_STEPS, _LESSON_REQUESTS = 16, 8
 
 
 class Draft(NamedTuple):
@@ -22,10 +25,8 @@ class Draft(NamedTuple):
 
     tree: Tree
     """At least as wide as the step."""
-    lattice: Lattice | None = None
+    edges: Edges | None = None
     """None in a step without a draft."""
-    proposal: Proposal | None = None
-    """What a sampled chain was drawn from."""
 
 
 class Drafter:
@@ -35,38 +36,50 @@ class Drafter:
         self, config: SpeculativeConfig, runner: DraftRunner, state: DraftState, ranks: Ranks
     ) -> None:
         self._config, self._runner, self._state, self._ranks = config, runner, state, ranks
-        rows, shape = len(runner.slot_table), config.shape
-        columns = config.drafter.topk + config.uses_lookup
+        rows, shape, topk = len(runner.slot_table), config.shape, config.drafter.topk
+        reach = self._reach = shape.width - 1 if config.uses_lookup else shape.depth
+        columns = topk + config.uses_lookup
         with torch.device(runner.device):  # A graph's results must land at fixed addresses.
             self._tree = chain(torch.zeros(rows, shape.width, dtype=torch.long))
-            self._lattice = Lattice(
-                torch.zeros(rows, shape.depth, columns, dtype=torch.long),
-                torch.zeros(rows, shape.depth, columns, columns, dtype=torch.float32),
+            self._edges = Edges(
+                torch.zeros(rows, reach, columns, dtype=torch.long),
+                torch.zeros(rows, reach, columns, columns),
+                torch.zeros(rows, reach, columns),
+                torch.zeros(rows, 2),
             )
+            self.calibration = Calibration(shape.depth, reach, topk, config.uses_lookup)
+        self._lessons: list[tuple[Tensor, ...]] = []
         runner.on_forward(self._grow_trees)
 
-    def propose(self, batch: Batch, mode: Mode) -> Draft:
+    def propose(self, batch: Batch, width: int) -> Draft:
         bonus_tokens = batch.spec_info.bonus_tokens
-        if mode.width > 1:
+        if width > 1:
             slots = read_slots(batch, self._config.draft_tokens, self._config.shape.width)
             block = bonus_tokens.new_full(slots.ids.shape, self._config.drafter.mask_token_id)
             block[:, 0] = bonus_tokens
             positions = self._state.draft_positions(slots.positions.flatten(), slots.rows)
             self._runner.forward(block.flatten(), positions, slots)
-        return self.last_draft(batch, mode, bonus_tokens)
+        return self.last_draft(width, bonus_tokens)
 
-    def last_draft(self, batch: Batch, mode: Mode, bonus_tokens: Tensor) -> Draft:
+    def last_draft(self, width: int, bonus_tokens: Tensor) -> Draft:
         """What the latest forward has left in the buffers."""
         tree = Tree(*(part[: len(bonus_tokens)] for part in self._tree))
-        if mode.width == 1:
+        if width == 1:
             return Draft(tree.first(1)._replace(tokens=bonus_tokens.unsqueeze(1)))
-        lattice = Lattice(*(part[: len(bonus_tokens)] for part in self._lattice))
-        if not mode.sampled:
-            return Draft(tree, lattice)
-        uniforms = torch.rand_like(lattice.log_probs[:, : mode.width - 1, 0])
-        noise = batch.sampling_info.temperatures, self._ranks.tp_broadcast(uniforms)
-        tree, proposal = sample_chain(bonus_tokens, lattice, mode.width, *noise)
-        return Draft(tree, lattice, proposal)
+        return Draft(tree, Edges(*(part[: len(bonus_tokens)] for part in self._edges)))
+
+    def learn(self, edges: Edges, accepted: AcceptResult) -> None:
+        """Keep a few requests' labelled edges. Every few steps, calibrate on them at once."""
+        if not self._config.calibrates:
+            return
+        drawn = F.pad(accepted.tokens, (0, self._reach - accepted.tokens.shape[1]))
+        parts = *edges, drawn, accepted.lengths
+        self._lessons.append(tuple(part[:_LESSON_REQUESTS].clone() for part in parts))
+        if len(self._lessons) == _LESSON_STEPS:
+            *kept, drawn, lengths = map(torch.cat, zip(*self._lessons, strict=True))
+            self.calibration.learn(Edges(*kept), drawn, lengths)
+            self._ranks.tp_broadcast(self.calibration.weights)
+            self._lessons.clear()
 
     @torch.no_grad()
     def _grow_trees(self, block: ForwardInputs, hidden: Tensor) -> None:
@@ -76,10 +89,12 @@ class Drafter:
         last_hidden = self._state.last_hidden(block.req_pool_indices)
         bonus_tokens = block.input_ids[:: config.draft_tokens]
         lattice = self._runner.lattice(slot_hidden, last_hidden, bonus_tokens)
-        lattice = Lattice(*map(self._ranks.tp_broadcast, lattice))
+        lattice, matched = Lattice(*map(self._ranks.tp_broadcast, lattice)), bonus_tokens * 0
         if config.uses_lookup:
-            lattice = graft(lattice, self._state.look_up(block, shape.width - 1))
-        tree = grow(bonus_tokens, lattice, shape.width, shape.fanout)
-        for buffer, part in zip((*self._tree, *self._lattice), (*tree, *lattice), strict=True):
-            corner = tuple(map(slice, map(min, buffer.shape, part.shape)))
-            buffer[corner].copy_(part[corner])
+            match = self._state.look_up(block, self._reach)
+            lattice, matched = graft(lattice, match), match.lengths
+        noise, temperatures = self._state.noise(block, lattice.tokens)
+        edges = Edges(*lattice, noise, torch.stack([temperatures, matched.float()], dim=1))
+        tree = grow(bonus_tokens, self.calibration.apply(edges), shape.width, shape.fanout)
+        for buffer, part in zip((*self._tree, *self._edges), (*tree, *edges), strict=True):
+            buffer[: len(part)].copy_(part)

@@ -14,7 +14,10 @@ class Envs:
 
     head: bool | None = None
     lookup: bool | None = None
+    calibrate: bool | None = None
+    shortlist: bool | None = None
     sampled_chain: bool | None = None
+    """It is accepted, and has no effect."""
 
     @classmethod
     def read(cls) -> "Envs":

@@ -6,7 +6,7 @@ from collections import deque
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.drafting.calibration import Edges
 from sglang_lilicorr.host.api import Ranks, Request
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
@@ -23,12 +23,12 @@ class AcceptanceMonitor:
         self._hits: list[bool] = []
         self._is_watching = ranks.is_leader
 
-    def observe(self, reqs: list[Request], lattice: Lattice, accepted: AcceptResult) -> None:
+    def observe(self, reqs: list[Request], edges: Edges, accepted: AcceptResult) -> None:
         """Compare the backbone's best first token with the target's."""
         if self._is_watching:
             # No drafter can follow a hot sampler or a grammar.
             fair = [req.sampling_params.temperature <= 1 and not req.grammar for req in reqs]
-            hits = (lattice.tokens[:, 0, 0] == accepted.tokens[:, 0]).to("cpu", non_blocking=True)
+            hits = (edges.tokens[:, 0, 0] == accepted.tokens[:, 0]).to("cpu", non_blocking=True)
             self._pending.append((hits, fair, Event(self._device)))
 
     def poll(self) -> None:

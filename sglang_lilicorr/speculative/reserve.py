@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sglang_lilicorr.drafting.chunks import ROWS
+from sglang_lilicorr.speculative.state import BACKLOG
 
 MIB = 1 << 20
 _GRAPH_BYTES = 2 * MIB
@@ -46,4 +47,5 @@ class Demand(NamedTuple):
         if not self.is_tree:  # SGLang's own backends keep these for each token of a graph.
             others += 9 * tokens * self.context if self.backend == "triton" else 0
             others += 4 * tokens * self.context if self.backend == "dsa" else 0
-        return logits + sampling + inputs + others + self.traced
+        backlog = 2 * 2 * self.hidden * self.aux_layers * (BACKLOG + self.requests)
+        return logits + sampling + inputs + others + backlog * (1 in self.widths) + self.traced

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from sglang_lilicorr.drafting.tree import max_width
-from sglang_lilicorr.drafting.width import Mode
 from sglang_lilicorr.errors import LiLiCorrError
 
 _WIDTH = "--speculative-num-draft-tokens"
@@ -31,19 +30,11 @@ class DraftShape:
     def as_chain(self) -> "DraftShape":
         return DraftShape(self.block, self.depth, 1)
 
-    def modes(self, is_fixed: bool, sampled_chain: bool | None) -> list[Mode]:
-        """What a step can be. With a fixed width, a request's drafts depend on it alone."""
-        widths = [self.width]
-        if not is_fixed:
-            widths = [1, *(2**n for n in range(2, (self.width - 1).bit_length())), self.width]
-        chains = [Mode(width, sampled=True) for width in widths if 1 < width <= self.block][-1:]
-        if sampled_chain and not chains:
-            raise LiLiCorrError(
-                f"SGLANG_LILICORR_SAMPLED_CHAIN is 1, but a chain of {_DEPTH} {self.depth} is "
-                f"narrower than {self.width} tokens. Leave out the variable, or these flags."
-            )
-        is_offered = len(widths) > 1 if sampled_chain is None else sampled_chain
-        return [*map(Mode, widths), *(chains if is_offered else [])]
+    def widths(self, in_between: bool) -> tuple[int, ...]:
+        """Those that automatic width chooses from: powers of two, and perhaps 6, 12 and so on."""
+        powers = [2**n for n in range(self.width.bit_length())]
+        others = [3 * power for power in powers[1:] if in_between]
+        return *sorted(width for width in powers + others if width < self.width), self.width
 
 
 def resolve_shape(

@@ -1,13 +1,20 @@
-"""What the drafter knows of each request: its KV, its tokens and its last hidden state."""
+"""What the drafter knows of each request: its KV, tokens, last hidden state and noise."""
 
 import torch
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult
+from sglang_lilicorr.drafting.calibration import HOTTEST
 from sglang_lilicorr.drafting.lookup import Match, find
-from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, VerifySlots
+from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Noise, Ranks, VerifySlots
+from sglang_lilicorr.kernels.noise import noise_of
+from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative import mrope
 from sglang_lilicorr.speculative.config import SpeculativeConfig
+
+BACKLOG = 256
+"""After so many tokens of steps without a draft, their KV is written."""
+_MILLI = 1000
 
 
 class DraftState:
@@ -16,8 +23,10 @@ class DraftState:
     KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three.
     """
 
-    def __init__(self, config: SpeculativeConfig, runner: DraftRunner) -> None:
-        self._runner, self._slot_table = runner, runner.slot_table
+    def __init__(self, config: SpeculativeConfig, runner: DraftRunner, ranks: Ranks) -> None:
+        self._runner, self._slot_table, self._ranks = runner, runner.slot_table, ranks
+        self._backlog: list[tuple[VerifySlots, Tensor]] = []
+        self._owed = 0
         rows, size = len(runner.slot_table), config.drafter.hidden_size
         with torch.device(runner.device):
             self._tokens = torch.zeros(runner.slot_count, dtype=torch.long)
@@ -25,6 +34,7 @@ class DraftState:
             self._last_hidden = torch.zeros(rows, size, dtype=runner.dtype)
             # One for all verify graphs, each of which would otherwise keep rows of its own.
             self._node_hidden = torch.empty(rows * config.shape.width, size, dtype=runner.dtype)
+            self._noise = torch.zeros(rows, len(Noise._fields), dtype=torch.long)
             self._shifts = torch.zeros(rows, 1, dtype=torch.long) if config.uses_mrope else None
 
     def write_prompt(
@@ -37,26 +47,65 @@ class DraftState:
         ends: Tensor,
     ) -> None:
         """After each chunk of a prefill, all flat. Each request's part stops at its `ends`."""
+        self.catch_up()  # The prompt may have slots or a row that a finished request had.
         if self._shifts is not None:
             each = list(map(mrope.shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
             both = torch.cat([*(one[:-1] for one in each), *(one[-1:] for one in each)])
             now, later = both.to(slots.device, non_blocking=True).split([len(slots), len(each)])
             self._shifts[batch.req_pool_indices, 0] = later
             positions = positions + now
-        hidden = self._write(tokens, positions, slots, aux_hidden)
+        self._tokens[slots] = tokens
+        self._runner.see(tokens)
+        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)
         self._last_hidden[batch.req_pool_indices] = hidden[ends - 1]
+
+    def write_noise(self, rows: Tensor, noises: list[Noise]) -> None:
+        table = [(seed, bins, round(_MILLI * min(heat, HOTTEST))) for seed, bins, heat in noises]
+        self._noise[rows] = self._ranks.tp_broadcast(upload(table, rows.device))
 
     def write_draft_kv(self, verify: ForwardInputs, aux_hidden: Tensor) -> Tensor:
         """For every node, inside the verify's graph. Return the nodes' hidden states.
 
-        So a commit only moves slots, and the state is whole after steps without a draft.
+        So a commit only moves slots. A step without a draft puts all this off, and gets its aux
+        hidden states back.
         """
-        positions = self.draft_positions(verify.positions, verify.req_pool_indices)
-        hidden = self._write(verify.input_ids, positions, verify.out_cache_loc, aux_hidden)
+        slots, rows = verify.out_cache_loc, verify.req_pool_indices
+        self._tokens[slots] = verify.input_ids
+        if len(slots) == len(rows):
+            return aux_hidden
+        positions = self.draft_positions(verify.positions, rows)
+        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)
         return self._node_hidden[: len(hidden)].copy_(hidden)
 
-    def commit(self, slots: VerifySlots, node_hidden: Tensor, accepted: AcceptResult) -> None:
-        self._last_hidden[slots.rows] = node_hidden[accepted.last]
+    def commit(self, slots: VerifySlots, hidden: Tensor, accepted: AcceptResult) -> None:
+        """`hidden` is what `write_draft_kv` returned."""
+        if slots.width > 1:
+            self._last_hidden[slots.rows] = hidden[accepted.last]
+            return
+        positions = self.draft_positions(slots.positions.flatten(), slots.rows)
+        own = slots._replace(positions=positions)
+        self._backlog.append((own, hidden[: len(positions)].clone()))
+        self._owed += len(positions)
+
+    def catch_up(self, beyond: int = 0) -> bool:
+        """Write the KV that steps without a draft have put off, if over `beyond` tokens wait."""
+        if self._owed <= beyond:
+            return False
+        steps, aux_hidden = zip(*self._backlog, strict=True)
+        self._backlog, self._owed = [], 0
+        slots = torch.cat([step.ids for step in steps])
+        is_reused = (slots == slots.T).triu(1).any(1)  # The earlier token goes to the padding slot.
+        slots, positions = slots[:, 0] * ~is_reused, torch.cat([step.positions for step in steps])
+        self._runner.see(self._tokens[slots])
+        hidden = self._runner.write_kv(torch.cat(aux_hidden), positions, slots)
+        # Each request that still runs was in the last step.
+        self._last_hidden[steps[-1].rows] = hidden[-len(steps[-1].rows) :]
+        return True
+
+    def noise(self, draft: ForwardInputs, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The target's noise for a lattice's `tokens`, and each request's temperature."""
+        seeds, bins, heat = self._noise[draft.req_pool_indices].unbind(1)
+        return noise_of(tokens, draft.seq_lens, seeds, bins), heat / _MILLI
 
     def look_up(self, draft: ForwardInputs, reach: int) -> Match:
         """The bonus tokens are not committed yet, so they are written first."""
@@ -79,9 +128,3 @@ class DraftState:
         if self._shifts is None:
             return positions
         return (positions.view(len(rows), -1) + self._shifts[rows]).flatten()
-
-    def _write(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, aux_hidden: Tensor
-    ) -> Tensor:
-        self._tokens[slots] = tokens
-        return self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult, accept
-from sglang_lilicorr.drafting.width import Mode
+from sglang_lilicorr.drafting.calibration import Edges
 from sglang_lilicorr.host.api import (
     Barrier,
     Batch,
@@ -22,7 +22,7 @@ from sglang_lilicorr.speculative.drafter import Drafter
 from sglang_lilicorr.speculative.monitor import AcceptanceMonitor
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
-from sglang_lilicorr.speculative.state import DraftState
+from sglang_lilicorr.speculative.state import BACKLOG, DraftState
 from sglang_lilicorr.speculative.targets import STRATEGIES
 from sglang_lilicorr.speculative.width_controller import WidthController
 
@@ -47,48 +47,58 @@ class DecodeStep:
         ranks: Ranks,
     ) -> None:
         self.config, self.target = config, target
-        self.state = DraftState(config, draft)
+        self.state = DraftState(config, draft, ranks)
         self.drafter = Drafter(config, draft, self.state, ranks)
         self.strategy = STRATEGIES[config.layer_kind](config.shape, target, self.state)
         self.sampler = TreeSampler(sampler, self.state, ranks)
-        self.widths = WidthController(config, ranks, draft.device)
+        self.widths = WidthController(config, ranks, draft.device, target.graph_limit())
         self.monitor = AcceptanceMonitor(config, ranks, draft.device)
         target.on_forward(self.state.write_draft_kv)
 
     def run(self, batch: Batch, publish: Publish, barrier: Barrier | None) -> StepResult:
-        mode = self.widths.choose(batch, self.sampler.allows_rejection(batch))
-        slots = read_slots(batch, mode.width, self.config.shape.width)
+        width = self.widths.choose(batch)
+        if self.state.catch_up(beyond=BACKLOG if width == 1 else 0):
+            self.widths.restart_clock()
+        edges, result = self.run_at(width, batch, publish, barrier)
+        if edges is not None:
+            self.widths.observe(result.accepted)
+            self.drafter.learn(edges, result.accepted)
+            self.monitor.observe(batch.reqs, edges, result.accepted)
+        return result
 
-        draft = self.drafter.propose(batch, mode)
-        grammars = self.sampler.start_grammars(batch, draft.tree.first(mode.width), barrier)
-        with self.strategy.lay_out(slots, draft.tree) as nodes:
+    def run_at(
+        self, width: int, batch: Batch, publish: Publish, barrier: Barrier | None
+    ) -> tuple[Edges | None, StepResult]:
+        slots = read_slots(batch, width, self.config.shape.width)
+        tree, edges = self.drafter.propose(batch, width)
+        grammars = self.sampler.start_grammars(batch, tree.first(width), barrier)
+        with self.strategy.lay_out(slots, tree) as nodes:
             verified = self.target.verify(batch, slots, nodes)
-        tokens, is_dead = self.sampler.sample(batch, slots, draft, verified, grammars)
-        accepted = accept(draft.tree, tokens, slots.ids, slots.lengths)
+        tokens, is_dead = self.sampler.sample(batch, slots, tree, verified, grammars)
+        accepted = accept(tree, tokens, slots.ids, slots.lengths)
         publish(accepted.ends)
 
         self.strategy.commit(batch, slots, verified.other_slots, accepted)
         self.state.commit(slots, verified.hidden, accepted)
         self.sampler.add_logprobs(batch, verified, accepted)
-        if draft.lattice is not None:
-            self.widths.observe(accepted)
-            self.monitor.observe(batch.reqs, draft.lattice, accepted)
         on_path = None if is_dead is None else is_dead.gather(1, accepted.nodes)
-        return StepResult(verified, accepted, on_path)
+        return edges, StepResult(verified, accepted, on_path)
 
     def before_forward(self, batch: Batch) -> None:
         """Of a prefill too. Learn from the steps that the device has finished, without waiting."""
         self.widths.poll(batch)
         self.monitor.poll()
 
-    def rehearse(self, batch: Batch, mode: Mode, output: LogitsOutput) -> None:
+    def rehearse(self, batch: Batch, width: int, output: LogitsOutput) -> None:
         """All that follows the verify forward, for a batch whose slots are padding."""
-        slots = read_slots(batch, mode.width, self.config.shape.width)
-        draft = self.drafter.last_draft(batch, mode, slots.rows)
+        slots = read_slots(batch, width, self.config.shape.width)
+        tree, edges = self.drafter.last_draft(width, slots.rows)
         others = self.target.other_slots(batch, slots)
-        with self.strategy.lay_out(slots, draft.tree) as nodes:
+        with self.strategy.lay_out(slots, tree) as nodes:
             verified = VerifyOutput(output, nodes.positions, output.next_token_logits[:0], others)
-        tokens, _ = self.sampler.sample(batch, slots, draft, verified, None)
-        accepted = accept(draft.tree, tokens, slots.ids, slots.lengths)
+        tokens, _ = self.sampler.sample(batch, slots, tree, verified, None)
+        accepted = accept(tree, tokens, slots.ids, slots.lengths)
         self.strategy.warm_up(batch, slots, others, accepted)
         self.sampler.add_logprobs(batch, verified, accepted)
+        if edges is not None and self.config.calibrates:  # With no label, it only loads the solver.
+            self.drafter.calibration.learn(edges, edges.tokens[..., 0], accepted.lengths * 0)

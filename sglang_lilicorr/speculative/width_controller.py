@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.drafting.width import Mode, WidthPolicy
+from sglang_lilicorr.drafting.costs import Load, Timing
+from sglang_lilicorr.drafting.width import WidthPolicy
 from sglang_lilicorr.host.api import Batch, Ranks
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
@@ -19,9 +20,8 @@ logger = logging.getLogger(__name__)
 class _Step:
     """It lasts until the next forward starts, so its time includes the scheduler's."""
 
-    policy: WidthPolicy
-    mode: Mode
-    requests: int
+    load: Load
+    width: int
     start: Event
     nodes: Tensor | None = None
     end: Event | None = None
@@ -29,60 +29,65 @@ class _Step:
 
 
 class WidthController:
-    def __init__(self, config: SpeculativeConfig, ranks: Ranks, device: str) -> None:
+    def __init__(
+        self, config: SpeculativeConfig, ranks: Ranks, device: str, graph_limit: int
+    ) -> None:
         self._config, self._ranks, self._device = config, ranks, device
-        self._trees = [mode for mode in config.modes if not mode.sampled]
-        # Sampling changes both what a step costs and what it accepts.
-        self._greedy, self._sampling = WidthPolicy(self._trees), WidthPolicy(config.modes)
+        self._decides = len(config.widths) > 1 and ranks.is_leader
+        self.policy = WidthPolicy(config.widths, graph_limit)
         self._pending: deque[_Step] = deque()
         self._now = Event(device)
-        self.steps: Counter[Mode] = Counter()
-        self._logged: Counter[Mode] = Counter()
-        self.usual = self._trees[-1]
-        """The commonest mode of the last log interval."""
+        self.steps: Counter[int] = Counter()
+        self._logged: Counter[int] = Counter()
+        self.usual = config.widths[-1]
+        """The commonest width of the last log interval."""
 
     def poll(self, batch: Batch) -> None:
         """A forward starts, which ends the step before it."""
-        if len(self._trees) == 1 or not self._ranks.is_leader:
+        if not self._decides:
             return
         self._now = Event(self._device)
         if self._pending and self._pending[-1].end is None:
-            self._pending[-1].end, self._pending[-1].is_timed = self._now, not batch.after_idle_gap
+            self._pending[-1].end = self._now
+            # Before a prefill, the scheduler has had other work.
+            self._pending[-1].is_timed = not (
+                batch.after_idle_gap or batch.forward_mode.is_extend()
+            )
         while self._pending and (end := self._pending[0].end) and end.has_passed():
             step = self._pending.popleft()
             if step.is_timed:
-                step.policy.timed(step.mode, step.requests, step.start.seconds_until(end))
+                seconds = step.start.seconds_until(end)
+                self.policy.costs.refine(Timing(step.load, step.width, seconds))
             if step.nodes is not None:
                 drafts = [node for node in step.nodes.flatten().tolist() if node]
-                step.policy.accepted(step.mode, step.requests, drafts)
+                self.policy.accepted(step.load, step.width, drafts)
 
-    def choose(self, batch: Batch, may_sample: bool) -> Mode:
-        modes = self._config.modes
-        if self._config.forces_sampled_chain and may_sample:
-            mode = next(mode for mode in modes if mode.sampled)
-        elif len(self._trees) == 1:
-            mode = self._trees[0]
-        else:
-            index = modes.index(self._ask(batch, may_sample)) if self._ranks.is_leader else 0
-            mode = modes[self._ranks.tp_broadcast_on_host(index)]
-        self._count(mode)
-        return mode
+    def choose(self, batch: Batch) -> int:
+        width = self._config.widths[0]
+        if self._decides:
+            cached = sum(req.kv.kv_committed_len for req in batch.reqs)
+            load = Load(len(batch.reqs), cached, not batch.sampling_info.is_all_greedy)
+            width = self.policy.choose(load)
+            self._pending.append(_Step(load, width, self._now))
+        if len(self._config.widths) > 1:
+            width = self._ranks.tp_broadcast_on_host(width)
+        self._count(width)
+        return width
+
+    def restart_clock(self) -> None:
+        """The step's work so far was owed by earlier ones."""
+        if self._decides:
+            self._pending[-1].start = Event(self._device)
 
     def observe(self, accepted: AcceptResult) -> None:
-        if self._pending and self._pending[-1].end is None:
+        if self._decides:
             self._pending[-1].nodes = accepted.nodes.to("cpu", non_blocking=True)
 
-    def _ask(self, batch: Batch, may_sample: bool) -> Mode:
-        policy = self._greedy if batch.sampling_info.is_all_greedy else self._sampling
-        mode = policy.choose(len(batch.reqs), may_sample)
-        self._pending.append(_Step(policy, mode, len(batch.reqs), self._now))
-        return mode
-
-    def _count(self, mode: Mode) -> None:
-        self.steps[mode] += 1
+    def _count(self, width: int) -> None:
+        self.steps[width] += 1
         if self.steps.total() % self._config.log_interval == 0:
             lately, self._logged = (self.steps - self._logged).most_common(), self.steps.copy()
             self.usual = lately[0][0]
-            if len(self._config.modes) > 1 and self._ranks.is_leader:
-                counts = ", ".join(f"{mode}: {count}" for mode, count in lately)
+            if self._decides:
+                counts = ", ".join(f"{width}: {count}" for width, count in lately)
                 logger.info("LILICORR steps by width, %s", counts)

@@ -17,6 +17,7 @@ VIEWS = {
     api.Batch: "managers.schedule_batch.ScheduleBatch",
     api.DraftInput: "speculative.dflash_info_v2.DFlashDraftInputV2",
     api.ForwardInputs: "model_executor.forward_batch_info.ForwardBatch",
+    api.ForwardMode: "model_executor.forward_batch_info.ForwardMode",
     api.Images: "managers.schedule_batch.MultimodalInputs",
     api.LogitsOutput: "layers.logits_processor.LogitsProcessorOutput",
     api.ProcessorEntry: "sampling.sampling_batch_info.ProcessorEntry",

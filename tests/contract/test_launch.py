@@ -178,17 +178,16 @@ class TestCpuPlatform:
             resolve(flag, algorithm=None)
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "flags", "message"),
-    [
-        ("LOOKUP", "off", "", "LOOKUP is 'off'. Set it to 0 or 1"),
-        ("SAMPLED_CHAIN", "1", "--speculative-num-draft-tokens 16", "narrower than 16"),
-    ],
-)
-def test_a_variable_that_cannot_be_honoured(name, value, flags, message, resolve, monkeypatch):
-    monkeypatch.setenv(f"SGLANG_LILICORR_{name}", value)
-    with pytest.raises(LiLiCorrError, match=message):
-        resolve(flags)
+def test_a_variable_that_cannot_be_honoured(resolve, monkeypatch):
+    monkeypatch.setenv("SGLANG_LILICORR_LOOKUP", "off")
+    with pytest.raises(LiLiCorrError, match=r"LOOKUP is 'off'\. Set it to 0 or 1"):
+        resolve("")
+
+
+def test_the_sampled_chains_variable_is_accepted(resolve, monkeypatch, caplog):
+    monkeypatch.setenv("SGLANG_LILICORR_SAMPLED_CHAIN", "1")
+    resolve("--speculative-num-draft-tokens 16")
+    assert "SAMPLED_CHAIN has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

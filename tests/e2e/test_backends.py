@@ -15,8 +15,9 @@ COMMON = (
     "--max-running-requests 8 --chunked-prefill-size 64 --sampling-backend flashinfer"
 )
 AUTOMATIC = f"{COMMON} --cuda-graph-bs-decode 1 4"
-PROBES = ["gpu_kernels", "steps", "launches", "scripted_modes", "added_item", "seeded_requests"]
-WIDTHS = [16], [1], [4], [1], [16], [16], [8]
+PROBES = ["gpu_kernels", "steps", "launches", "scripted_widths", "added_item", "seeded_requests"]
+PROBES += ["unlearning"]
+WIDTHS = 16, 1, 4, 1, 16, 16, 8
 
 
 def flags_of(name):
@@ -50,8 +51,24 @@ def test_a_batch_too_large_for_the_graphs(served, model, cases):
 
 
 def test_a_later_sibling_sees_only_its_ancestors(served, model, cases):
-    (served.folder / "modes.json").write_text("[[16]]")
+    (served.folder / "script.json").write_text("[16]")
     check_later_siblings(served, model, cases[0].prompt, 40)
+
+
+@pytest.mark.slow
+def test_a_pause_leaves_the_drafters_memory_whole(served, cases):
+    """For the request itself, and for a later one that finds its tokens in the prefix cache."""
+    prompt, answer = cases[0]
+    with served.scripted(*[1] * 14, *[16] * 30) as paused:
+        served.generate(prompt, 24)
+    with served.scripted(16) as prefilled:
+        served.generate(prompt + answer[:14], 10)
+    with served.scripted(1) as inherited:
+        served.generate(prompt, 15)
+        (served.folder / "script.json").write_text("[16]")
+        later = served.generate(prompt + answer[:14], 10)
+    assert later["meta_info"]["cached_tokens"] > len(prompt) + 10
+    assert paused[14:] == prefilled == inherited[-len(prefilled) :]
 
 
 @pytest.mark.parametrize("name", ["fa3", pytest.param("flashinfer", marks=pytest.mark.matrix)])
@@ -64,8 +81,7 @@ def test_that_check_fails_if_the_graph_drops_the_mask(name, serve, model, cases)
 
 
 def syncs_of(server, cases, **settings):
-    modes = (*WIDTHS, [8, True]) if "top_p" in settings and len(settings) == 2 else WIDTHS
-    with server.scripted(*modes[::-1]), server.recording("launches") as steps:
+    with server.scripted(*WIDTHS[::-1]), server.recording("launches") as steps:
         server.generate([case.prompt for case in cases[:3]], 16, ignore_eos=True, **settings)
     assert {step["launches"].count("replay") for step in steps} == {1, 2}
     return {sync for step in steps for sync in step["syncs"]}
@@ -96,7 +112,7 @@ def test_that_check_fails_if_a_step_reads_a_value(served, cases):
 @pytest.mark.matrix  # CI has it on the portable backend.
 def test_draws_follow_the_target(served, model, cases):
     settings = {"temperature": 1.2, "top_k": 6, "top_p": 0.9}
-    with served.scripted([8], [8, True]):
+    with served.scripted(8, 16):
         draws, _ = draw_answers(served, model, cases, settings)
     assert fit(draws, **settings) > SIGNIFICANCE
 
@@ -104,7 +120,7 @@ def test_draws_follow_the_target(served, model, cases):
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="the portable backend is the CPU's")
 def test_acceptance_is_the_portable_backends(served, alone, cases):
-    with served.scripted([16]):
+    with served.scripted(16):
         answers = [served.generate(case.prompt, len(case.answer)) for case in cases[:3]]
     assert tokens(answers) == tokens(alone("tree replayed")[:3])
     assert rounds(answers) == rounds(alone("tree replayed")[:3])
@@ -114,7 +130,7 @@ def test_blackwell_verifies_on_flashinfer_and_keeps_trtllm_for_the_rest(serve, m
     flags = f"{flags_of('trtllm_mha')} --speculative-draft-attention-backend flashinfer"
     probes = [*PROBES, "blackwell_kernels", "two_widths"]
     with serve(f"{COMMON} {flags} --cuda-graph-bs-decode 4", probes) as server:
-        with server.scripted([16], [1]) as steps, server.recording("launches") as watched:
+        with server.scripted(16, 1) as steps, server.recording("launches") as watched:
             answers = server.together(cases[:5])
         assert server.state()["lilicorr"]["verify_forwards"]["replayed"] > 0
     assert_greedy(model, cases[:5], answers)

@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 
+import pytest
 from typer.testing import CliRunner
 
 from sglang_lilicorr.cli import app
@@ -23,7 +24,7 @@ def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monk
     command = (
         f"bench --model-path {smollm} --draft-model-path {trained_drafter} --no-ablation "
         f"--prompts {tmp_path}/prompts.txt --output {tmp_path}/out --samples 1 --concurrency 1 "
-        "--max-new-tokens 40 -- --dtype float32"
+        "--repeats 1 --max-new-tokens 40 -- --dtype float32"
     )
     text = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
     saved = json.loads((tmp_path / "out/results.json").read_text())
@@ -38,5 +39,12 @@ def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monk
     assert ours["answers_unlike_plain"] == 0
     assert f"{ours['whole']['tokens_a_second']:.1f}" in text.partition("x plain")[2]
     assert saved["machine"]["sglang"] in text
+    assert "plain: float32" in text and "Warning: Too small a sample" in text
+    assert max(map(len, text.splitlines())) <= 80
+    assert [*ours["steps_by_width"]] == ["16"]
+    latency = plain["latency"]
+    seconds = latency["first_token_p50"] + 39 * latency["between_tokens_p50"]
+    assert seconds == pytest.approx(plain["whole"]["seconds"], rel=0.1)
+    assert latency["first_token_p50"] < seconds / 2
     assert saved["servers"]["plain"]["peak_memory_bytes"] > 2**29
     assert (tmp_path / "out/results.png").read_bytes().startswith(b"\x89PNG")

@@ -34,7 +34,7 @@ class TestWithNoFurtherFlags:
         assert whole["meta_info"]["spec_verify_ct"] < 20
         state = launched.state()
         assert (state["lilicorr"]["width"], state["lilicorr"]["fanout"]) == (16, 8)
-        assert state["lilicorr"]["widths"] == [1, 4, 8, 16]
+        assert state["lilicorr"]["widths"] == [1, 2, 4, 8, 16]
         assert state["lilicorr"]["verify_forwards"]["eager"] == 0
         assert not state["disable_overlap_schedule"]
 

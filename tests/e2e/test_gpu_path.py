@@ -25,11 +25,11 @@ def test_sglangs_triton_backend_reads_the_captured_mask(
 ):
     """Our own kernels run under the interpreter too, and so does a step without a draft."""
     flags = "--speculative-algorithm LILICORR --attention-backend triton --cuda-graph-bs-decode 1"
-    probes = ["steps", "triton_in_graphs", "scripted_modes", "two_widths"]
+    probes = ["steps", "triton_in_graphs", "scripted_widths", "two_widths"]
     opening = tokenizer.encode("Tom has 3 apples and buys 5 more. This means he")
     prompt = before_a_later_sibling(server("tree replayed"), opening)
     with serve(f"{flags} --context-length 64", probes, parent=interpreter_zygote) as interpreted:
-        (interpreted.folder / "modes.json").write_text("[[16], [1]]")
+        (interpreted.folder / "script.json").write_text("[16, 1]")
         check_later_siblings(interpreted, model, prompt, 6)
         assert set(interpreted.state()["lilicorr"]["steps"]) == {"1", "16"}
 

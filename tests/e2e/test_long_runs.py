@@ -46,9 +46,9 @@ class TestWithParsers:
     def pair(self, serve, room):
         flags = "--tool-call-parser qwen25 --reasoning-parser deepseek-r1"
         flags += " --enable-streaming-session --cuda-graph-bs-decode 1"
-        random_modes = ["harness.agent_probes:random_modes"]
+        random_widths = ["harness.agent_probes:random_widths"]
         with (
-            serve(f"{flags} --speculative-algorithm LILICORR", random_modes) as ours,
+            serve(f"{flags} --speculative-algorithm LILICORR", random_widths) as ours,
             serve(flags) as plain,
         ):
             yield ours, plain

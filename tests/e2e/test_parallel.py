@@ -31,7 +31,7 @@ def two_ranks(serve, smollm, trained_drafter, tmp_path_factory):
     flags = "--speculative-algorithm LILICORR --tp-size 2 --cuda-graph-bs-decode 1"
     with serve(
         f"{flags} --enable-custom-logit-processor",
-        ["second_rank_disagrees", "scripted_modes", "two_widths"],
+        ["second_rank_disagrees", "scripted_widths", "two_widths", "unlearning"],
         target=padded.target(smollm, folder / "target"),
         drafter=padded.drafter(trained_drafter, folder / "drafter"),
     ) as server:
@@ -40,12 +40,13 @@ def two_ranks(serve, smollm, trained_drafter, tmp_path_factory):
 
 def test_two_ranks_choose_one_width_and_give_the_exact_answers(two_ranks, cases):
     some = [cases[1], cases[4], cases[5]]
+    (two_ranks.folder / "script.json").write_text("[16, 1, 1]")  # Only the first rank reads it.
     assert tokens(two_ranks.churn(some, concurrency=3)) == [case.answer for case in some]
     assert set(two_ranks.state()["lilicorr"]["steps"]) == {"1", "16"}
 
 
 def test_two_ranks_take_the_rounds_of_one(two_ranks, alone, model, cases):
-    (two_ranks.folder / "modes.json").write_text(json.dumps([[16]]))
+    (two_ranks.folder / "script.json").write_text(json.dumps([16]))
     prompt, expected = cases[0]
     answer = two_ranks.generate(prompt, 40, extra={"return_logprob": True})
     assert answer["output_ids"] == expected

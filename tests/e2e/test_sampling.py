@@ -10,7 +10,11 @@ from harness.servers import logprobs, rounds
 @pytest.mark.parametrize(
     ("settings", "wrong"),
     [
-        ({"temperature": 1.0}, [{"temperature": 0.75}, {"temperature": 1.25}]),
+        pytest.param(
+            {"temperature": 1.0},
+            [{"temperature": 0.75}, {"temperature": 1.25}],
+            marks=pytest.mark.matrix,
+        ),
         ({"temperature": 1.5, "top_k": 4, "top_p": 0.9, "min_p": 0.05}, [{"temperature": 0.8}]),
     ],
 )

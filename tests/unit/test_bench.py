@@ -1,15 +1,20 @@
 """What `lilicorr bench` reads, and what it refuses before it starts a server."""
 
 import json
+import random
 
 import pytest
 from typer.testing import CliRunner
 
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.cli.bench.load import REPEAT, before_repeating
-from sglang_lilicorr.cli.bench.prompts import read_groups
+from sglang_lilicorr.cli.bench.figures import ratio
+from sglang_lilicorr.cli.bench.load import REPEAT, Reply, Turn, before_repeating
+from sglang_lilicorr.cli.bench.prompts import read_groups, sample, trained_on, warm_ups
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.folder import RunFolder
+from sglang_lilicorr.training.spool import Spool
+from tests.training.tiny import tiny_target
 
 
 @pytest.fixture
@@ -31,6 +36,35 @@ def test_spec_bench_gives_first_turns_by_category(questions):
     assert len(read_groups(questions, None, [])["all"]) == 3
 
 
+@pytest.mark.parametrize(("repeats", "batches"), [(3, 1), (3, 8), (1, 5)])
+def test_an_interval_holds_the_true_ratio_in_most_runs(repeats, batches):
+    rng = random.Random(0)
+
+    def rounds(speed, costs):
+        replies = [Reply([0] * 50, 49, 0, 0)]
+        return [
+            [Turn(replies, cost / speed * rng.lognormvariate(0, 0.1)) for cost in costs]
+            for _ in range(repeats)
+        ]
+
+    figures = []
+    for _ in range(300):
+        costs = [rng.uniform(1, 2) for _ in range(batches)]
+        figures.append(ratio(rounds(1.5, costs), rounds(1, costs)))
+    assert 0.9 < sum(one["low"] < 1.5 < one["high"] for one in figures) / 300 < 0.99
+
+
+def test_trained_prompts_are_counted_and_warm_ups_are_never_measured(tmp_path):
+    tokenizer = tiny_target().tokenizer
+    prompts = [[{"role": "user", "content": f"w{i}"}] for i in range(8)]
+    used = sample(tokenizer, prompts, 4)
+    assert trained_on(tmp_path, tokenizer, prompts, used) == 0
+    Spool.write(RunFolder(tmp_path).spool, prompts[:3])
+    assert trained_on(tmp_path, tokenizer, prompts, used) == 2
+    assert warm_ups(tokenizer, prompts, used) == sample(tokenizer, prompts, 8)[1::2]
+    assert warm_ups(tokenizer, prompts[::2], used)
+
+
 def test_an_answer_is_cut_where_its_repeat_starts():
     opening, loop = [100, 101, 102], list(range(5))
     assert before_repeating(opening + loop * 8) == 8
@@ -44,6 +78,8 @@ def test_an_answer_is_cut_where_its_repeat_starts():
         ("--category poetry", "Use one of math, math_reasoning, writing"),
         ("--samples 2 --concurrency 4", "needs 8 different prompts, but has 3"),
         ("--temperature inf", "finite"),
+        ("--request-rate 0", "--request-rate must be"),
+        ("--request-rate 2 --samples 4", "needs 4 different prompts"),
         ("--model-path some/other", "Add --draft-model-path"),
         ("-- --speculative-num-steps 3", "sets --speculative-num-steps"),
         ("--output {earlier}", "earlier run"),

@@ -16,6 +16,7 @@ from sglang_lilicorr.kernels import (
     accept_triton,
     layout_triton,
     lookup_triton,
+    noise_triton,
     top_k_triton,
     tree_triton,
 )
@@ -71,6 +72,8 @@ KERNELS = [
         "*i64 *i64 *fp32 *i64 *i64 *i64 *u1 i32 i32 i32",
         (9, 16, 64, 64),
     ),
+    (noise_triton.draw_bins, "*fp32 *i64 *i64 *i64 *i64 i32", (512, 16, 512)),
+    (noise_triton.noise_slots, "*i64 *i64 *i64 *i64 *fp32", (9, 16)),
     (layout_triton.lay_out_nodes, "*i64 *i64 *u1 *i64 *u8 *i64 *i64 *i64", (True, 64, 32, 32, 256)),
     (
         accept_triton.accept_paths,

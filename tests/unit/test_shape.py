@@ -47,18 +47,8 @@ def test_refusals(flags, message):
         resolve(**flags)
 
 
-@pytest.mark.parametrize(
-    ("flags", "sampled_chain", "expected"),
-    [
-        ({}, None, "1, 4, 8, 16, sampled 8"),
-        ({}, False, "1, 4, 8, 16"),
-        ({"depth": 1}, None, "1, 4, 8, 9"),
-        ({"width": 16}, None, "16"),
-        ({"width": 8}, True, "8, sampled 8"),
-        ({"fanout": 1}, None, "1, 4, 8, sampled 8"),
-        ({"fanout": 1, "width": 8}, None, "8"),
-    ],
-)
-def test_modes(flags, sampled_chain, expected):
-    modes = resolve(**flags).modes("width" in flags, sampled_chain)
-    assert ", ".join(map(str, modes)) == expected
+def test_the_widths_on_offer():
+    assert resolve().widths(in_between=False) == (1, 2, 4, 8, 16)
+    assert resolve(width=32).widths(in_between=True) == (1, 2, 4, 6, 8, 12, 16, 24, 32)
+    assert resolve(depth=1).widths(in_between=True) == (1, 2, 4, 6, 8, 9)
+    assert resolve(fanout=1).widths(in_between=False) == (1, 2, 4, 8)

@@ -1,121 +1,111 @@
 """The width policy on simulated devices."""
 
-import random
+from copy import deepcopy
+from functools import cache
+from statistics import mean
 
 import pytest
 
-from sglang_lilicorr.drafting.width import Mode, WidthPolicy
+from harness import simulator
+from harness.simulator import COPYING, STRONG, USELESS, WEAK, cpu, h100, steady
+from sglang_lilicorr.drafting import profile
 
-TREES = [Mode(1), Mode(4), Mode(8), Mode(16)]
-CHAIN = Mode(8, sampled=True)
-# How often each node is accepted.
-GOOD = {1: 0.6, 2: 0.4, 3: 0.2, 5: 0.3, 7: 0.2, 9: 0.2, 14: 0.2}
-USELESS = {}
-
-
-def gpu(mode, requests):
-    return max(8, 0.1 * requests * mode.width) + (mode.width > 1) * (1.5 + 0.3 * requests)
-
-
-def cpu(mode, requests):
-    return 40 + 3 * requests * mode.width + (mode.width > 1) * (8 + 5 * requests)
+WIDTHS = {h100: (1, 2, 4, 6, 8, 12, 16, 24, 32), cpu: (1, 2, 4, 8, 16)}
+TRAFFIC = {
+    "one": steady(1, 1000),
+    "four": steady(4),
+    "sixteen": steady(16),
+    "bursts": simulator.bursts(),
+    "draining": 3 * simulator.draining(),
+}
 
 
-class Device:
-    def __init__(self, cost, modes=TREES, lag=0):
-        self.cost, self.modes, self.policy = cost, modes, WidthPolicy(modes)
-        self.random, self.late, self.lag = random.Random(0), [], lag
-
-    def run(self, steps, requests, odds, chain_odds=USELESS, may_sample=True):
-        """The share of the best mode's speed that the policy reached."""
-
-        def chances(mode):
-            return {
-                n: p for n, p in (chain_odds if mode.sampled else odds).items() if n < mode.width
-            }
-
-        def tokens(mode):
-            return 1 + sum(chances(mode).values())
-
-        self.chosen = []
-        for _ in range(steps):
-            mode = self.policy.choose(requests, may_sample)
-            noise = self.random.uniform(0.9, 1.1) * (4 if self.random.random() < 0.02 else 1)
-            draws = list(chances(mode).items()) * requests
-            nodes = [node for node, p in draws if self.random.random() < p]
-            self.late.append((mode, requests, self.cost(mode, requests) * noise, nodes))
-            if len(self.late) > self.lag:
-                *step, seconds, nodes = self.late.pop(0)
-                self.policy.timed(*step, seconds)
-                self.policy.accepted(*step, nodes)
-            self.chosen.append(mode)
-        speed = sum(map(tokens, self.chosen)) / sum(self.cost(m, requests) for m in self.chosen)
-        return speed / max(tokens(mode) / self.cost(mode, requests) for mode in self.modes)
+@cache
+def profiled(cost):
+    return simulator.Device(cost, WIDTHS[cost])
 
 
-@pytest.mark.parametrize("lag", [0, 2])
-@pytest.mark.parametrize("odds", [GOOD, USELESS])
-@pytest.mark.parametrize("requests", [1, 4, 16, 48])
-@pytest.mark.parametrize("cost", [gpu, cpu])
-def test_comes_close_to_the_best_fixed_width(cost, requests, odds, lag):
-    assert Device(cost, lag=lag).run(1000, requests, odds) > 0.96
+def cold(cost, seed=0):
+    device = deepcopy(profiled(cost))
+    device.random.seed(seed)
+    return device
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("traffic", TRAFFIC)
+@pytest.mark.parametrize("drafter", [STRONG, WEAK, USELESS], ids=["strong", "weak", "useless"])
+@pytest.mark.parametrize("cost", WIDTHS)
+def test_within_three_percent_of_an_oracle_from_a_cold_start(cost, drafter, traffic):
+    shares = [cold(cost, seed).run(TRAFFIC[traffic], drafter) for seed in range(3)]
+    assert mean(shares) > 0.97 and min(shares) > 0.95
+
+
+@pytest.mark.parametrize("drafter", [STRONG, WEAK], ids=["strong", "weak"])
+@pytest.mark.parametrize("cost", WIDTHS)
+def test_the_first_request_runs_at_a_good_width(cost, drafter):
+    assert cold(cost).run(steady(1, 80), drafter) > 0.93
+
+
+@pytest.mark.parametrize("cost", WIDTHS)
+def test_a_new_batch_size_needs_no_trials(cost):
+    device = cold(cost)
+    device.run(steady(2), STRONG)
+    assert device.run([40, 5, 23, 11, 17, 31], STRONG) > 0.95
+
+
+@pytest.mark.parametrize("cost", WIDTHS)
+def test_long_contexts_and_sampling(cost):
+    assert cold(cost).run(simulator.bursts(), WEAK, length=6000, is_sampling=True) > 0.97
+
+
+@pytest.mark.parametrize("pace", [0.1, 1, 5])
+def test_the_profile_keeps_to_its_time(pace):
+    device = simulator.Device(lambda load, width: pace * cpu(load, width))
+    assert 0 < device.profile_seconds < profile.SECONDS + 2
+
+
+@pytest.mark.slow
+def test_the_widths_in_between_pay_on_a_gpu_alone():
+    def gain(cost, requests):
+        sparse = simulator.Device(cost, WIDTHS[cpu])
+        sparse.run(steady(requests), STRONG)
+        dense = simulator.Device(cost, (1, 2, 4, 6, 8, 12, 16))
+        dense.run(steady(requests), STRONG)
+        return dense.speed / sparse.speed
+
+    assert gain(h100, 25) > 1.04
+    assert gain(cpu, 8) < 1.03
 
 
 def test_pauses_probes_and_resumes():
-    device = Device(gpu)
-    device.run(300, 2, GOOD)
-    device.run(1000, 2, USELESS)
-    drafted = sum(mode.width > 1 for mode in device.chosen[500:])
-    assert 0 < drafted < 30
-    device.run(300, 2, GOOD)
-    assert device.run(500, 2, GOOD) > 0.96
+    device = cold(h100)
+    device.run(steady(2, 300), STRONG)
+    device.run(steady(2, 1000), USELESS)
+    assert 0 < sum(width > 1 for width in device.chosen[500:]) < 30
+    device.run(steady(2, 300), STRONG)
+    assert device.run(steady(2), STRONG) > 0.97
 
 
 def test_pauses_soon_after_a_burst_of_acceptance():
-    device = Device(gpu)
-    device.run(500, 1, USELESS)
-    device.run(150, 1, dict.fromkeys(range(1, 16), 1.0))
-    assert device.chosen[-1] == Mode(16)
-    device.run(200, 1, USELESS)
-    assert sum(mode.width > 1 for mode in device.chosen) < 100  # By the mean alone, all 200.
+    device = cold(h100)
+    device.run(steady(1), USELESS)
+    device.run(steady(1, 200), COPYING)
+    assert device.chosen[-1] >= 24
+    device.run(steady(1, 200), USELESS)
+    assert sum(width > 1 for width in device.chosen) < 100  # By the mean alone, all 200.
 
 
-def test_follows_the_load_at_once():
-    device = Device(cpu)
-    for _ in range(2):
-        shares = [device.run(100, requests, GOOD) for requests in (1, 32)]
-    assert min(shares) > 0.95
+@pytest.mark.parametrize("slowed", [(1, 2, 4, 8, 16), (2, 4, 8, 16)], ids=["all", "drafting"])
+def test_recovers_from_a_profile_of_a_busy_machine(slowed):
+    device = simulator.Device(
+        cpu, profiled=lambda load, w: cpu(load, w) * (4 if w in slowed else 1)
+    )
+    device.run(steady(1), STRONG)
+    assert device.run(steady(1), STRONG) > 0.97
 
 
-def test_follows_costs_that_change():
-    device = Device(lambda mode, requests: 5 * cpu(mode, requests))
-    device.run(300, 16, GOOD)
-    device.cost = gpu
-    device.run(3000, 16, GOOD)
-    assert device.run(500, 16, GOOD) > 0.96
-
-
-@pytest.mark.parametrize("slowed", [TREES, TREES[1:]], ids=["every mode", "drafting"])
-def test_recovers_from_a_start_on_a_busy_machine(slowed):
-    device = Device(lambda mode, requests: cpu(mode, requests) * (20 if mode in slowed else 1))
-    device.run(10, 1, GOOD)
-    device.cost = cpu
-    device.run(60, 1, GOOD)
-    assert device.run(200, 1, GOOD) > 0.95
-
-
-def test_a_machine_that_speeds_up_does_not_flatter_the_running_mode():
-    device = Device(lambda mode, requests: 3 * gpu(mode, requests))
-    device.run(1000, 2, USELESS)
-    device.cost = gpu
-    device.run(300, 2, GOOD)
-    assert device.run(200, 2, GOOD) > 0.95
-
-
-@pytest.mark.parametrize("chain_odds", [dict.fromkeys(range(1, 8), 0.5), {1: 0.5}])
-def test_serves_the_faster_of_tree_and_sampled_chain(chain_odds):
-    device = Device(gpu, [*TREES, CHAIN])
-    device.run(500, 2, GOOD, chain_odds)
-    assert device.run(500, 2, GOOD, chain_odds) > 0.95
-    device.run(200, 2, GOOD, chain_odds, may_sample=False)
-    assert CHAIN not in device.chosen
+def test_a_change_of_pace_does_not_flatter_the_running_width():
+    device = cold(cpu)
+    for pace in (3, 1, 0.5, 2):
+        device.cost = lambda load, width, pace=pace: pace * cpu(load, width)
+        assert device.run(steady(4, 300), STRONG) > 0.97

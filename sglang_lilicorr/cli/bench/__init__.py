@@ -11,6 +11,8 @@ from rich.console import Console
 from sglang_lilicorr.bundled import bundled_drafter
 from sglang_lilicorr.errors import LiLiCorrError
 
+_SLOWEST_RATE = 0.001
+
 
 def bench(
     context: typer.Context,
@@ -30,6 +32,11 @@ def bench(
         list[float] | None, typer.Option(min=0, help="May repeat. Default: 0 and 1.")
     ] = None,
     samples: Annotated[int, typer.Option(min=1, help="The fewest prompts for a figure.")] = 8,
+    repeats: Annotated[int, typer.Option(min=1, help="How often each prompt is timed.")] = 3,
+    request_rate: Annotated[
+        list[float] | None,
+        typer.Option(help="Poisson arrivals a second, in place of the default loads. May repeat."),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
     ablation: Annotated[bool, typer.Option(help="Also measure what each part adds.")] = True,
     stock: Annotated[bool, typer.Option(help="Also measure stock DFLASH.")] = True,
@@ -45,10 +52,17 @@ def bench(
     from sglang_lilicorr.checkpoint.locate import locate
     from sglang_lilicorr.cli.bench import report, systems
     from sglang_lilicorr.cli.bench.measure import Run, Workload, turn_size
-    from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+    from sglang_lilicorr.cli.bench.prompts import (
+        load_tokenizer,
+        read_groups,
+        sample,
+        trained_on,
+        warm_ups,
+    )
 
-    concurrencies, temperatures = sorted({*(concurrency or (1, 4, 16))}), temperature or [0.0, 1.0]
-    _check(context.args, temperatures, output)
+    rates, temperatures = sorted({*(request_rate or ())}), sorted({*(temperature or (0.0, 1.0))})
+    concurrencies = sorted({*(concurrency or (() if rates else (1, 4, 16)))})
+    _check(context.args, temperatures, rates, output)
     drafter = locate(draft_model_path) if draft_model_path else bundled_drafter(model_path)
     if drafter is None:
         raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
@@ -56,21 +70,29 @@ def bench(
     groups = read_groups(prompts, prompt_field, category or [])
     tokenizer = load_tokenizer(model_path, "--trust-remote-code" in context.args)
     workloads = []
-    for group, requests, heat in product(groups, concurrencies, sorted({*temperatures})):
+    for group, requests, heat in product(groups, concurrencies, temperatures):
         count = math.ceil(samples / turn_size(requests)) * turn_size(requests)
         ids = sample(tokenizer, groups[group], count)
         workloads.append(Workload(group, requests, heat, ids, max_new_tokens, cut=heat == 0))
+    for group, rate, heat in product(groups, rates, temperatures):
+        ids = sample(tokenizer, groups[group], samples)
+        workloads.append(Workload(group, samples, heat, ids, max_new_tokens, False, rate))
 
     chosen = [
         systems.System(systems.PLAIN),
         *[systems.stock(drafter)] * stock,
         systems.ours(drafter),
     ]
-    if ablation:
-        parts = systems.ablation(drafter, config)
-        chosen += [part for part in parts if any(temperatures) or not part.needs_sampling]
+    if ablation and concurrencies:
+        chosen += systems.ablation(drafter, config)
     console = Console(highlight=False, markup=False)
-    run = Run(["--model-path", model_path, *context.args], workloads, console.print)
+    used = [ids for workload in workloads for ids in workload.prompts]
+    given = tokenizer, [one for group in groups.values() for one in group], used
+    flags = ["--model-path", model_path, *context.args]
+    run = Run(flags, workloads, console.print, warm_ups(*given), repeats)
+    if count := trained_on(drafter, *given):
+        run.warnings.append(f"The drafter's training had {count} of these prompts. Use others.")
+        console.print(f"Warning: {run.warnings[-1]}")
     at_once = at_once or (1 if torch.cuda.is_available() else 3)
     for start in range(0, len(chosen), at_once):
         run.measure(chosen[start : start + at_once])
@@ -79,7 +101,11 @@ def bench(
     console.print(f"Saved results.json and results.png in {output}")
 
 
-def _check(server_args: list[str], temperatures: list[float], output: Path) -> None:
+def _check(
+    server_args: list[str], temperatures: list[float], rates: list[float], output: Path
+) -> None:
+    if not all(_SLOWEST_RATE <= rate < math.inf for rate in rates):
+        raise LiLiCorrError(f"--request-rate must be a finite number from {_SLOWEST_RATE} on.")
     if not all(map(math.isfinite, temperatures)):
         raise LiLiCorrError("--temperature must be a finite number.")
     for flag in server_args:

@@ -1,8 +1,10 @@
 """One timed batch of requests against one server."""
 
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import requests
@@ -14,21 +16,61 @@ REPEAT = 16
 """An answer repeats itself where it writes so many tokens in a row for a second time."""
 
 
-class Turn(NamedTuple):
-    answers: list[list[int]]
+class Reply(NamedTuple):
+    answer: list[int]
     steps: int
-    """Decode steps, summed over the requests. An answer's first token comes from the prefill."""
+    """Decode steps. An answer's first token comes from the prefill."""
+    first_seconds: float
+    """Until the first token."""
+    later_seconds: float
+
+
+class Turn(NamedTuple):
+    replies: list[Reply]
     seconds: float
 
+    @property
+    def answers(self) -> list[list[int]]:
+        return [reply.answer for reply in self.replies]
 
-def call(url: str, body: dict[str, Any] | None = None) -> requests.Response:
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.answers))
+
+
+@contextmanager
+def _opened(url: str, body: dict[str, Any] | None) -> Iterator[requests.Response]:
     try:
-        response = local_session().request("GET" if body is None else "POST", url, json=body)
+        method = "GET" if body is None else "POST"
+        with local_session().request(method, url, json=body, stream=True) as response:
+            if not response.ok:
+                raise LiLiCorrError(f"The server refused: {response.text}")
+            yield response
     except requests.RequestException as error:
         raise LiLiCorrError(f"The server stopped answering: {error}") from None
-    if not response.ok:
-        raise LiLiCorrError(f"The server refused: {response.text}")
-    return response
+
+
+def call(url: str, body: dict[str, Any] | None = None) -> bytes:
+    with _opened(url, body) as response:
+        return response.content
+
+
+def ask(url: str, prompt: list[int], limit: int, temperature: float) -> Reply:
+    """It streams the first token and then all others, since events would cost the server time."""
+    sampling = {"temperature": temperature, "max_new_tokens": limit, "stream_interval": limit + 1}
+    body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
+    answer: list[int] = []
+    times = [time.perf_counter()]
+    with _opened(f"{url}/generate", body) as response:
+        for line in response.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                times.append(time.perf_counter())
+                if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                    raise LiLiCorrError(f"The server refused: {event['error']}")
+                info, new = event["meta_info"], event["output_ids"]
+                answer[info["completion_tokens"] - len(new) :] = new
+    steps = info.get("spec_verify_ct", len(answer) - 1)
+    return Reply(answer, steps, times[1] - times[0], times[-1] - times[1])
 
 
 def take_turn(
@@ -37,24 +79,24 @@ def take_turn(
     limits: Sequence[int],
     concurrency: int,
     temperature: float,
+    arrivals: Sequence[float] | None = None,
 ) -> Turn:
-    """From an empty prefix cache, keep `concurrency` requests in flight until all are answered."""
+    """From an empty prefix cache, keep `concurrency` requests in flight until all are answered.
 
-    def answer(prompt: list[int], limit: int) -> dict[str, Any]:
-        sampling = {"temperature": temperature, "max_new_tokens": limit}
-        return call(f"{url}/generate", {"input_ids": prompt, "sampling_params": sampling}).json()
+    None is sent before its time in `arrivals`, in seconds.
+    """
+
+    def answer(prompt: list[int], limit: int, arrival: float) -> Reply:
+        time.sleep(max(0, started + arrival - time.perf_counter()))
+        return ask(url, prompt, limit, temperature)
 
     wait_until_idle(url)
     started = time.perf_counter()
     with ThreadPoolExecutor(concurrency) as pool:
-        replies = list(pool.map(answer, prompts, limits))
+        replies = list(pool.map(answer, prompts, limits, arrivals or [0] * len(prompts)))
     seconds = time.perf_counter() - started
     wait_until_idle(url)  # Under overlap scheduling a step outlasts the last answer.
-    answers = [reply["output_ids"] for reply in replies]
-    steps = sum(
-        reply["meta_info"].get("spec_verify_ct", len(reply["output_ids"]) - 1) for reply in replies
-    )
-    return Turn(answers, steps, seconds)
+    return Turn(replies, seconds)
 
 
 def wait_until_idle(url: str) -> None:

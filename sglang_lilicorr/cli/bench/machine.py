@@ -9,12 +9,13 @@ from pathlib import Path
 import psutil
 import torch
 
+from sglang_lilicorr.kernels.hardware import processor_name
+
 _PACKAGES = ("sglang-lilicorr", "sglang", "torch", "triton", "flashinfer-python")
 
 
 def describe() -> dict[str, str]:
-    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    cpu = f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+    cpu = f"{processor_name()}, {len(os.sched_getaffinity(0))} cores"
     gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     hardware = {"gpu": ", ".join(gpus) or "none", "cpu": cpu}
     versions = {name: version(name) for name in _PACKAGES}

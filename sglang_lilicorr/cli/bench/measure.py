@@ -1,18 +1,25 @@
 """A run: every system on every workload. Servers that are up together take turns."""
 
+import json
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
-from sglang_lilicorr.cli.bench import machine
+from sglang_lilicorr.cli.bench import figures, machine
 from sglang_lilicorr.cli.bench.load import Turn, before_repeating, call, take_turn
-from sglang_lilicorr.cli.bench.systems import PLAIN, System
-from sglang_lilicorr.cli.server import Launched, launched_server
+from sglang_lilicorr.cli.bench.systems import OURS, PLAIN, STOCK, System
+from sglang_lilicorr.cli.server import launched_server
 from sglang_lilicorr.speculative.envs import PREFIX
 
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS, _LEAST_WARM_UP = 48, 3
+"""The longest answer of a warm-up, and its fewest requests."""
+_LEAST_PROMPTS, _WIDEST_INTERVAL = 8, 1.25
 
 
 @dataclass(frozen=True)
@@ -24,13 +31,22 @@ class Workload:
     max_new_tokens: int
     cut: bool
     """Measure again, with each answer cut where it starts to repeat."""
+    request_rate: float | None = None
+    """If set, all prompts arrive in one turn, at random, so many a second."""
 
     def __str__(self) -> str:
-        return f"{self.group}, concurrency {self.concurrency}, temperature {self.temperature:g}"
+        rate = self.request_rate
+        load = f"{rate:g} requests a second" if rate else f"concurrency {self.concurrency}"
+        return f"{self.group}, {load}, temperature {self.temperature:g}"
 
-    def batches(self) -> Iterator[list[list[int]]]:
+    def batches(self) -> list[list[list[int]]]:
         size = turn_size(self.concurrency)
-        return (self.prompts[i : i + size] for i in range(0, len(self.prompts), size))
+        return [self.prompts[i : i + size] for i in range(0, len(self.prompts), size)]
+
+    def arrivals(self, repeat: int) -> list[float] | None:
+        """The same for every server."""
+        rate, rng = self.request_rate, random.Random(repeat)
+        return [0, *accumulate(rng.expovariate(rate) for _ in self.prompts[1:])] if rate else None
 
 
 def turn_size(concurrency: int) -> int:
@@ -39,13 +55,23 @@ def turn_size(concurrency: int) -> int:
 
 
 @dataclass
+class _Measured:
+    whole: list[list[Turn]]
+    cut: list[list[Turn]]
+    widths: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
 class Run:
     common_args: Sequence[str]
     workloads: Sequence[Workload]
     say: Callable[[str], None]
-    results: list[dict[str, Any]] = field(default_factory=list)
+    warm_up_prompts: Sequence[list[int]]
+    repeats: int = 3
+    warnings: list[str] = field(default_factory=list)
     servers: dict[str, dict[str, Any]] = field(default_factory=dict)
-    _plain_answers: dict[int, list[list[int]]] = field(default_factory=dict)
+    _dtype: str | None = None
+    _measured: dict[int, dict[str, _Measured]] = field(default_factory=dict)
 
     def measure(self, systems: Sequence[System]) -> None:
         self.say(f"Starting {', '.join(system.name for system in systems)}")
@@ -57,82 +83,119 @@ class Run:
                 )
                 for system in systems
             }
-            for server in up.values():
-                server.wait()
             for system in systems:
-                self._warm_up(system, up[system.name])
+                up[system.name].wait()
+                self._describe(system, _state(up[system.name].url))
             for index, workload in enumerate(self.workloads):
                 urls = {s.name: up[s.name].url for s in systems if self._takes(s, workload)}
-                self._compare(index, workload, urls)
+                self._warm_up(index, urls)
+                self._measured.setdefault(index, {}).update(self._compare(workload, urls))
             for name, server in up.items():
                 facts = self.servers[name]
                 facts["peak_memory_bytes"] = machine.peak_memory(server.pid, facts["device"])
                 facts["lilicorr"] = _state(server.url).get("lilicorr")
 
-    def _warm_up(self, system: System, server: Launched) -> None:
-        state = _state(server.url)
+    def results(self) -> list[tuple[Workload, list[dict[str, Any]]]]:
+        return [
+            (self.workloads[index], [_result(self.workloads[index], name, all_) for name in all_])
+            for index, all_ in self._measured.items()
+        ]
+
+    def doubts(self) -> list[str]:
+        """Why the figures may mislead."""
+        small = []
+        for workload, results in self.results():
+            ratios = [one["over"].get(PLAIN) for one in results if one["system"] == OURS]
+            spans = [one["high"] / one["low"] if one["low"] else math.inf for one in ratios if one]
+            if max(spans, default=1) > _WIDEST_INTERVAL or len(workload.prompts) < _LEAST_PROMPTS:
+                small.append(f"Too small a sample for {workload}. Raise --samples or --repeats.")
+        return [*self.warnings, *small]
+
+    def _describe(self, system: System, state: dict[str, Any]) -> None:
         self.servers[system.name] = {
             "args": [*self.common_args, *system.args],
             "env": dict(system.env),
             "device": state["device"],
             "dtype": state["dtype"],
         }
-        for temperature in {workload.temperature for workload in self.workloads}:
-            take_turn(server.url, self.workloads[0].prompts[:1], [_WARM_UP_TOKENS], 1, temperature)
+        # SGLang reports the flag, which may be "auto". All servers resolve it as ours does.
+        self._dtype = state.get("lilicorr", {}).get("dtype", self._dtype)
+        for facts in self.servers.values():
+            facts["dtype"] = self._dtype or facts["dtype"]
+
+    def _warm_up(self, index: int, urls: dict[str, str]) -> None:
+        """Once for each load and temperature. The batch drains through every smaller size."""
+        loads = [(one.concurrency, one.temperature) for one in self.workloads]
+        if loads.index(loads[index]) == index:
+            count, known = max(_LEAST_WARM_UP, loads[index][0]), self.warm_up_prompts
+            longest = min(_WARM_UP_TOKENS, self.workloads[index].max_new_tokens)
+            prompts = [known[i % len(known)] for i in range(count)]
+            limits = [max(2, longest - i * longest // count) for i in range(count)]
+            for url in urls.values():
+                take_turn(url, prompts, limits, *loads[index])
 
     def _takes(self, system: System, workload: Workload) -> bool:
-        if system.is_ablation and workload.concurrency > min(w.concurrency for w in self.workloads):
+        least = min(one.concurrency for one in self.workloads)
+        if system.is_ablation and (workload.concurrency > least or workload.request_rate):
             return False
-        if workload.temperature == 0:
-            return not system.needs_sampling
         # Without its CUDA kernel stock verifies greedily, which is not the same work.
-        return not (system.is_stock and self.servers[system.name]["device"] != "cuda")
+        is_unlike = system.is_stock and self.servers[system.name]["device"] != "cuda"
+        return workload.temperature == 0 or not is_unlike
 
-    def _compare(self, index: int, workload: Workload, urls: dict[str, str]) -> None:
-        """Short turns, so that a machine whose speed drifts treats all servers alike."""
-        whole: dict[str, list[Turn]] = {name: [] for name in urls}
-        cut: dict[str, list[Turn]] = {name: [] for name in urls}
-        settings = workload.concurrency, workload.temperature
-        for prompts in workload.batches():
-            for name, url in urls.items():
-                turn = take_turn(url, prompts, [workload.max_new_tokens] * len(prompts), *settings)
-                whole[name].append(turn)
-                limits = [before_repeating(answer) for answer in turn.answers]
-                if workload.cut and limits != list(map(len, turn.answers)):
-                    turn = take_turn(url, prompts, limits, *settings)
-                cut[name].append(turn)
+    def _compare(self, workload: Workload, urls: dict[str, str]) -> dict[str, _Measured]:
+        """Short turns in changing order, so that a machine whose speed drifts treats all alike."""
+        measured, order = {name: _Measured([], []) for name in urls}, list(urls)
+        for repeat in range(self.repeats):
+            settings = workload.concurrency, workload.temperature, workload.arrivals(repeat)
+            for one in measured.values():
+                one.whole.append([])
+                one.cut.append([])
+            for prompts in workload.batches():
+                for name in order:
+                    url, own = urls[name], measured[name]
+                    before, limits = _steps(url), [workload.max_new_tokens] * len(prompts)
+                    own.whole[-1].append(turn := take_turn(url, prompts, limits, *settings))
+                    own.widths += _steps(url) - before
+                    limits = [before_repeating(answer) for answer in turn.answers]
+                    if workload.cut and limits != list(map(len, turn.answers)):
+                        turn = take_turn(url, prompts, limits, *settings)
+                    own.cut[-1].append(turn)
+                order.reverse()
+        for name, one in measured.items():
+            speed = figures.totals(one.whole)["tokens_a_second"]
+            self.say(f"{workload}, {name}: {speed:.1f} tokens/s")
+        return measured
 
-        if PLAIN in whole and workload.temperature == 0:
-            self._plain_answers[index] = [one for turn in whole[PLAIN] for one in turn.answers]
-        for name, turns in whole.items():
-            answers = [answer for turn in turns for answer in turn.answers]
-            plain = self._plain_answers.get(index)
-            result: dict[str, Any] = {
-                "system": name,
-                "group": workload.group,
-                "concurrency": workload.concurrency,
-                "temperature": workload.temperature,
-                "prompts": len(answers),
-                "whole": _totals(turns),
-                "cut": _totals(cut[name]) if workload.cut else None,
-                "answers_unlike_plain": plain and sum(map(list.__ne__, answers, plain)),
-            }
-            self.results.append(result)
-            self.say(
-                f"{workload}, {name}: {result['whole']['tokens_a_second']:.1f} tokens a second"
-            )
+
+def _result(workload: Workload, name: str, measured: dict[str, _Measured]) -> dict[str, Any]:
+    def answers(system: str) -> list[list[int]]:
+        return [answer for turn in measured[system].whole[0] for answer in turn.answers]
+
+    own, unlike = measured[name], None
+    if PLAIN in measured and workload.temperature == 0:
+        unlike = sum(map(list.__ne__, answers(name), answers(PLAIN)))
+    rivals = [one for one in (PLAIN, STOCK) if one in measured and name not in (one, PLAIN)]
+    cut = {one: figures.ratio(own.cut, measured[one].cut) for one in rivals}
+    return {
+        "system": name,
+        "group": workload.group,
+        "concurrency": workload.concurrency,
+        "request_rate": workload.request_rate,
+        "temperature": workload.temperature,
+        "prompts": len(workload.prompts),
+        "whole": figures.totals(own.whole),
+        "cut": figures.totals(own.cut) if workload.cut else None,
+        "over": {one: figures.ratio(own.whole, measured[one].whole) for one in rivals},
+        "cut_over": cut if workload.cut else {},
+        "latency": figures.latencies(own.whole),
+        "steps_by_width": dict(sorted(own.widths.items(), key=lambda item: int(item[0]))),
+        "answers_unlike_plain": unlike,
+    }
 
 
 def _state(url: str) -> dict[str, Any]:
-    return call(f"{url}/server_info").json()["internal_states"][0]
+    return json.loads(call(f"{url}/server_info"))["internal_states"][0]
 
 
-def _totals(turns: list[Turn]) -> dict[str, float]:
-    lengths = [len(answer) for turn in turns for answer in turn.answers]
-    seconds, steps = sum(turn.seconds for turn in turns), sum(turn.steps for turn in turns)
-    return {
-        "tokens": sum(lengths),
-        "seconds": seconds,
-        "tokens_a_second": sum(lengths) / seconds,
-        "tokens_a_step": (sum(lengths) - len(lengths)) / max(steps, 1),
-    }
+def _steps(url: str) -> Counter[str]:
+    return Counter(_state(url).get("lilicorr", {}).get("steps"))

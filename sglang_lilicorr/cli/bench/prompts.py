@@ -1,11 +1,16 @@
 """The prompts of a run, by category."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from sglang_lilicorr.data import Conversation, chat, read_categorised
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.folder import RunFolder
 
 ALL = "all"
+_WARM_UPS = 32
+_OTHERS = ("Explain how rain forms.", "Write a function that sorts a list.", "What is 12 times 17?")
 _MT_BENCH = (
     "writing",
     "roleplay",
@@ -45,6 +50,24 @@ def sample(tokenizer: Any, prompts: list[Conversation], count: int) -> list[list
             "lower --samples or --concurrency; a concurrency above 1 needs twice its number."
         )
     return [chat.encode(tokenizer, prompts[i * len(prompts) // count]) for i in range(count)]
+
+
+def warm_ups(tokenizer: Any, prompts: list[Conversation], used: list[list[int]]) -> list[list[int]]:
+    """Prompts that are not measured: the user's own, if there are more."""
+    spare = (chat.encode(tokenizer, one) for one in prompts[: len(used) + _WARM_UPS])
+    others = [chat.encode(tokenizer, [{"role": "user", "content": text}]) for text in _OTHERS]
+    return [ids for ids in spare if ids not in used][:_WARM_UPS] or others
+
+
+def trained_on(
+    drafter: Path, tokenizer: Any, prompts: list[Conversation], used: list[list[int]]
+) -> int:
+    """How many of the `used` prompts are in the training run that the drafter's folder holds."""
+    if not (spool := RunFolder(drafter).spool).is_file():
+        return 0
+    with spool.open(encoding="utf-8") as lines:
+        known = {*map(json.dumps, prompts)}.intersection(map(str.rstrip, lines))
+    return sum(chat.encode(tokenizer, json.loads(line)) in used for line in known)
 
 
 def load_tokenizer(model_path: str, trust_remote_code: bool) -> Any:

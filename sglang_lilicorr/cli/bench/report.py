@@ -1,25 +1,29 @@
 """A run as a table, as JSON and as a plot."""
 
 import json
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.cli.bench import machine
 from sglang_lilicorr.cli.bench.measure import Run
-from sglang_lilicorr.cli.bench.systems import PLAIN
+from sglang_lilicorr.cli.bench.systems import PLAIN, STOCK
 
 Result = dict[str, Any]
-_COLUMNS = ("tokens/s", "x plain", "tokens/step", "cut: tokens/s", "x plain", "tokens/step")
+_COLUMNS = 80
 
 
 def save(run: Run, folder: Path) -> None:
-    record = {"machine": machine.describe(), "servers": run.servers, "results": run.results}
+    record = {
+        "machine": machine.describe(),
+        "servers": run.servers,
+        "repeats": run.repeats,
+        "warnings": run.doubts(),
+        "results": [result for _, results in run.results() for result in results],
+    }
     with replacing(folder / "results.json") as scratch:
         scratch.write_text(json.dumps(record, indent=2) + "\n")
     with replacing(folder / "results.png") as scratch:
@@ -27,35 +31,54 @@ def save(run: Run, folder: Path) -> None:
 
 
 def show(run: Run, console: Console) -> None:
-    for title, results in _by_workload(run).items():
-        table = Table("system", *_COLUMNS, "unlike plain", title=Text(title), box=None)
-        plain = next((result for result in results if result["system"] == PLAIN), {})
-        for result in results:
-            cells = [c for kind in ("whole", "cut") for c in _cells(result[kind], plain.get(kind))]
-            unlike = result["answers_unlike_plain"]
-            table.add_row(result["system"], *cells, "" if unlike is None else str(unlike))
-        console.print(table, "")
+    def say(*parts: Table | str) -> None:
+        console.print(*parts, width=min(console.width, _COLUMNS), markup=False)
+
+    for workload, results in run.results():
+        say(str(workload), _speeds(results, "whole", "over", "system"))
+        if any(one["cut"] not in (None, one["whole"]) for one in results):
+            say(_speeds(results, "cut", "cut_over", "cut at loops"))
+        say(_details(results), "")
     for name, server in run.servers.items():
-        console.print(f"{name}: peak memory {server['peak_memory_bytes'] / 2**30:.2f} GiB")
+        say(f"{name}: {server['dtype']}, peak memory {server['peak_memory_bytes'] / 2**30:.2f} GiB")
     if any(server["device"] != "cuda" for server in run.servers.values()):
-        console.print("Stock DFLASH cannot sample without CUDA, so it has only temperature 0.")
-    console.print(_caption(), markup=False)
+        say("Stock DFLASH cannot sample without CUDA, so it has only temperature 0.")
+    say(_caption())
+    for doubt in run.doubts():
+        say(f"Warning: {doubt}")
 
 
-def _cells(totals: Result | None, plain: Result | None) -> tuple[str, str, str]:
-    if totals is None:
-        return "", "", ""
-    speed = totals["tokens_a_second"]
-    ratio = f"{speed / plain['tokens_a_second']:.2f}" if plain else ""
-    return f"{speed:.1f}", ratio, f"{totals['tokens_a_step']:.2f}"
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=None, padding=(0, 1, 0, 0))
 
 
-def _by_workload(run: Run) -> dict[str, list[Result]]:
-    workloads = defaultdict(list)
-    for result in run.results:
-        title = "{group}, concurrency {concurrency}, temperature {temperature:g}".format(**result)
-        workloads[title].append(result)
-    return workloads
+def _speeds(results: list[Result], kind: str, ratios: str, title: str) -> Table:
+    table = _table(title, "tokens/s", "tokens/step", "x plain", "x stock")
+    for one in results:
+        speeds = f"{one[kind]['tokens_a_second']:.1f}", f"{one[kind]['tokens_a_step']:.2f}"
+        table.add_row(one["system"], *speeds, *(_ratio(one[ratios].get(x)) for x in (PLAIN, STOCK)))
+    return table
+
+
+def _ratio(figure: Result | None) -> str:
+    if figure is None:
+        return ""
+    interval = f" ({figure['low']:.2f}-{figure['high']:.2f})" if figure["low"] else ""
+    return f"{figure['ratio']:.2f}{interval}"
+
+
+def _details(results: list[Result]) -> Table:
+    table = _table("ms, p50/p95", "first token", "between", "unlike plain", "widths, % of steps")
+    for one in results:
+        times = [
+            "/".join(f"{1000 * one['latency'][f'{kind}_p{rank}']:.{digits}f}" for rank in (50, 95))
+            for kind, digits in (("first_token", 0), ("between_tokens", 1))
+        ]
+        unlike, steps = one["answers_unlike_plain"], one["steps_by_width"]
+        shares = {width: round(100 * count / sum(steps.values())) for width, count in steps.items()}
+        widths = " ".join(f"{width}:{share}" for width, share in shares.items() if share)
+        table.add_row(one["system"], *times, "" if unlike is None else str(unlike), widths)
+    return table
 
 
 def _caption() -> str:
@@ -65,7 +88,7 @@ def _caption() -> str:
 def _plot(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    workloads = _by_workload(run)
+    workloads = {str(workload): results for workload, results in run.results()}
     columns = min(2, len(workloads))
     rows = -(-len(workloads) // columns)
     figure = Figure(figsize=(11, 0.6 + 2.6 * rows), layout="constrained")

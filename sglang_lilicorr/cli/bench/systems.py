@@ -17,7 +17,6 @@ class System:
     env: Mapping[str, str] = field(default_factory=dict)
     is_ablation: bool = False
     """It is measured at the lowest concurrency only."""
-    needs_sampling: bool = False
 
     @property
     def is_stock(self) -> bool:
@@ -33,14 +32,14 @@ def ours(drafter: Path, name: str = OURS) -> System:
 
 
 def ablation(drafter: Path, config: DrafterConfig) -> list[System]:
-    """Each adds one thing to the one before it, at a fixed width. The last is the tree's rival."""
+    """Each adds one thing to the one before it, at a fixed width."""
     chain = [*_speculate("LILICORR", drafter), "--speculative-eagle-topk", "1"]
     width = str(2 * config.block_size)
     tree = [*_speculate("LILICORR", drafter), "--speculative-num-draft-tokens", width]
 
     def step(name: str, args: list[str], **switches: int) -> System:
         env = {PREFIX + key.upper(): str(value) for key, value in switches.items()}
-        return System(name, args, env, True, needs_sampling="sampled_chain" in switches)
+        return System(name, args, env, True)
 
     return [
         step("DFlash argmax", chain, head=0),
@@ -48,7 +47,6 @@ def ablation(drafter: Path, config: DrafterConfig) -> list[System]:
         step("tree on marginals", tree, head=0, lookup=0),
         step("tree on the lattice", tree, lookup=0),
         step("plus lookup", tree),
-        step("sampled chain", chain, lookup=1, sampled_chain=1),
     ]
 
 

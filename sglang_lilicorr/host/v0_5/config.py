@@ -35,10 +35,13 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         drafter=staging.settings(args.speculative_draft_model_path),
         layer_kind=layer_kind(server_args),
         shape=shape,
-        modes=tuple(shape.modes(is_fixed, envs.sampled_chain)),
+        # Only a GPU's step has a knee, just below which a width pays for its graphs.
+        widths=(shape.width,) if is_fixed else shape.widths(in_between=args.device == "cuda"),
         uses_head=envs.head is not False,
         uses_lookup=not is_plain_chain if envs.lookup is None else envs.lookup,
-        forces_sampled_chain=bool(envs.sampled_chain),
+        # These two learn from other requests, and at a fixed width a request's drafts must not.
+        calibrates=not is_fixed if envs.calibrate is None else envs.calibrate,
+        uses_shortlist=False if is_fixed and envs.shortlist is None else envs.shortlist,
         uses_mrope=target.model_is_mrope,
         log_interval=args.decode_log_interval,
         check_command=command,

@@ -16,10 +16,12 @@ from sglang.srt.runtime_context import get_spec
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
+from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.export import backbone_only
 from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.scorer import Scorer
+from sglang_lilicorr.drafting.shortlist import Shortlist
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.config import process_config
 from sglang_lilicorr.host.v0_5.launch import staging
@@ -27,6 +29,9 @@ from sglang_lilicorr.kernels.top_k import TopK, top_k
 from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
 
 _TOKENS_AT_ONCE = 8192
+_DENSE, _LEAST_VOCAB = (torch.float32, torch.bfloat16, torch.float16), 16384
+_WORTH_CUTTING = 1 / 8
+"""The share of the target's bytes from which the LM head gets a shortlist."""
 
 
 class LiLiCorrTreeDraftModel(DFlashDraftModel):
@@ -69,6 +74,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         own = self.own_table, self.mask_vector, self.rotation
         self._embedder = Embedder(self.drafter_config, table, scale_of(table), *own)
         self.scorer.prepare(slots, self._head_tokens())
+        self.shortlist = _shortlist_of(lm_head, target, self.drafter_config)
 
     def forward_embed(self, input_ids: Tensor) -> Tensor:
         """With this method present, SGLang embeds the block inside the graph."""
@@ -87,6 +93,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         return nn.Embedding.from_pretrained(table)
 
     def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+        if self.shortlist is not None:  # All other new tokens came from it, or from lookup.
+            self.shortlist.see(bonus_tokens)
         return self.scorer(
             self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, last_hidden, bonus_tokens
         )
@@ -94,6 +102,9 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
     def _candidates(self, hidden: Tensor) -> TopK:
         """Each rank finds the best of its share of the vocabulary, and only those are gathered."""
         (lm_head,), config = self._borrowed, self.drafter_config
+        if self.shortlist is not None:
+            logits = scale_logits(self.shortlist.logits(hidden), config)
+            return self.shortlist.with_ids(top_k(logits, config.topk))
         method: Any = getattr(lm_head, "quant_method", None)
         # A GGUF head has only `qweight`.
         if not hasattr(lm_head, "weight") or should_apply_lm_head_quant_method(lm_head, method):
@@ -129,6 +140,21 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 attention.attn.v_scale,
             )
         return context
+
+
+def _shortlist_of(lm_head: nn.Module, target: nn.Module, config: DrafterConfig) -> Shortlist | None:
+    wanted, weight = process_config().uses_shortlist, getattr(lm_head, "weight", None)
+    is_whole = getattr(lm_head, "tp_size", 1) == 1 and config.logits_size == config.vocab_size
+    if weight is None or weight.dtype not in _DENSE or not is_whole or len(weight) < _LEAST_VOCAB:
+        if wanted:
+            raise LiLiCorrError(
+                "SGLANG_LILICORR_SHORTLIST is 1, but that needs an unquantised LM head on one "
+                f"rank, with the whole vocabulary of {_LEAST_VOCAB} tokens or more. Leave it out."
+            )
+        return None
+    if wanted is None:
+        wanted = weight.nbytes > _WORTH_CUTTING * sum(one.nbytes for one in target.parameters())
+    return Shortlist(weight.detach()[: config.vocab_size]) if wanted else None
 
 
 def register() -> None:

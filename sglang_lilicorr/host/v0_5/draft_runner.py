@@ -48,6 +48,7 @@ class DraftRunner:
         self._model: draft_model.LiLiCorrTreeDraftModel = self.runner.model
         self._model.set_block_size(self._width)
         self._model.borrow_from(target.model, config.shape.depth)
+        self.shortlist = self._model.shortlist
         self.block_forward = BlockForward(self.runner)
         self._spec_info = make_draft_block_spec_info(
             draft_token_num=self._width, device=self.device
@@ -100,6 +101,10 @@ class DraftRunner:
 
     def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
         return self._model.lattice(slot_hidden, last_hidden, bonus_tokens)
+
+    def see(self, tokens: Tensor) -> None:
+        if self.shortlist is not None:
+            self.shortlist.see(tokens)
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         with draft_tp_context(self.layout):

@@ -22,6 +22,7 @@ _GREEDY: Settings = {"top_k": 1, "repetition_penalty": 1.1, "logit_bias": {"0": 
 _SAMPLING: list[Settings] = [
     {"top_p": 0.9, "min_p": 0.1, "sampling_seed": 0},
     {"sampling_seed": 0},
+    {"top_p": 0.9, "min_p": 0.1},
     {"top_p": 0.9},
 ]
 
@@ -30,32 +31,29 @@ def rehearse(runner: ModelRunner, step: DecodeStep) -> None:
     """Penalties and logprobs grow with the batch. Draws take a few requests at a time."""
     if triton.knobs.runtime.interpret:  # It compiles nothing, and would take many minutes.
         return
-    modes = step.config.modes
-    requests, widest = runner.req_to_token_pool.size, max(modes, key=lambda mode: mode.width)
+    requests, widest = runner.req_to_token_pool.size, step.config.shape.width
     try:
-        shape = requests * widest.width, runner.model_config.vocab_size
+        shape = requests * widest, runner.model_config.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=runner.device)
-        for mode in modes:
-            chunk = min(requests, max(1, ROWS // mode.width))
-            runs = [(_GREEDY, requests if mode == widest else 1)]
-            if mode.sampled:
-                runs = [(_SAMPLING[-1], chunk)]
-            elif mode == widest:
-                runs += [(settings, chunk) for settings in _SAMPLING]
-            for settings, count in runs:
-                own = logits[: count * mode.width].zero_()
-                own[:, 0] = 30.0  # A flat softmax would be slow to truncate.
-                batch = padding_batch(runner, settings, count)
-                step.rehearse(batch, mode, LogitsProcessorOutput(own))
+        runs = [(_GREEDY, 1, width) for width in step.config.widths[:-1]]
+        runs += [
+            (settings, min(requests, max(1, ROWS // widest)), widest) for settings in _SAMPLING
+        ]
+        for settings, count, width in [*runs, (_GREEDY, requests, widest)]:
+            own = logits[: count * width].zero_()
+            own[:, 0] = 30.0  # A flat softmax would be slow to truncate.
+            step.rehearse(padding_batch(runner, settings, count), width, LogitsProcessorOutput(own))
     except torch.OutOfMemoryError as error:
         raise LiLiCorrError(
-            f"Too little memory is left to sample {requests} requests of {widest.width} tokens. "
+            f"Too little memory is left to sample {requests} requests of {widest} tokens. "
             "Lower --mem-fraction-static, --max-running-requests or "
             f"--speculative-num-draft-tokens. ({error})"
         ) from None
 
 
-def padding_batch(runner: ModelRunner, settings: Settings, count: int) -> ScheduleBatch:
+def padding_batch(
+    runner: ModelRunner, settings: Settings, count: int, length: int = 1
+) -> ScheduleBatch:
     """Its requests are in the padding row, all of whose slots are the padding slot."""
     vocab_size = runner.model_config.vocab_size
     reqs = [
@@ -68,8 +66,8 @@ def padding_batch(runner: ModelRunner, settings: Settings, count: int) -> Schedu
         model_config=runner.model_config,
         req_to_token_pool=runner.req_to_token_pool,
         req_pool_indices=torch.zeros(count, dtype=torch.long, device=runner.device),
-        seq_lens=torch.ones(count, dtype=torch.long, device=runner.device),
-        seq_lens_cpu=torch.ones(count, dtype=torch.long),
+        seq_lens=torch.full((count,), length, device=runner.device),
+        seq_lens_cpu=torch.full((count,), length),
         return_logprob=True,
     )
     batch.sampling_info = SamplingBatchInfo.from_schedule_batch(batch, vocab_size)

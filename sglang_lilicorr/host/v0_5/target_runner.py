@@ -3,17 +3,19 @@
 from collections.abc import Callable
 
 import torch
+from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
     ForwardMode,
 )
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import mamba_track_grid
+from sglang.srt.runtime_context import get_server_args, mamba_track_grid
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 from torch import Tensor
@@ -79,6 +81,10 @@ class TargetRunner:
 
     def kv_buffers(self) -> list[Tensor]:
         return kv_buffers(self._runner.token_to_kv_pool)
+
+    def graph_limit(self) -> int:
+        graphs = resolving_view(get_server_args()).cuda_graph_config.decode
+        return 0 if graphs.backend == Backend.DISABLED else max(graphs.bs)
 
     def window_kv_buffers(self) -> list[Tensor]:
         pool = self._runner.token_to_kv_pool

@@ -20,9 +20,10 @@ from sglang_lilicorr.host.v0_5.attention import backends
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
 from sglang_lilicorr.host.v0_5.config import process_config
 from sglang_lilicorr.host.v0_5.draft_runner import DraftRunner
+from sglang_lilicorr.host.v0_5.profiling import fit_costs
 from sglang_lilicorr.host.v0_5.ranks import Ranks
 from sglang_lilicorr.host.v0_5.rehearsal import rehearse
-from sglang_lilicorr.host.v0_5.sampling import dead_ends, first_token
+from sglang_lilicorr.host.v0_5.sampling import dead_ends, first_token, seeds
 from sglang_lilicorr.host.v0_5.sampling.sampler import Sampler
 from sglang_lilicorr.host.v0_5.scheduler.admission import spare_columns
 from sglang_lilicorr.host.v0_5.target_runner import TargetRunner, take_hidden
@@ -76,7 +77,17 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     def prewarm_sampling(self) -> SamplingPrewarmResult:
         rehearse(self.model_runner, self.step)
+        fit_costs(self.model_runner, self.step, self._ranks)
+        self.clear_cache_pool()
+        for runner in (self._draft, self._target):
+            runner.block_forward.counts.update(replayed=0, eager=0)
         return super().prewarm_sampling()
+
+    def clear_cache_pool(self) -> None:
+        """With the prefix cache goes all else that holds requests' tokens."""
+        self.step.state.catch_up()
+        if self._draft.shortlist is not None:
+            self._draft.shortlist.forget()
 
     def forward_batch_generation(
         self,
@@ -111,6 +122,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         self.step.state.write_prompt(
             batch, tokens, positions, batch.out_cache_loc, aux_hidden, counts.cumsum(0)
         )
+        self.step.state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=bonus_tokens, new_seq_lens=batch.seq_lens
         )
@@ -145,7 +157,7 @@ class LiLiCorrWorker(BaseSpecWorker):
     @property
     def speculative_num_draft_tokens(self) -> int:
         """SGLang's gauge of this name reads it."""
-        return self.step.widths.usual.width
+        return self.step.widths.usual
 
     def weight_update_runners(self) -> list[ModelRunner]:
         """Weight updates are the target's. The drafter stays, and the output stays exact."""
@@ -154,8 +166,10 @@ class LiLiCorrWorker(BaseSpecWorker):
     def report(self) -> dict[str, object]:
         return asdict(self.config.shape) | {
             "lookup": self.config.uses_lookup,
-            "widths": self.config.widths,
-            "steps": {str(mode): count for mode, count in sorted(self.step.widths.steps.items())},
+            "shortlist": self._draft.shortlist is not None,
+            "dtype": str(self.model_runner.dtype).removeprefix("torch."),
+            "widths": list(self.config.widths),
+            "steps": {str(width): count for width, count in sorted(self.step.widths.steps.items())},
             "draft_forwards": dict(self._draft.block_forward.counts),
             "verify_forwards": dict(self._target.block_forward.counts),
         }

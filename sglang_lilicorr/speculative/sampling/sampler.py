@@ -8,20 +8,15 @@ from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.chunks import chunks
-from sglang_lilicorr.drafting.rejection import Proposal, reject_or_keep, softmax_within
 from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.host.api import (
     Barrier,
     Batch,
     Ranks,
     Sampler,
-    SamplingState,
-    Span,
     VerifyOutput,
     VerifySlots,
 )
-from sglang_lilicorr.kernels.filters import Filters
-from sglang_lilicorr.speculative.drafter import Draft
 from sglang_lilicorr.speculative.sampling import dead_ends, penalties, processors
 from sglang_lilicorr.speculative.state import DraftState
 
@@ -39,13 +34,6 @@ class TreeSampler:
     def __init__(self, sampler: Sampler, state: DraftState, ranks: Ranks) -> None:
         self._sampler, self._state, self._ranks = sampler, state, ranks
 
-    def allows_rejection(self, batch: Batch) -> bool:
-        """Rejection would change a seeded text, and SGLang's samplers disagree about min-p."""
-        info = batch.sampling_info
-        if info.is_any_greedy or info.need_min_p_sampling or info.has_custom_logit_processor:
-            return False
-        return not any(map(self._sampler.is_seeded, batch.reqs))
-
     def start_grammars(
         self, batch: Batch, tree: Tree, barrier: Barrier | None
     ) -> GrammarMasks | None:
@@ -56,16 +44,12 @@ class TreeSampler:
         self,
         batch: Batch,
         slots: VerifySlots,
-        draft: Draft,
+        tree: Tree,
         verified: VerifyOutput,
         grammars: GrammarMasks | None,
     ) -> Sampled:
         """The logits are processed in place, and survive only if the batch wants logprobs."""
-        info, tree, positions = (
-            batch.sampling_info,
-            draft.tree.first(slots.width),
-            verified.positions,
-        )
+        info, tree, positions = batch.sampling_info, tree.first(slots.width), verified.positions
         flat = verified.logits_output.next_token_logits
         logits = flat.unflatten(0, positions.shape)
 
@@ -80,11 +64,7 @@ class TreeSampler:
         if grammars is not None or info.has_custom_logit_processor:
             is_dead = dead_ends.clear(logits, info.temperatures)
 
-        if draft.proposal is None:
-            parts = self._draw(batch, logits, positions)
-        else:
-            self._sampler.check_logits(batch, flat)
-            parts = [_keep(info, logits, tree, draft.proposal, some) for some in chunks(logits)]
+        parts = self._draw(batch, logits, positions)
         # Always int64, so that what follows is compiled once.
         tokens = self._ranks.tp_broadcast((torch.cat(parts) if parts[1:] else parts[0]).long())
         for row, node, token in walked:
@@ -115,14 +95,3 @@ class TreeSampler:
         return processors.walk(
             batch, logits, tree, slots, self._state, draw, self._sampler.note_failure
         )
-
-
-def _keep(
-    info: SamplingState, logits: Tensor, chain: Tree, proposal: Proposal, rows: Span
-) -> Tensor:
-    """Rejection sampling, for some requests of a sampled chain."""
-    filters = None
-    if info.need_top_k_sampling or info.need_top_p_sampling:
-        filters = Filters(info.top_ks[rows], info.top_ps[rows], info.min_ps[rows])
-    probs = softmax_within(logits[rows], info.temperatures[rows], filters)
-    return reject_or_keep(probs, chain.tokens[rows], Proposal(*(part[rows] for part in proposal)))

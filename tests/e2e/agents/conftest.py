@@ -1,4 +1,4 @@
-"""Servers of the tiny chat model. Ours take a random mode at each step, pauses included."""
+"""Servers of the tiny chat model. Ours take a random width at each step, pauses included."""
 
 from contextlib import contextmanager
 

@@ -1,4 +1,4 @@
-"""`lilicorr bench` with its ablation, and its own launcher. Nine servers start cold."""
+"""`lilicorr bench` with its ablation, and its own launcher. Eight servers start cold."""
 
 import json
 import random
@@ -17,7 +17,7 @@ def test_each_part_of_the_ablation_is_served_and_exact(models, tmp_path):
     )
     command = (
         f"bench --model-path {models[0]} --draft-model-path {models[1]} --output {tmp_path}/out "
-        f"--prompts {tmp_path}/prompts.txt --samples 3 --concurrency 1 --max-new-tokens 40 "
+        f"--prompts {tmp_path}/prompts.txt --samples 3 --repeats 1 --concurrency 1 --max-new-tokens 40 "
         "-- --dtype float32 --cuda-graph-max-bs-decode 1 --max-total-tokens 1024"
     )
     CliRunner().invoke(app, command.split(), catch_exceptions=False)
@@ -25,7 +25,7 @@ def test_each_part_of_the_ablation_is_served_and_exact(models, tmp_path):
     greedy = {one["system"]: one for one in saved["results"] if one["temperature"] == 0}
     steps = {name: one["whole"]["tokens_a_step"] for name, one in greedy.items()}
 
-    assert len(saved["servers"]) == 9
+    assert len(saved["servers"]) == 8
     assert {one["answers_unlike_plain"] for name, one in greedy.items() if name != "plain"} == {0}
     assert steps["plain"] == 1 < steps["stock DFLASH"] == steps["chain"]
     assert steps["tree on the lattice"] >= steps["chain"]

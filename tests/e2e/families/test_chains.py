@@ -14,16 +14,16 @@ def test_a_chain_is_exact_under_any_widths(family):
     flags = "--enable-linear-replayssm --mamba-radix-cache-strategy no_buffer"
     flags += " --disable-overlap-schedule"
     repeating = cases[0].prompt + cases[0].answer[:24] + cases[0].prompt
-    with serve("LILICORR", flags, ["steps", "scripted_modes"]) as server:
-        with server.scripted([6], [1], [4], [6], [1], [1]) as steps:
+    with serve("LILICORR", flags, ["steps", "scripted_widths"]) as server:
+        with server.scripted(6, 1, 4, 6, 1, 1) as steps:
             answers = server.together(cases)
-        with server.scripted([6]):
+        with server.scripted(6):
             found, unaided = (server.generate(one, 20) for one in (repeating, cases[0].prompt))
         (line,) = (line for line in server.log().splitlines() if "not a tree" in line)
         assert "intermediate_ssm" in server.log()
         report = server.state()["lilicorr"]
     assert "--enable-linear-replayssm" in line
-    assert (report["widths"], report["fanout"], report["lookup"]) == ([1, 4, 6], 1, True)
+    assert (report["widths"], report["fanout"], report["lookup"]) == ([1, 2, 4, 6], 1, True)
     assert tokens(answers) == [case.answer for case in cases]
     assert {len(step["parents"]) for step in steps} == {1, 4, 6}
     assert rounds([found]) < rounds([unaided])

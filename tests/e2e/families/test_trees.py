@@ -11,8 +11,8 @@ from harness.soak.traffic import held_slots
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these tiny heads are too small for a GPU's kernels")
 
 OWN = "harness.family_probes:"
-PROBES = ["steps", "scripted_modes", "launches", OWN + "retracting"]
-WIDTHS = [12], [1], [4], [12], [12], [1], [1], [8]
+PROBES = ["steps", "scripted_widths", "launches", OWN + "retracting"]
+WIDTHS = 12, 1, 4, 12, 12, 1, 1, 8
 WINDOWS = "gpt_oss", "gemma3_text", "llama4_text"
 RECURRENT = "qwen3_5_text", "qwen3_next", "nemotron_h", "lfm2", "kimi_linear"
 IN_CI = {
@@ -75,7 +75,7 @@ def test_a_batch_is_exact_under_any_widths_chunks_and_retraction(served):
 def test_sampled_answers_have_the_targets_logprobs(served):
     server, model, cases = served
     prompts = [case.prompt for case in cases[:3]]
-    with server.scripted([12], [4, True], [1], [8]):
+    with server.scripted(12, 4, 1, 8):
         answers = server.generate(prompts, 30, {"return_logprob": True}, temperature=1)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_exact(model, prompt, answer)
@@ -86,7 +86,7 @@ def test_the_next_turn_starts_from_what_decoding_has_cached(width, served):
     """A recurrent state is kept at each 64 tokens, which this answer passes."""
     server, model, cases = served
     prompt = cases[2].prompt[:57]
-    with server.scripted([width]):
+    with server.scripted(width):
         prompt = prompt + server.generate(prompt, 16)["output_ids"] + cases[0].prompt
         answer = server.generate(prompt, 4, {"return_logprob": True})
     assert answer["meta_info"]["cached_tokens"] >= (64 if has_overlap(server) else 57)
@@ -95,7 +95,7 @@ def test_the_next_turn_starts_from_what_decoding_has_cached(width, served):
 
 def test_a_tree_never_waits_for_the_device(served):
     server, _, cases = served
-    with server.scripted([12], [4]), server.recording("launches") as steps:
+    with server.scripted(12, 4), server.recording("launches") as steps:
         server.generate([case.prompt for case in cases[:2]], 8)
     allowed = set() if has_overlap(server) else {"the scheduler waited for the lengths"}
     assert steps and {sync for step in steps for sync in step["syncs"]} == allowed
@@ -112,9 +112,9 @@ def test_no_state_is_kept_for_each_node(served):
 def test_on_triton_with_our_own_kernels_interpreted(name, family, interpreter_zygote):
     model, cases, serve, _ = family(name)
     flags = "--attention-backend triton --cuda-graph-bs-decode 1"
-    probes = ["triton_in_graphs", "two_widths", "scripted_modes", "steps"]
+    probes = ["triton_in_graphs", "two_widths", "scripted_widths", "steps"]
     with serve("LILICORR", flags, probes, interpreter_zygote) as server:
-        (server.folder / "modes.json").write_text("[[12], [12], [1]]")
+        (server.folder / "script.json").write_text("[12, 12, 1]")
         check_later_siblings(server, model, cases[0].prompt, 20)
 
 

@@ -27,6 +27,7 @@ from sglang_lilicorr.host.v0_5.launch import staging
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.v0_5.launch.refusals import check_launch
 from sglang_lilicorr.host.v0_5.launch.targets import check_shards, layer_kind
+from sglang_lilicorr.speculative.envs import Envs
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 from sglang_lilicorr.speculative.targets import STRATEGIES
 
@@ -70,6 +71,10 @@ def finish(server_args: ServerArgs) -> None:
     config = staging.settings(args.speculative_draft_model_path)
     _declare_shape(server_args, _asked_shape(server_args, config))
     config_of(server_args)  # Refuse a bad variable now.
+    if Envs.read().sampled_chain:
+        logger.warning(
+            "SGLANG_LILICORR_SAMPLED_CHAIN has no effect: drafts see the target's noise."
+        )
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
 

@@ -18,6 +18,7 @@ class Notes:
     """Why the request has no next token, if its logit processor has raised an error."""
     has_slow_regex: bool = False
     """A search for its `stop_regex` has timed out."""
+    secret_seed: int | None = None
 
 
 def notes_of(req: Req) -> Notes:

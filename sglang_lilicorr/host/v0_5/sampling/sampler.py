@@ -44,12 +44,6 @@ class Sampler:
         )
         return tokens.view(positions.shape)
 
-    def check_logits(self, batch: ScheduleBatch, logits: Tensor) -> None:
-        self._stock._preprocess_logits(logits, batch.sampling_info)
-
-    def is_seeded(self, req: Req) -> bool:
-        return seeds.seed_of(req) is not None
-
     def grammar_masks(
         self, batch: ScheduleBatch, tree: Tree, barrier: Barrier | None
     ) -> Callable[[Tensor], None]:
@@ -76,6 +70,6 @@ def _subclass_of(stock: type) -> type:
             self, probs: Tensor, info: SamplingBatchInfo, positions: Tensor, is_unfiltered: bool
         ) -> tuple[Tensor, object]:
             draw = super()._sample_from_probs
-            return seeds.draw_seeded(draw, probs, info, positions, is_unfiltered)
+            return seeds.draw_rows(draw, probs, info, positions, is_unfiltered)
 
     return SeededSampler

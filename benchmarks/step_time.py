@@ -1,0 +1,78 @@
+"""Milliseconds a decode step at each width, beside plain and stock, and a cold server's speed."""
+
+import json
+import tempfile
+import time
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import typer
+
+from harness.servers import Folders, Server, Zygote
+from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
+from sglang_lilicorr.cli.bench.load import take_turn
+from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+from sglang_lilicorr.cli.download import download
+from sglang_lilicorr.cli.server import local_session
+
+STEPS = 16
+
+
+def step_seconds(server: Server, prompts: list[list[int]]) -> float:
+    """A stream has an event for each step."""
+    sampling = {"temperature": 0, "max_new_tokens": 400, "ignore_eos": True}
+    body = {"input_ids": prompts, "sampling_params": sampling, "stream": True}
+    times = []
+    with local_session().post(server.url + "/generate", json=body, stream=True) as response:
+        for line in response.iter_lines(chunk_size=None):
+            if line and json.loads(line.removeprefix(b"data: "))["index"] == 0:
+                times.append(time.perf_counter())
+            if len(times) == STEPS + 3:
+                break
+    server.post("/abort_request", abort_all=True)
+    server.flush()
+    return (times[-1] - times[2]) / STEPS
+
+
+def cold_and_warm(server: Server, prompts: list[list[int]]) -> list[float]:
+    """Tokens a second for the same 200 tokens, three times."""
+    turns = [take_turn(server.url, prompts[:4], [50] * 4, 1, 0) for _ in range(3)]
+    return [turn.tokens / turn.seconds for turn in turns]
+
+
+def main(
+    spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
+    repeats: int = 3,
+) -> None:
+    tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
+    prompts = sample(tokenizer, read_groups(spec_bench, None, ["mt_bench"])["mt_bench"], 16)
+    common = "--model-path", download(DEMO_TARGET), "--max-total-tokens 16384"
+    drafter = "--speculative-draft-model-path", bundled_drafter(DEMO_TARGET)
+    with ExitStack() as stack:
+        folders = Folders(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        zygote = stack.enter_context(closing(Zygote(folders)))
+        plain = stack.enter_context(zygote.serve(*common))
+        stock = stack.enter_context(
+            zygote.serve(*common, *drafter, "--speculative-algorithm DFLASH")
+        )
+        flags = *common, *drafter, "--speculative-algorithm LILICORR"
+        ours = stack.enter_context(zygote.serve(*flags, probes=["scripted_widths"]))
+        print("Tokens a second, from cold:", *(f"{x:.1f}" for x in cold_and_warm(ours, prompts)))
+
+        ways = {"Stock DFLASH": (stock, None), "Plain": (plain, None)}
+        ways |= {str(width): (ours, width) for width in ours.state()["lilicorr"]["widths"]}
+        print("| Requests |", " | ".join(ways), "|")
+        for requests in (1, 4, 16):
+            seconds = {name: [] for name in ways}
+            for _ in range(repeats):
+                for name, (server, width) in ways.items():
+                    with server.scripted(width) if width else nullcontext():
+                        seconds[name].append(step_seconds(server, prompts[:requests]))
+            cells = (f"{1000 * median(some):.1f}" for some in seconds.values())
+            print(f"| {requests} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

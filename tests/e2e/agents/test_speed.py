@@ -1,0 +1,35 @@
+"""The profile at start, and `lilicorr bench` under random arrivals."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from harness import agent_model
+from sglang_lilicorr.cli.bench.load import take_turn
+from sglang_lilicorr.cli.bench.measure import Workload
+
+
+def test_the_profile_is_kept_and_a_broken_one_is_replaced(zygote, models):
+    def start():
+        paths = "--model-path", models[0], "--speculative-draft-model-path", models[1]
+        flags = "--speculative-algorithm LILICORR --disable-cuda-graph --max-running-requests 3"
+        with zygote.serve(*paths, flags, "--max-total-tokens 512 --skip-server-warmup") as server:
+            return server.log()
+
+    assert re.search(r"timed \d\d steps", start())
+    path = Path(re.search(r"reads its step times from (\S+\.json)", start())[1])
+    timings = json.loads(path.read_text())
+    path.write_text(json.dumps([[load, 5, 0] for load, _, _ in timings]))
+    assert "LILICORR timed" in start()
+    assert len(json.loads(path.read_text())) > 9
+
+
+def test_requests_arrive_at_their_times(ours, plain, tokenizer):
+    prompts = [agent_model.prompt(tokenizer, f"Add twice {n}") for n in range(6)]
+    arrivals = Workload("all", 6, 0, prompts, 9, False, request_rate=2.0).arrivals(repeat=0)
+    mine, right = (take_turn(one.url, prompts, [9] * 6, 6, 0, arrivals) for one in (ours, plain))
+    assert mine.answers == right.answers == [plain.generate(p, 9)["output_ids"] for p in prompts]
+    assert arrivals == sorted(arrivals) and arrivals[-1] == pytest.approx(2.5, rel=0.6)
+    assert mine.seconds > arrivals[-1]
