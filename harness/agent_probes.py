@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 from harness.seams import around
+from sglang_lilicorr.drafting import profile
 from sglang_lilicorr.drafting.width import WidthPolicy
 
 
@@ -15,6 +16,7 @@ def random_widths(folder):
     `recording("widths")` gets each step's width.
     """
     rng, last = random.Random(0), [None]
+    profile.SECONDS = 1.0
 
     def hook(original, policy, load):
         original(policy, load)

@@ -12,6 +12,7 @@ from harness.device import ON_GPU
 from harness.seams import around
 from harness.steps import Step, Transfers
 from sglang_lilicorr.diffusion.denoiser import Denoiser
+from sglang_lilicorr.drafting import profile
 from sglang_lilicorr.drafting.accept import accept
 from sglang_lilicorr.drafting.width import WidthPolicy
 from sglang_lilicorr.kernels.launch import kernel
@@ -196,7 +197,7 @@ def stock_launches(folder):
 
 def scripted_widths(folder):
     """While `script.json` exists, the steps take its widths in turn."""
-    scripts = {}
+    scripts, profile.SECONDS = {}, 1.0
 
     def hook(original, policy, load):
         chosen, path = original(policy, load), Path(folder, "script.json")

@@ -1,7 +1,6 @@
 """A part of the LM head for the drafter alone. The target still draws from all tokens."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.kernels.top_k import TopK
@@ -37,7 +36,8 @@ class Shortlist:
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden, parts = hidden.to(self._rows.dtype), (self._weight[: self._common], self._rows[:-1])
-        return torch.cat([F.linear(hidden, part) for part in parts], dim=1)
+        # For a few rows, a CPU takes half the time with the weights on the left.
+        return torch.cat([(part @ hidden.T).T for part in parts], dim=1).contiguous()
 
     def with_ids(self, best: TopK) -> TopK:
         """For the best columns of `logits`."""

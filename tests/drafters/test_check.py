@@ -19,13 +19,14 @@ from sglang_lilicorr.errors import LiLiCorrError
 pytestmark = pytest.mark.slow
 
 MORE = "RoPE theta", "mask token", "causality", "embedding scale", "anchor"
-KINDS = ["taps too high", *(pytest.param(kind, marks=pytest.mark.matrix) for kind in MORE)]
+KINDS = ["taps too high", *MORE]
 
 
 def run(*args):
     return CliRunner().invoke(app, ["check", *map(str, args)], catch_exceptions=False)
 
 
+@pytest.mark.matrix  # In CI the command names one.
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fault_is_named(kind, trained_drafter, target, texts):
     config, tensors = load_drafter(trained_drafter)

@@ -32,6 +32,12 @@ def served(request, serve):
         yield server
 
 
+on_one_server = pytest.mark.parametrize(
+    "served", [pytest.param("fa3", marks=pytest.mark.matrix), "flashinfer"], indirect=True
+)
+"""For the slow tier, which would otherwise start the quick tier's server again."""
+
+
 def test_a_churning_batch_is_exact_at_any_order_of_widths(served, model, cases):
     with served.scripted(*WIDTHS) as steps:
         answers = served.churn(cases, concurrency=7)
@@ -56,6 +62,7 @@ def test_a_later_sibling_sees_only_its_ancestors(served, model, cases):
 
 
 @pytest.mark.slow
+@on_one_server
 def test_a_pause_leaves_the_drafters_memory_whole(served, cases):
     """For the request itself, and for a later one that finds its tokens in the prefix cache."""
     prompt, answer = cases[0]
@@ -118,6 +125,7 @@ def test_draws_follow_the_target(served, model, cases):
 
 
 @pytest.mark.slow
+@on_one_server
 @pytest.mark.skipif(ON_GPU, reason="the portable backend is the CPU's")
 def test_acceptance_is_the_portable_backends(served, alone, cases):
     with served.scripted(16):

@@ -20,6 +20,7 @@ def before_a_later_sibling(server, prompt):
     return prompt + answer[: sum(len(step["path"]) for step in earlier)]
 
 
+@pytest.mark.matrix  # CI has a tiny model on this backend.
 def test_sglangs_triton_backend_reads_the_captured_mask(
     server, serve, interpreter_zygote, model, tokenizer
 ):

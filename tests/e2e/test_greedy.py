@@ -7,9 +7,13 @@ from harness.servers import rounds, tokens
 OURS = ["tree replayed", "tree eager", "chain replayed", "chain eager"]
 
 
+def tiered(name):
+    return pytest.param(name, marks=pytest.mark.matrix if name == "chain eager" else ())
+
+
 def on(names):
     """pytest runs each server's tests together, if its place in `names` is always the same."""
-    return pytest.mark.parametrize("name", names, scope="module")
+    return pytest.mark.parametrize("name", [*map(tiered, names)], scope="module")
 
 
 @on([*OURS, "stock", "plain"])
@@ -27,7 +31,7 @@ def test_a_churning_batch_changes_neither_tokens_nor_rounds(name, server, alone,
         assert rounds(answers) == rounds(expected)
 
 
-@pytest.mark.parametrize("chain", OURS[2:])
+@pytest.mark.parametrize("chain", [*map(tiered, OURS[2:])])
 def test_the_chain_takes_the_rounds_of_stock(chain, alone):
     assert rounds(alone(chain)) == rounds(alone("stock"))
 

@@ -9,7 +9,9 @@ from harness.soak.orders import random_order
 from harness.soak.traffic import Order, held_slots, send
 
 
-@pytest.mark.parametrize("name", ["tree replayed", "cramped"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("tree replayed", marks=pytest.mark.matrix), "cramped"]
+)
 def test_random_requests_get_plain_answers(name, server, tokenizer):
     rng = random.Random(name)
     orders = [random_order(rng, tokenizer, longest=20) for _ in range(20)]

@@ -17,8 +17,8 @@ def test_each_part_of_the_ablation_is_served_and_exact(models, tmp_path):
     )
     command = (
         f"bench --model-path {models[0]} --draft-model-path {models[1]} --output {tmp_path}/out "
-        f"--prompts {tmp_path}/prompts.txt --samples 3 --repeats 1 --concurrency 1 --max-new-tokens 40 "
-        "-- --dtype float32 --cuda-graph-max-bs-decode 1 --max-total-tokens 1024"
+        f"--prompts {tmp_path}/prompts.txt --samples 3 --concurrency 1 --max-new-tokens 40 "
+        "--repeats 1 -- --dtype float32 --cuda-graph-max-bs-decode 1 --max-total-tokens 1024"
     )
     CliRunner().invoke(app, command.split(), catch_exceptions=False)
     saved = json.loads((tmp_path / "out/results.json").read_text())

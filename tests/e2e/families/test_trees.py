@@ -107,7 +107,10 @@ def test_no_state_is_kept_for_each_node(served):
 
 @pytest.mark.parametrize(
     "name",
-    [in_ci_if(False, one) for one in ("gpt_oss", "gemma4_text", "qwen3_5_text", "deepseek_v3")],
+    [
+        in_ci_if(x == "gpt_oss", x)
+        for x in ("gpt_oss", "gemma4_text", "qwen3_5_text", "deepseek_v3")
+    ],
 )
 def test_on_triton_with_our_own_kernels_interpreted(name, family, interpreter_zygote):
     model, cases, serve, _ = family(name)
