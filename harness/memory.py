@@ -15,6 +15,7 @@ from harness.meta import OnMeta
 from harness.seams import around, skip
 from harness.servers import Zygote
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
+from sglang_lilicorr.drafting.calibration import Calibration
 
 REQUESTS, CONTEXT, VOCAB = 48, 131_072, 151_936
 H100_GRAPHS = [*range(1, 9), *range(10, 33, 2), 40, 44, 48]
@@ -101,6 +102,7 @@ def on_meta(folder: str) -> None:
     around(Scheduler.init_memory_pools, make_pools)
     around(Scheduler.init_all_cuda_graphs, capture)
     around(rehearse, measure)
+    skip(Calibration.learn)  # Its tensors are small, and partly real.
     for work in (initialize_dummy_weights, pack_linears, ReplayBackend.capture_one, fit_costs):
         skip(work)
 
