@@ -3,6 +3,7 @@
 Random weights leave ours only lookup.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -35,7 +36,6 @@ def shuffled(drafter: Path, folder: Path) -> Path:
 def main(
     spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
     output: Path,
-    poor: Annotated[bool, typer.Option(help="Random weights in place of stock and ours.")] = False,
     drafter: Annotated[Path | None, typer.Option(help="One more drafter.")] = None,
     concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1, 4 and 16.")] = None,
     temperature: Annotated[list[float] | None, typer.Option(help="Default: 0 and 1.")] = None,
@@ -61,10 +61,8 @@ def main(
     path, plain = bundled_drafter(DEMO_TARGET), systems.System(systems.PLAIN)
     # The two sides of each ratio take neighbouring turns.
     chosen = [systems.stock(path), systems.ours(path), plain]
-    if poor:
-        chosen = [systems.ours(shuffled(path, output / "random"), "random weights"), plain]
-    if drafter is not None:
-        chosen.append(systems.ours(drafter, "other drafter"))
+    others = {"random weights": shuffled(path, output / "random"), "other drafter": drafter}
+    chosen += [replace(systems.ours(x, name), is_greedy=True) for name, x in others.items() if x]
     console = Console(highlight=False, markup=False)
     # The smaller KV pool lets the servers be up together. No request waits for it.
     flags = ["--model-path", DEMO_TARGET, "--max-total-tokens", "16384"]

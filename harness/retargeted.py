@@ -40,8 +40,8 @@ def rotated(smollm, folder):
     return folder
 
 
-def as_gguf(smollm, file):
-    """Q8_0, with interleaved RoPE and without `output.weight`."""
+def as_gguf(smollm, file, kind=gguf.GGMLQuantizationType.Q8_0):
+    """With interleaved RoPE and without `output.weight`."""
     raw, tensors = layouts.read(Path(smollm))
     writer = gguf.GGUFWriter(file, "llama")
     layouts.add_geometry(writer, raw | {"head_dim": 64})
@@ -54,5 +54,5 @@ def as_gguf(smollm, file):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, raw["num_hidden_layers"])
     _, tensors = layouts.interleaved({"head_dim": 64}, tensors)
     named = {names.get_name(name, [".weight"]): tensor for name, tensor in tensors.items()}
-    layouts.finish(writer, named, gguf.GGMLQuantizationType.Q8_0)
+    layouts.finish(writer, named, kind)
     return file

@@ -83,7 +83,7 @@ class DraftState:
             self._last_hidden[slots.rows] = hidden[accepted.last]
             return
         positions = self.draft_positions(slots.positions.flatten(), slots.rows)
-        own = slots._replace(positions=positions)
+        own = slots._replace(positions=positions, rows=slots.rows.clone())  # Another stream's.
         self._backlog.append((own, hidden[: len(positions)].clone()))
         self._owed += len(positions)
 
@@ -92,7 +92,7 @@ class DraftState:
         if self._owed <= beyond:
             return False
         steps, aux_hidden = zip(*self._backlog, strict=True)
-        self._backlog, self._owed = [], 0
+        self.forget()
         slots = torch.cat([step.ids for step in steps])
         is_reused = (slots == slots.T).triu(1).any(1)  # The earlier token goes to the padding slot.
         slots, positions = slots[:, 0] * ~is_reused, torch.cat([step.positions for step in steps])
@@ -101,6 +101,10 @@ class DraftState:
         # Each request that still runs was in the last step.
         self._last_hidden[steps[-1].rows] = hidden[-len(steps[-1].rows) :]
         return True
+
+    def forget(self) -> None:
+        """The backlog, as when the KV cache is emptied."""
+        self._backlog, self._owed = [], 0
 
     def noise(self, draft: ForwardInputs, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The target's noise for a lattice's `tokens`, and each request's temperature."""

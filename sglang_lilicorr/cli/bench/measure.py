@@ -140,7 +140,7 @@ class Run:
             return False
         # Without its CUDA kernel stock verifies greedily, which is not the same work.
         is_unlike = system.is_stock and self.servers[system.name]["device"] != "cuda"
-        return workload.temperature == 0 or not is_unlike
+        return workload.temperature == 0 or not (is_unlike or system.is_greedy)
 
     def _compare(self, workload: Workload, urls: dict[str, str]) -> dict[str, _Measured]:
         """Short turns in changing order, so that a machine whose speed drifts treats all alike."""

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ from sglang_lilicorr.drafting.costs import Load, Timing
 from sglang_lilicorr.drafting.profile import profile
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
 from sglang_lilicorr.host.v0_5.ranks import Ranks
-from sglang_lilicorr.host.v0_5.rehearsal import padding_batch
+from sglang_lilicorr.host.v0_5.rehearsal import padding_batch, within_memory
 from sglang_lilicorr.kernels.hardware import processor_name
 from sglang_lilicorr.speculative.step import DecodeStep
 
@@ -50,13 +51,9 @@ def fit_costs(runner: ModelRunner, step: DecodeStep, ranks: Ranks) -> None:
     requests = runner.req_to_token_pool.size
     longest = min(runner.model_config.context_len, runner.max_total_num_tokens) - widths[-1]
     most = Load(requests, max(1, longest))
-    timings = profile(
-        lambda load, width: _time(runner, step, load, width),
-        costs,
-        widths,
-        most,
-        ranks.tp_broadcast_on_host,
-    )
+    with within_memory(requests, widths[-1]):
+        time_step = partial(_time, runner, step)
+        timings = profile(time_step, costs, widths, most, ranks.tp_broadcast_on_host)
     logger.info("LILICORR timed %d steps in %.1f s.", len(timings), time.perf_counter() - started)
     if ranks.is_leader:
         try:

@@ -3,7 +3,8 @@
 So its kernels are compiled before traffic, and too little memory stops the launch, not a request.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import triton
@@ -32,7 +33,7 @@ def rehearse(runner: ModelRunner, step: DecodeStep) -> None:
     if triton.knobs.runtime.interpret:  # It compiles nothing, and would take many minutes.
         return
     requests, widest = runner.req_to_token_pool.size, step.config.shape.width
-    try:
+    with within_memory(requests, widest):
         shape = requests * widest, runner.model_config.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=runner.device)
         runs = [(_GREEDY, 1, width) for width in step.config.widths[:-1]]
@@ -43,6 +44,12 @@ def rehearse(runner: ModelRunner, step: DecodeStep) -> None:
             own = logits[: count * width].zero_()
             own[:, 0] = 30.0  # A flat softmax would be slow to truncate.
             step.rehearse(padding_batch(runner, settings, count), width, LogitsProcessorOutput(own))
+
+
+@contextmanager
+def within_memory(requests: int, widest: int) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise LiLiCorrError(
             f"Too little memory is left to sample {requests} requests of {widest} tokens. "

@@ -45,7 +45,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         backends.register()
         self._target_worker, self._backends = target_worker, step_backends(server_args)
         self.model_runner: ModelRunner = target_worker.model_runner
-        self._ranks = Ranks()
+        self._ranks, self._is_flushed = Ranks(), False
         self._draft = DraftRunner(
             config, self.model_runner, server_args=server_args, gpu_id=gpu_id, nccl_port=nccl_port
         )
@@ -84,10 +84,9 @@ class LiLiCorrWorker(BaseSpecWorker):
         return super().prewarm_sampling()
 
     def clear_cache_pool(self) -> None:
-        """With the prefix cache goes all else that holds requests' tokens."""
-        self.step.state.catch_up()
-        if self._draft.shortlist is not None:
-            self._draft.shortlist.forget()
+        """The shortlist goes too, but later: the memory saver may have released the weights."""
+        self.step.state.forget()
+        self._is_flushed = True
 
     def forward_batch_generation(
         self,
@@ -103,6 +102,9 @@ class LiLiCorrWorker(BaseSpecWorker):
         return self.decode(batch, publish, grammar_barrier)
 
     def prefill(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
+        if self._is_flushed and self._draft.shortlist is not None:
+            self._draft.shortlist.forget()
+        self._is_flushed = False
         first_token.prepare(batch)
         result: GenerationBatchResult = self.target_worker.forward_batch_generation(
             batch, capture_hidden_mode=CaptureHiddenMode.FULL

@@ -30,7 +30,8 @@ def test_check_measures_a_tree_above_the_chain(name, family):
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text", "nemotron_h", "lfm2", "kimi_linear"])
 def test_bench_finds_plain_decodings_answers(name, family, tmp_path):
     flags = f"--output {tmp_path}/out --no-ablation --temperature 0 --samples 2 --concurrency 1 "
-    flags += "--max-new-tokens 40 -- --dtype float32 --cuda-graph-max-bs-decode 1 "
+    flags += "--no-stock " * (name == "kimi_linear")  # Stock refuses it.
+    flags += "--repeats 1 --max-new-tokens 40 -- --dtype float32 --cuda-graph-max-bs-decode 1 "
     flags += "--max-total-tokens 2048 --max-mamba-cache-size 48"
     run("bench", family(name).folder, flags)
     results = json.loads((tmp_path / "out/results.json").read_text())["results"]
