@@ -14,11 +14,11 @@ _FIRST_GUESS = 0.65
 """A tree of width Q accepts about this times ln Q drafts."""
 _DECAY = 0.98
 """What a step leaves of the weight of recent drafts."""
-_RECENT_DRAFTS, _USUAL_DRAFTS = 300, 1000
-_GUESS_WEIGHT, _USUAL_WEIGHT = 8, 60
-"""In drafts: what the first guess counts beside the usual mean, and that beside the recent one."""
-_HOPE = 0.4
-"""A band that has seldom run counts for more, so that it gets to run."""
+_RECENT_DRAFTS, _USUAL_DRAFTS = 300, 2000
+_LEVEL_WEIGHT, _SHAPE_WEIGHT, _USUAL_WEIGHT = 8, 24, 120
+"""In drafts, the weight of the guess for the first band, for the others, and of the usual mean."""
+_HOPE = 0.6
+"""In standard errors. A band that has seldom run counts for more, so that it gets to run."""
 _UNLIKELY = 1e-4
 """The chance below which a run of failed drafts disproves the mean acceptance."""
 
@@ -50,6 +50,7 @@ class Gains:
         self._recent = [_Mean() for _ in self._guesses]
         self._usual = [_Mean() for _ in self._guesses]
         """The first band's drafts a request, and each other's a draft of the bands before it."""
+        self._tries = [0] * len(self._guesses)
         self._failures = 0
 
     def tick(self) -> None:
@@ -62,6 +63,7 @@ class Gains:
         for node in nodes:
             counts[bisect_right(self._widths, node) - 1] += 1
         for band, count in enumerate(counts):
+            self._tries[band] += requests
             self._recent[band].add(count, requests, _RECENT_DRAFTS)
             self._usual[band].add(count, sum(counts[:band]) if band else requests, _USUAL_DRAFTS)
         self._failures = 0 if nodes else self._failures + requests
@@ -70,8 +72,10 @@ class Gains:
         gains = [0.0]
         for band, (recent, usual) in enumerate(zip(self._recent, self._usual, strict=True)):
             base, first_base = (gains[-1], sum(self._guesses[:band])) if band else (1, 1)
-            expected = base * usual.near(self._guesses[band] / first_base, _GUESS_WEIGHT)
-            expected *= 1 + _HOPE / math.sqrt(1 + usual.weight)
+            weight = _SHAPE_WEIGHT if band else _LEVEL_WEIGHT
+            expected = base * usual.near(self._guesses[band] / first_base, weight)
+            nodes = self._widths[band + 1] - self._widths[band]  # They often pass together.
+            expected += _HOPE * math.sqrt(nodes * expected / (weight + self._tries[band]))
             gains.append(gains[-1] + recent.near(expected, _USUAL_WEIGHT))
         # Lookup accepts in bursts, and a mean alone would lose their gain on the failures after.
         # If drafts gain g tokens on average, about one in 1 + g gains none.

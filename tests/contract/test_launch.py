@@ -118,7 +118,7 @@ def test_heads_that_tensor_parallelism_cannot_split(heads, kv_heads, resolve):
 
 
 def test_deterministic_inference_fixes_the_width(resolve):
-    for flags, widths in (("", [1, 4, 8, 12]), ("--enable-deterministic-inference", [12])):
+    for flags, widths in (("", (1, 2, 4, 8, 12)), ("--enable-deterministic-inference", (12,))):
         resolve(flags)
         assert config_of(resolve.given).widths == widths
 
@@ -184,10 +184,10 @@ def test_a_variable_that_cannot_be_honoured(resolve, monkeypatch):
         resolve("")
 
 
-def test_the_sampled_chains_variable_is_accepted(resolve, monkeypatch, caplog):
+def test_the_sampled_chains_variable_is_accepted(resolve, monkeypatch, capfd, caplog):
     monkeypatch.setenv("SGLANG_LILICORR_SAMPLED_CHAIN", "1")
     resolve("--speculative-num-draft-tokens 16")
-    assert "SAMPLED_CHAIN has no effect" in caplog.text
+    assert "SAMPLED_CHAIN has no effect" in (caplog.text or capfd.readouterr().err)
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

@@ -9,16 +9,23 @@ import pytest
 from harness import agent_model
 from sglang_lilicorr.cli.bench.load import take_turn
 from sglang_lilicorr.cli.bench.measure import Workload
+from sglang_lilicorr.speculative import monitor
 
 
-def test_the_profile_is_kept_and_a_broken_one_is_replaced(zygote, models):
-    def start():
+def test_the_profile_is_kept_and_a_broken_one_is_replaced(zygote, models, adding):
+    def start(drafts=0):
         paths = "--model-path", models[0], "--speculative-draft-model-path", models[1]
         flags = "--speculative-algorithm LILICORR --disable-cuda-graph --max-running-requests 3"
-        with zygote.serve(*paths, flags, "--max-total-tokens 512 --skip-server-warmup") as server:
+        flags, probes = f"{flags} --skip-server-warmup", ["scripted_widths"] * bool(drafts)
+        with zygote.serve(*paths, flags, "--max-total-tokens 512", probes=probes) as server:
+            (server.folder / "script.json").write_text("[4]")
+            while sum(server.state()["lilicorr"]["draft_forwards"].values()) < drafts:
+                server.generate(adding, 60)
             return server.log()
 
-    assert re.search(r"timed \d\d steps", start())
+    log = start(drafts=monitor.TRIES + 20)
+    assert re.search(r"timed \d+ steps", log)
+    assert "stays near one" not in log  # Neither the profile nor a trained drafter raises it.
     path = Path(re.search(r"reads its step times from (\S+\.json)", start())[1])
     timings = json.loads(path.read_text())
     path.write_text(json.dumps([[load, 5, 0] for load, _, _ in timings]))

@@ -7,7 +7,6 @@ import pytest
 from harness.soak.sessions import Conversation, converse, difference
 from harness.soak.traffic import held_slots
 from sglang_lilicorr.cli.server import local_session
-from sglang_lilicorr.speculative import monitor
 
 pytestmark = pytest.mark.slow
 
@@ -80,11 +79,3 @@ def test_no_new_tokens_have_no_logprobs(ours, plain, adding):
     assert mine["output_token_logprobs"] == right["output_token_logprobs"] == []
     scores = (one["output_token_ids_logprobs"][0][0][0] for one in (mine, right))
     assert next(scores) == pytest.approx(next(scores), abs=1e-3)
-
-
-def test_a_trained_drafter_logs_no_warning(ours, adding, widths):
-    steps = 0
-    with widths("4"):
-        while steps <= monitor.TRIES:
-            steps += ours.generate(adding, 60)["meta_info"]["spec_verify_ct"]
-    assert "stays near one" not in ours.log()
