@@ -77,13 +77,10 @@ class Run:
         self.say(f"Starting {', '.join(system.name for system in systems)}")
         inherited = {key: value for key, value in os.environ.items() if PREFIX not in key}
         with ExitStack() as stack:
-            up = {
-                system.name: stack.enter_context(
-                    launched_server([*self.common_args, *system.args], inherited | dict(system.env))
-                )
-                for system in systems
-            }
-            for system in systems:
+            up = {}
+            for system in systems:  # One by one, since ours times its steps as it starts.
+                launch = [*self.common_args, *system.args], inherited | dict(system.env)
+                up[system.name] = stack.enter_context(launched_server(*launch))
                 up[system.name].wait()
                 self._describe(system, _state(up[system.name].url))
             for index, workload in enumerate(self.workloads):
