@@ -42,8 +42,8 @@ def wait_for(server: subprocess.Popen, url: str) -> None:
 def main(
     spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
     program: str = "llama-server",
-    samples: int = 8,
-    max_new_tokens: int = 96,
+    samples: int = 6,
+    max_new_tokens: int = 64,
 ) -> None:
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     chats = read_groups(spec_bench, None, ["mt_bench"])["mt_bench"]

@@ -39,9 +39,9 @@ def main(
     drafter: Annotated[Path | None, typer.Option(help="One more drafter.")] = None,
     concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1, 4 and 16.")] = None,
     temperature: Annotated[list[float] | None, typer.Option(help="Default: 0 and 1.")] = None,
-    samples: int = 8,
+    samples: int = 6,
     repeats: int = 1,
-    max_new_tokens: int = 96,
+    max_new_tokens: int = 64,
 ) -> None:
     groups = read_groups(spec_bench, None, CATEGORIES)
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)

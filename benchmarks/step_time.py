@@ -17,7 +17,10 @@ from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sampl
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.cli.server import local_session
 
-STEPS = 16
+STEPS = 10
+FLAGS = "--max-total-tokens 16384 --cuda-graph-bs-decode 1 4 --skip-server-warmup"
+"""These batch sizes run as they do by default, and the servers start sooner."""
+PROBE = "scriptable"
 
 
 def step_seconds(server: Server, prompts: list[list[int]]) -> float:
@@ -48,7 +51,7 @@ def main(
 ) -> None:
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     prompts = sample(tokenizer, read_groups(spec_bench, None, ["mt_bench"])["mt_bench"], 16)
-    common = "--model-path", download(DEMO_TARGET), "--max-total-tokens 16384"
+    common = "--model-path", download(DEMO_TARGET), FLAGS
     drafter = "--speculative-draft-model-path", bundled_drafter(DEMO_TARGET)
     with ExitStack() as stack:
         folders = Folders(Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -58,7 +61,7 @@ def main(
             zygote.serve(*common, *drafter, "--speculative-algorithm DFLASH")
         )
         flags = *common, *drafter, "--speculative-algorithm LILICORR"
-        ours = stack.enter_context(zygote.serve(*flags, probes=["scripted_widths"]))
+        ours = stack.enter_context(zygote.serve(*flags, probes=[PROBE]))
         print("Tokens a second, from cold:", *(f"{x:.1f}" for x in cold_and_warm(ours, prompts)))
 
         ways = {"Stock DFLASH": (stock, None), "Plain": (plain, None)}

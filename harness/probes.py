@@ -196,8 +196,14 @@ def stock_launches(folder):
 
 
 def scripted_widths(folder):
+    """For tests, which need only a short profile."""
+    profile.SECONDS = 1.0
+    scriptable(folder)
+
+
+def scriptable(folder):
     """While `script.json` exists, the steps take its widths in turn."""
-    scripts, profile.SECONDS = {}, 1.0
+    scripts = {}
 
     def hook(original, policy, load):
         chosen, path = original(policy, load), Path(folder, "script.json")
