@@ -194,8 +194,8 @@ def test_a_time_budget_ends_both_stages(tiny_path, tmp_path):
     (tmp_path / "p.txt").write_text("\n".join(f"w{i % 57} w{i // 57}" for i in range(40_000)))
     options = {"prompts": (str(tmp_path / "p.txt"),), "tokens": None, "epochs": 1e9}
     history = train(quick_settings(tiny_path, tmp_path / "out", minutes=0.08, **options))
-    assert 0.55 * 4.8 <= history.seconds < 60
-    assert 0.4 * 4.8 <= stage_cost(tmp_path / "out" / "run").seconds < 60
+    assert 0.55 * 4.8 <= history.seconds < 30
+    assert 0.4 * 4.8 <= stage_cost(tmp_path / "out" / "run").seconds < 30
 
 
 def test_answers_in_progress_survive_an_interruption(tiny_path, tmp_path, monkeypatch):
