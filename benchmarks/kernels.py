@@ -14,7 +14,7 @@ from triton.testing import do_bench
 from harness import recurrent_cases
 from harness.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
 from sglang_lilicorr.drafting.chunks import ROWS
-from sglang_lilicorr.kernels import commit, filters, near_attention
+from sglang_lilicorr.kernels import commit, filters, near_attention, noise
 from sglang_lilicorr.kernels.logit_stats import logit_stats
 from sglang_lilicorr.kernels.state_commit import commit_states
 
@@ -71,9 +71,17 @@ def filtering(rows: int) -> None:
     ways = {
         "copy and truncate": lambda: filters.truncate(probs.clone(), top_p),
         "seeded draw": lambda: filters.draw_by_rank(probs, top_p, places, places, places),
+        "unseeded draw": lambda: noise.draw_by_bin(probs, places, places, places),
         "sort": probs.sort,
     }
     compare(f"top-p, {rows:3} rows", ways)
+
+
+def foreseeing(requests: int) -> None:
+    """The noise for a lattice with lookup."""
+    tokens, each = torch.randint(Sizes.vocab, (requests, 31, 17)), torch.arange(requests)
+    look = partial(noise.noise_of, tokens, each, each, each * 0 + noise.BINS)
+    compare(f"a lattice's noise, {requests:2} requests", {"kernel": look})
 
 
 def attending(requests: int, width: int = 16) -> None:
@@ -94,6 +102,7 @@ def verifying() -> None:
         for requests in (1, 8, 48):
             attending(requests)
             filtering(min(16 * requests, ROWS))
+            foreseeing(requests)
             committing(requests)
 
 

@@ -39,20 +39,25 @@ def main(
     drafter: Annotated[Path | None, typer.Option(help="One more drafter.")] = None,
     concurrency: Annotated[list[int] | None, typer.Option(help="Default: 1, 4 and 16.")] = None,
     temperature: Annotated[list[float] | None, typer.Option(help="Default: 0 and 1.")] = None,
+    category: Annotated[list[str] | None, typer.Option(help="Default: all three.")] = None,
+    waves: Annotated[int, typer.Option(help="A turn's prompts, over its concurrency.")] = 2,
+    stock: bool = True,
+    random: Annotated[bool, typer.Option(help="Also with random weights.")] = True,
     samples: int = 6,
     repeats: int = 1,
     max_new_tokens: int = 64,
 ) -> None:
-    groups = read_groups(spec_bench, None, CATEGORIES)
+    groups = read_groups(spec_bench, None, category or CATEGORIES)
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     workloads = [
         Workload(
             group,
             requests,
             heat,
-            sample(tokenizer, prompts, max(samples, turn_size(requests))),
+            sample(tokenizer, prompts, max(samples, turn_size(requests, waves))),
             max_new_tokens,
             cut=False,
+            waves=waves,
         )
         for heat in temperature or (0.0, 1.0)
         for requests in concurrency or (1, 4, 16)
@@ -60,8 +65,10 @@ def main(
     ]
     path, plain = bundled_drafter(DEMO_TARGET), systems.System(systems.PLAIN)
     # The two sides of each ratio take neighbouring turns.
-    chosen = [systems.stock(path), systems.ours(path), plain]
-    others = {"random weights": shuffled(path, output / "random"), "other drafter": drafter}
+    chosen = [*[systems.stock(path)] * stock, systems.ours(path), plain]
+    others = {"other drafter": drafter}
+    if random:
+        others["random weights"] = shuffled(path, output / "random")
     chosen += [replace(systems.ours(x, name), is_greedy=True) for name, x in others.items() if x]
     console = Console(highlight=False, markup=False)
     # The smaller KV pool lets the servers be up together. No request waits for it.

@@ -1,11 +1,12 @@
 """Milliseconds a decode step at each width, beside plain and stock, and a cold server's speed."""
 
 import json
+import math
 import tempfile
 import time
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, stdev
 from typing import Annotated
 
 import typer
@@ -45,9 +46,22 @@ def cold_and_warm(server: Server, prompts: list[list[int]]) -> list[float]:
     return [turn.tokens / turn.seconds for turn in turns]
 
 
+def paused_over_plain(ours: Server, plain: Server, prompts: list[list[int]], pairs: int) -> str:
+    """Many short turns in changing order, since a machine drifts by more than the difference."""
+    logs = []
+    with ours.scripted(1):
+        for pair in range(pairs):
+            order = (ours, plain) if pair % 2 else (plain, ours)
+            seconds = {server: step_seconds(server, prompts) for server in order}
+            logs.append(math.log(seconds[ours] / seconds[plain]))
+    middle, margin = mean(logs), 2 * stdev(logs) / math.sqrt(pairs)
+    return "{:.3f} ({:.3f} to {:.3f})".format(*(math.exp(middle + x) for x in (0, -margin, margin)))
+
+
 def main(
     spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
-    repeats: int = 3,
+    repeats: Annotated[int, typer.Option(help="Of the table. 0 leaves it out.")] = 3,
+    pairs: Annotated[int, typer.Option(min=2, help="Of paused and plain turns.")] = 40,
 ) -> None:
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     prompts = sample(tokenizer, read_groups(spec_bench, None, ["mt_bench"])["mt_bench"], 16)
@@ -57,13 +71,17 @@ def main(
         folders = Folders(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         zygote = stack.enter_context(closing(Zygote(folders)))
         plain = stack.enter_context(zygote.serve(*common))
-        stock = stack.enter_context(
-            zygote.serve(*common, *drafter, "--speculative-algorithm DFLASH")
-        )
         flags = *common, *drafter, "--speculative-algorithm LILICORR"
         ours = stack.enter_context(zygote.serve(*flags, probes=[PROBE]))
         print("Tokens a second, from cold:", *(f"{x:.1f}" for x in cold_and_warm(ours, prompts)))
+        for requests in (1, 16):
+            short = [prompt[-8:] for prompt in prompts[:requests]]
+            print(f"A paused step of {requests}:", paused_over_plain(ours, plain, short, pairs))
+        if not repeats:
+            return
 
+        flags = *common, *drafter, "--speculative-algorithm DFLASH"
+        stock = stack.enter_context(zygote.serve(*flags))
         ways = {"Stock DFLASH": (stock, None), "Plain": (plain, None)}
         ways |= {str(width): (ours, width) for width in ours.state()["lilicorr"]["widths"]}
         print("| Requests |", " | ".join(ways), "|")

@@ -4,9 +4,10 @@ import asyncio
 import random
 from pathlib import Path
 
-from harness.seams import around
+from harness.seams import around, note
 from sglang_lilicorr.drafting import profile
 from sglang_lilicorr.drafting.width import WidthPolicy
+from sglang_lilicorr.speculative.drafter import Drafter
 
 
 def random_widths(folder):
@@ -31,6 +32,30 @@ def random_widths(folder):
         return last[0]
 
     around(WidthPolicy.choose, hook)
+
+
+def noises(folder):
+    """`recording("noises")` gets a lone request's drafted noise, and the keys of its draws."""
+    from sglang_lilicorr.host.v0_5.sampling.seeds import draw_rows
+
+    def draft(original, drafter, batch, width):
+        _, edges = result = original(drafter, batch, width)
+        if edges is not None and Path(folder, "noises.jsonl").exists():
+            note(
+                folder,
+                "noises",
+                {"tokens": edges.tokens[0].tolist(), "noise": edges.noise[0].tolist()},
+            )
+        return result
+
+    def draw(original, stock, probs, info, positions, is_unfiltered):
+        if Path(folder, "noises.jsonl").exists():
+            ((_, seed), *_), *_ = info.lilicorr_seeds.values()
+            note(folder, "noises", {"seed": seed, "position": int(positions[0])})
+        return original(stock, probs, info, positions, is_unfiltered)
+
+    around(Drafter.propose, draft)
+    around(draw_rows, draw)
 
 
 def attentive_reader(_folder):

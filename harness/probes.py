@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from harness.device import ON_GPU
-from harness.seams import around
+from harness.seams import around, note
 from harness.steps import Step, Transfers
 from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.drafting import profile
@@ -19,11 +19,6 @@ from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.speculative.drafter import Drafter
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.shape import DraftShape
-
-
-def _append(folder, name, record):
-    with Path(folder, f"{name}.jsonl").open("a") as file:
-        print(json.dumps(record), file=file)
 
 
 def steps(folder):
@@ -37,7 +32,7 @@ def steps(folder):
                 tokens, parents = (
                     part[row, : target_tokens.shape[1]].tolist() for part in tree[:2]
                 )
-                _append(folder, "steps", {"tokens": tokens, "parents": parents, "path": nodes})
+                note(folder, "steps", {"tokens": tokens, "parents": parents, "path": nodes})
         return path
 
     around(accept, hook)
@@ -49,7 +44,7 @@ def lattices(folder):
 
     def hook(original, *args):
         lattice = original(*args)
-        _append(folder, "lattices", [part[0].tolist() for part in lattice])
+        note(folder, "lattices", [part[0].tolist() for part in lattice])
         return lattice
 
     around(LiLiCorrTreeDraftModel.lattice, hook)
@@ -152,7 +147,7 @@ def _observe(folder, step, batch):
     with Transfers(seen), seen:
         result = step()
     record = {"requests": len(batch.reqs), "syncs": seen.syncs, "launches": seen.launches}
-    _append(folder, "launches", record)
+    note(folder, "launches", record)
     return result
 
 
@@ -311,7 +306,7 @@ def stock_dspark(folder):
                 logits, candidates = base + bias[0], base.topk(ours.drafter_config.topk).indices
                 before = candidates[logits[candidates].argmax(keepdim=True)]
                 rows.append(logits.tolist())
-            _append(folder, "stock_dspark", {"logits": rows})
+            note(folder, "stock_dspark", {"logits": rows})
         inputs = input_ids, positions, forward_batch
         return super(LiLiCorrTreeDraftModel, ours).forward(*inputs, *args, **kwargs)
 
@@ -335,7 +330,7 @@ def forwards(folder):
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     def hook(original, runner, forward_batch, **kwargs):
-        _append(folder, "forwards", forward_batch.batch_size)
+        note(folder, "forwards", forward_batch.batch_size)
         return original(runner, forward_batch, **kwargs)
 
     around(ModelRunner.forward, hook)
@@ -358,7 +353,7 @@ def dllm_syncs(folder):
         step = Step([denoiser.runner.block_forward.graphs.buffers.seq_lens_cpu])
         with Transfers(step), step:
             replayed = original(denoiser, reqs)
-        _append(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
+        note(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
         return replayed
 
     around(Denoiser.step, hook)

@@ -3,6 +3,9 @@
 Each phase of the decode step is such a function. A rename then fails at the probe's import.
 """
 
+import json
+from pathlib import Path
+
 from sglang_lilicorr.host import patching
 
 
@@ -11,6 +14,12 @@ def around(function, hook):
     module, name = function.__module__, function.__qualname__
     assert not (module.startswith("sglang_lilicorr") and function.__name__.startswith("_")), name
     patching.install([patching.Patch((f"{module}.{name}",), hook, "A probe.", "Its test goes.")])
+
+
+def note(folder, name, record):
+    """For `Server.recording`."""
+    with Path(folder, f"{name}.jsonl").open("a") as file:
+        print(json.dumps(record), file=file)
 
 
 def skip(function):

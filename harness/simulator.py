@@ -79,7 +79,7 @@ class Device:
             self.late.append((Timing(load, width, seconds * self._noise()), nodes))
             if len(self.late) > self.lag:
                 timing, nodes = self.late.pop(0)
-                self.policy.costs.refine(timing)
+                self.policy.timed(timing)
                 if timing.width > 1:
                     self.policy.accepted(timing.load, timing.width, nodes)
             self.chosen.append(width)

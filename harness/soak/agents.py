@@ -24,7 +24,7 @@ _COMMON = (
 def serve_ours(zygote: Zygote, models: tuple[Path, Path], flags: str, is_scripted: bool = True):
     target, drafter = models
     algorithm = "--speculative-algorithm LILICORR --speculative-draft-model-path"
-    probes = [PROBES + "random_widths"] * is_scripted
+    probes = [PROBES + "random_widths", PROBES + "noises"] * is_scripted
     return zygote.serve("--model-path", target, algorithm, drafter, _COMMON, flags, probes=probes)
 
 

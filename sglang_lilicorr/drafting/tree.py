@@ -9,6 +9,9 @@ from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE, grow_triton
 
+_SURE_LEVELS = 4
+"""Most trees are this deep."""
+
 
 class Tree(NamedTuple):
     """Q nodes a request. Node 0 is the bonus token, and a parent stands before its children."""
@@ -67,6 +70,8 @@ def grow_torch(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) 
         rows = last.unsqueeze(-1).expand(-1, -1, children)
         extended = (scores[-1].unsqueeze(-1) + steps[:, slot].gather(1, rows)).flatten(1)
         best, index = extended.topk(min(width - 1, extended.shape[1]))
+        if slot >= _SURE_LEVELS and _is_out_of_reach(best, scores, width):
+            break
         parents.append(level_start + index // children)
         level_start += last.shape[1]
         last = successors[:, slot].gather(1, rows).flatten(1).gather(1, index)
@@ -82,8 +87,13 @@ def grow_torch(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) 
         tokens=torch.cat(tokens, 1).gather(1, kept),
         parents=parent,
         depths=torch.cat(depths, 1).gather(1, kept),
-        ancestors=ancestors_of(parent, slots),
+        ancestors=ancestors_of(parent, len(scores) - 1),
     )
+
+
+def _is_out_of_reach(level: Tensor, scores: list[Tensor], width: int) -> bool:
+    """Whether every tree is full of better paths. Only a CPU can ask that without a sync."""
+    return level.is_cpu and bool(((torch.cat(scores, 1) >= level[:, :1]).sum(1) >= width).all())
 
 
 def ancestors_of(parents: Tensor, depth: int) -> Tensor:

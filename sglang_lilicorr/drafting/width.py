@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sglang_lilicorr.drafting.costs import Load, StepCosts
+from sglang_lilicorr.drafting.costs import Load, StepCosts, Timing
 from sglang_lilicorr.drafting.gains import Gains
 
 _PROBE_SHARE = 0.005
 """The share of the time that may be lost to keeping the models true for other widths."""
 _IN_REACH = 0.75
 """The share of the best width's speed from which a pause is worth a try."""
-_SHORTEST_GAP, _FIRST_GAP, _LONGEST_GAP = 16, 64.0, 1024
+_SHORTEST_GAP, _FIRST_GAP, _LONGEST_GAP = 24, 64.0, 1024
 """Steps between two tries of a width. A gap at most doubles, so a bad profile does not last."""
+_RESTS = 3
+"""After a pause is chosen, so many more at that batch size follow without a look at the models."""
 
 
 class WidthPolicy:
@@ -22,15 +24,27 @@ class WidthPolicy:
         self._gains = {is_sampling: Gains(widths) for is_sampling in (False, True)}
         self._step = 0
         self._last_run, self._patience = [0] * len(widths), [_FIRST_GAP] * len(widths)
+        self._rests: list[tuple[int, bool]] = []
+        self._timed_pauses = 0
 
     def choose(self, load: Load) -> int:
         self._step += 1
-        gains, seconds = self._gains[load.is_sampling], self.costs.seconds(load)
+        gains, kind = self._gains[load.is_sampling], (load.requests, load.is_sampling)
         gains.tick()
+        if self._rests and self._rests.pop() == kind:
+            return 1
+        seconds = self.costs.seconds(load)
         rates = np.divide(gains.tokens(), seconds).tolist()
         place = self._best_or_rival(rates, seconds.tolist())
         self._last_run[place] = self._step
+        self._rests = [kind] * _RESTS if rates[0] == max(rates) and place == 0 else []
         return self.widths[place]
+
+    def timed(self, timing: Timing) -> None:
+        """Of a long pause, every few steps are enough."""
+        self._timed_pauses = self._timed_pauses + 1 if timing.width == 1 else 0
+        if self._timed_pauses <= _RESTS or self._timed_pauses % (_RESTS + 1) == 0:
+            self.costs.refine(timing)
 
     def accepted(self, load: Load, width: int, nodes: Sequence[int]) -> None:
         self._gains[load.is_sampling].add(width, load.requests, nodes)

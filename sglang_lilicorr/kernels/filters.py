@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.kernels.filters_triton import draw_by_rank_triton, truncate_triton
-from sglang_lilicorr.kernels.hashing import murmur3
+from sglang_lilicorr.kernels.hashing import gumbel
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 
 
@@ -59,8 +59,7 @@ def draw_by_rank_torch(
         tokens, kept = _kept(own, *(part[row] for part in filters))
         if len(tokens):
             ranks = torch.arange(len(tokens), device=probs.device)
-            uniforms = murmur3(seeds[place, None], positions[row, None], ranks)[0].double()
-            noise = -(uniforms / 0xFFFFFFFF).log().clamp(max=-(2.0**-32)).neg().log()
+            noise = gumbel(seeds[place, None], positions[row, None], ranks)[0]
             rank = (kept.double().log() + noise).argmax()
             if (own == kept[rank]).sum() > 1:  # A CPU's sort has an order of its own for ties.
                 tokens = (own * (own >= kept[0] * filters.min_ps[row])).sort(descending=True)[1]

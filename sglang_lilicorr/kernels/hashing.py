@@ -18,6 +18,12 @@ def murmur3(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
     return state
 
 
+def gumbel(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
+    """[n, m], float64: the noise that SGLang makes of that hash."""
+    uniforms = murmur3(seeds, positions, columns).double() / _WORD
+    return uniforms.log_().clamp_(max=-(2.0**-32)).neg_().log_().neg_()
+
+
 def _rotate(word: Tensor, bits: int) -> Tensor:
     """In place."""
     high = word >> (32 - bits)

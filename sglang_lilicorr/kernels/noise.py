@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_lilicorr.kernels.hashing import murmur3
+from sglang_lilicorr.kernels.hashing import gumbel
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 from sglang_lilicorr.kernels.noise_triton import BINS, MEAN, draw_by_bin_triton, noise_of_triton
 
@@ -39,7 +39,7 @@ def draw_by_bin_torch(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Ten
     masses = probs[:, : vocab - rest].unflatten(1, (layers, BINS)).sum(1)
     masses += F.pad(probs[:, vocab - rest :], (0, BINS - rest))
     columns = torch.arange(BINS + layers + 1, device=probs.device)
-    noise = _gumbel(seeds, positions[rows], columns)
+    noise = gumbel(seeds, positions[rows], columns)
     bins = _race(masses[rows], noise[:, :BINS])
     members = bins + BINS * columns[: layers + 1]
     weights = probs[rows.unsqueeze(1), members.clamp(max=vocab - 1)] * (members < vocab)
@@ -52,13 +52,8 @@ def noise_of_torch(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) 
     slots, bins = tokens.shape[1], bins[:, None, None]
     positions = starts.unsqueeze(1) + torch.arange(slots, device=tokens.device)
     columns = (tokens % bins.clamp(min=1)).flatten(0, 1)
-    noise = _gumbel(seeds.repeat_interleave(slots), positions.flatten(), columns)
+    noise = gumbel(seeds.repeat_interleave(slots), positions.flatten(), columns)
     return (noise.view_as(tokens) - MEAN).float() * (bins > 0)
-
-
-def _gumbel(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
-    uniforms = murmur3(seeds, positions, columns).double() / 0xFFFFFFFF
-    return uniforms.log_().clamp_(max=-(2.0**-32)).neg_().log_().neg_()
 
 
 def _race(weights: Tensor, noise: Tensor) -> Tensor:

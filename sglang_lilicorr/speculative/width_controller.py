@@ -57,7 +57,7 @@ class WidthController:
             step = self._pending.popleft()
             if step.is_timed:
                 seconds = step.start.seconds_until(end)
-                self.policy.costs.refine(Timing(step.load, step.width, seconds))
+                self.policy.timed(Timing(step.load, step.width, seconds))
             if step.nodes is not None:
                 drafts = [node for node in step.nodes.flatten().tolist() if node]
                 self.policy.accepted(step.load, step.width, drafts)

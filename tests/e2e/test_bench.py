@@ -11,7 +11,8 @@ from sglang_lilicorr.cli.bench import measure
 from sglang_lilicorr.cli.server import Launched
 
 
-def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monkeypatch):
+@pytest.fixture
+def launches(server, monkeypatch):
     launches = []
 
     def launch(args, _env):
@@ -20,6 +21,27 @@ def test_a_table_json_and_a_plot(server, smollm, trained_drafter, tmp_path, monk
         return nullcontext(Launched(server(name).url, server(name).pid, lambda: None))
 
     monkeypatch.setattr(measure, "launched_server", launch)
+    return launches
+
+
+@pytest.mark.slow
+def test_poisson_arrivals(launches, smollm, trained_drafter, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Say hello.\nName a colour.\nCount to three.")
+    command = (
+        f"bench --model-path {smollm} --draft-model-path {trained_drafter} --no-stock "
+        f"--prompts {tmp_path}/prompts.txt --output {tmp_path}/out --samples 3 --request-rate 2 "
+        "--repeats 1 --max-new-tokens 4 --temperature 0"
+    )
+    text = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
+    results = json.loads((tmp_path / "out/results.json").read_text())["results"]
+    assert [(one["system"], one["request_rate"]) for one in results] == [
+        ("plain", 2),
+        ("LILICORR", 2),
+    ]
+    assert results[1]["answers_unlike_plain"] == 0 and "2 requests a second" in text
+
+
+def test_a_table_json_and_a_plot(launches, smollm, trained_drafter, tmp_path):
     (tmp_path / "prompts.txt").write_text("Repeat this exactly: " + "one, two, " * 20)
     command = (
         f"bench --model-path {smollm} --draft-model-path {trained_drafter} --no-ablation "

@@ -14,6 +14,7 @@ from harness.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, Case
 from sglang_lilicorr.kernels.commit_triton import commit_triton
 from sglang_lilicorr.kernels.filters_triton import draw_by_rank_triton, truncate_triton
 from sglang_lilicorr.kernels.near_attention_triton import attend_near_triton
+from sglang_lilicorr.kernels.noise_triton import draw_by_bin_triton, noise_of_triton
 from sglang_lilicorr.kernels.state_commit import StateSlots, commit_states
 
 MATRIX = pytest.mark.matrix
@@ -56,6 +57,14 @@ def test_one_of_each_filter_serves_every_batch(compiled, tmp_path):
         probs, floats = torch.empty(rows, 151_936), torch.empty(rows)
         truncate_triton(probs, floats.int(), floats, floats)
         draw_by_rank_triton(probs, floats.int(), floats, floats, *[floats.long()] * 3)
+    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0, 0]
+
+
+def test_one_of_each_noise_kernel_serves_every_batch(compiled, tmp_path):
+    for rows in (1, 16, 100):
+        each = torch.empty(rows).long()
+        draw_by_bin_triton(torch.empty(rows, 151_936), each, each, each)
+        noise_of_triton(torch.empty(rows, 31, 17).long(), each, each, each)
     assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0, 0]
 
 

@@ -86,6 +86,16 @@ def test_pauses_probes_and_resumes():
     assert device.run(steady(2), STRONG) > 0.97
 
 
+def test_a_long_pause_seldom_consults_the_models(monkeypatch):
+    device, calls = cold(cpu), []
+    device.run(steady(16), USELESS)
+    for name in ("seconds", "refine"):
+        own = getattr(device.policy.costs, name)
+        monkeypatch.setattr(device.policy.costs, name, lambda x, f=own: calls.append(x) or f(x))
+    device.run(steady(16, 400), USELESS)
+    assert 200 <= len(calls) < 240
+
+
 def test_pauses_soon_after_a_burst_of_acceptance():
     device = cold(h100)
     device.run(steady(1), USELESS)

@@ -3,6 +3,7 @@
 from functools import cache
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_server_args
 from sglang.srt.server_args import ServerArgs
 
@@ -17,6 +18,11 @@ from sglang_lilicorr.speculative.shape import DraftShape
 def process_config() -> SpeculativeConfig:
     """For the parts that SGLang builds or calls itself, and so cannot be handed it."""
     return config_of(get_server_args())
+
+
+def graph_sizes(server_args: ServerArgs) -> list[int]:
+    graphs = resolving_view(server_args).cuda_graph_config.decode
+    return [] if graphs.backend == Backend.DISABLED else graphs.bs
 
 
 def config_of(server_args: ServerArgs) -> SpeculativeConfig:

@@ -4,7 +4,6 @@ import logging
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_server_args
 from sglang.srt.server_args import ServerArgs
 
@@ -12,7 +11,7 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
-from sglang_lilicorr.host.v0_5.config import process_config
+from sglang_lilicorr.host.v0_5.config import graph_sizes, process_config
 from sglang_lilicorr.host.v0_5.recurrent import traced_bytes
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.reserve import MIB, Demand
@@ -22,8 +21,7 @@ logger = logging.getLogger(__name__)
 
 def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
     args, target = resolving_view(server_args), model_config_of(server_args)
-    graphs, requests = args.cuda_graph_config.decode, args.max_running_requests
-    sizes = () if graphs.backend == Backend.DISABLED else graphs.bs
+    requests, sizes = args.max_running_requests, graph_sizes(server_args)
     nodes, is_traced = (requests + 1) * config.shape.width, config.layer_kind is LayerKind.RECURRENT
     return Demand(
         widths=config.widths,

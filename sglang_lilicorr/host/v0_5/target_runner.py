@@ -3,12 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
@@ -35,6 +33,7 @@ from sglang_lilicorr.host.v0_5.attention.choice import StepBackends
 from sglang_lilicorr.host.v0_5.attention.layers import layers_of, window_of
 from sglang_lilicorr.host.v0_5.attention.mask import spans_prefix, tree_mask
 from sglang_lilicorr.host.v0_5.block_forward import BlockForward, kv_buffers
+from sglang_lilicorr.host.v0_5.config import graph_sizes
 from sglang_lilicorr.host.v0_5.widths import Widths
 from sglang_lilicorr.kernels.state_commit import StatePool, StateSlots
 from sglang_lilicorr.speculative.config import SpeculativeConfig
@@ -83,8 +82,7 @@ class TargetRunner:
         return kv_buffers(self._runner.token_to_kv_pool)
 
     def graph_limit(self) -> int:
-        graphs = resolving_view(get_server_args()).cuda_graph_config.decode
-        return 0 if graphs.backend == Backend.DISABLED else max(graphs.bs)
+        return max(graph_sizes(get_server_args()), default=0)
 
     def window_kv_buffers(self) -> list[Tensor]:
         pool = self._runner.token_to_kv_pool
