@@ -14,7 +14,7 @@ MEMORY_MIB = {80: 81920, 89: 24564, 90: 81559, 100: 183359, "rocm": 196592}
 
 
 def resolve(launches):
-    """For each (architecture, flags): the resolved arguments, or {"error": message}."""
+    """For each (architecture, flags[, is_checked]): the resolved arguments, or an "error"."""
     command = [sys.executable, "-m", __name__]
     done = subprocess.run(
         command, input=json.dumps(launches), cwd=ROOT, text=True, capture_output=True
@@ -23,7 +23,7 @@ def resolve(launches):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def resolved_fields(flags):
+def resolved_fields(flags, is_checked=False):
     from sglang.srt.arg_groups.overrides import resolving_view
     from sglang.srt.server_args import prepare_server_args
 
@@ -31,13 +31,15 @@ def resolved_fields(flags):
 
     server_args = prepare_server_args(flags.split())
     server_args.resolve_once()
+    if is_checked:  # As an engine does next.
+        server_args.check_server_args()
     view = resolving_view(server_args)
     fields = {name: getattr(view, name) for name in server_args.__struct_fields__}
     fields |= step_backends(server_args)._asdict()
     return json.loads(json.dumps(msgspec.to_builtins(fields, enc_hook=str)))
 
 
-def _resolve_on(architecture, flags):
+def _resolve_on(architecture, flags, is_checked=False):
     from sglang.srt.runtime_context import override_platform
 
     sm = 94 if architecture == "rocm" else architecture
@@ -58,7 +60,7 @@ def _resolve_on(architecture, flags):
         patch("sglang.srt.utils.is_cuda", lambda: facts["is_cuda"]),
     ):
         try:
-            return resolved_fields(f"--device cuda {flags}")
+            return resolved_fields(f"--device cuda {flags}", is_checked)
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}"}
 

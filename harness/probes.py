@@ -318,9 +318,9 @@ def seeded_requests(_folder):
     """Seeds the sampler from each request's id, whatever the server has drawn before."""
     from sglang_lilicorr.host.v0_5.worker import LiLiCorrWorker
 
-    def hook(original, worker, batch, publish):
+    def hook(original, worker, batch, *rest):
         torch.manual_seed(zlib.crc32(batch.reqs[0].rid.encode()))
-        return original(worker, batch, publish)
+        return original(worker, batch, *rest)
 
     around(LiLiCorrWorker.prefill, hook)
 

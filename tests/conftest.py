@@ -29,7 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--drafter", type=Path, default=bundled_drafter(DEMO_TARGET), help=text)
     text = "a model from benchmarks/dllm_train.py (default: train one briefly)"
     parser.addoption("--diffusion-model", type=Path, help=text)
-    text = "a folder that keeps the tiny targets of tests/e2e/families for the next run"
+    text = "a folder that keeps the tiny trained targets of tests/e2e for the next run"
     parser.addoption("--families", type=Path, help=text)
 
 

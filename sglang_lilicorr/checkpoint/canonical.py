@@ -31,6 +31,7 @@ _RENAMED = {
 }
 # Only training reads these, or they follow from the configuration.
 _UNUSED = re.compile(r"t2d|verifier_(norm|lm_head)\.weight|.*rotary_emb\.inv_freq")
+_BACKBONE_NORM = re.compile(r"(layers\..*|hidden_)?norm\.weight")
 
 
 def canonical(
@@ -40,7 +41,7 @@ def canonical(
     fields = Fields(raw, source)
     scheme = fields.get("quantization_config")
     block = scheme.get("weight_block_size") if isinstance(scheme, Mapping) else None
-    tensors = dequantize(_renamed(stored, source), source, block)
+    tensors = _unfused(dequantize(renamed(stored, source), source, block), config)
     if not config.draft_vocab_size and "d2t" in tensors and not tensors["d2t"].any():
         del tensors["d2t"]
     has_lm_head = fields.flag("has_own_lm_head", "lm_head.weight" in tensors)
@@ -60,10 +61,12 @@ def canonical(
                 f"{source}: the tensor {name} is {tensor.dtype}. "
                 "Export the drafter in bfloat16, float16, float32, FP8 or NVFP4."
             )
+        elif _BACKBONE_NORM.fullmatch(name) and fields.flag("use_gemma_norm"):
+            tensors[name] = tensor.float() + 1  # Gemma stores each gain less one.
     return config, tensors
 
 
-def _renamed(stored: Iterable[tuple[str, Tensor]], source: str) -> Tensors:
+def renamed(stored: Iterable[tuple[str, Tensor]], source: str) -> Tensors:
     tensors: Tensors = {}
     for name, tensor in stored:
         for pattern, replacement in _RENAMED.items():
@@ -75,6 +78,17 @@ def _renamed(stored: Iterable[tuple[str, Tensor]], source: str) -> Tensors:
             )
         if not _UNUSED.fullmatch(name):
             tensors[name] = tensor
+    return tensors
+
+
+def _unfused(tensors: Tensors, config: DrafterConfig) -> Tensors:
+    """Laguna stores queries, keys and values as one matrix."""
+    heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
+    sizes = [count * config.head_dim for count in heads]
+    for name in [name for name in tensors if ".qkv_proj." in name]:
+        names = [name.replace("qkv", part) for part in "qkv"]
+        if tensors[name].shape[:1] == (sum(sizes),) and not any(one in tensors for one in names):
+            tensors |= zip(names, map(torch.clone, tensors.pop(name).split(sizes)), strict=True)
     return tensors
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _MARGINAL_TOPK, _MARKOV_TOPK = 8, 16
+LAGUNA, MUSE = "DFlashLagunaForCausalLM", "MuseGlimmerAssistantModel"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,13 @@ class DrafterConfig:
     markov_rank: int = 0
     # Of DSpark's confidence head, which is kept for other engines; 0 where there is none.
     confidence_inputs: int = 0
+    # LAGUNA norms each aux hidden state, and the context again in each layer. MUSE tells a
+    # Muse Glimmer target that `target_layer_ids` name outputs, as they do for any other target.
+    family: str | None = None
+    # Laguna's softplus gate on the attention's output: "per-head" or "per-element".
+    gating: str | None = None
+    # The slope and the limit of gpt-oss's SwiGLU; None for SiLU.
+    swiglu: tuple[float, float] | None = None
 
     @property
     def kind(self) -> str:
@@ -85,6 +93,11 @@ class DrafterConfig:
     @property
     def num_slots(self) -> int:
         return self.block_size - 1 + (self.sample_from_anchor and self.head is None)
+
+    @property
+    def gate_size(self) -> int:
+        sizes = {None: 0, "per-head": 1, "per-element": self.head_dim}
+        return self.num_attention_heads * sizes[self.gating]
 
     @property
     def logits_size(self) -> int:

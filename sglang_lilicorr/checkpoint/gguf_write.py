@@ -31,6 +31,8 @@ def export_gguf(
     if unknown := [name for name in tensors if names.gguf_name(name) is None]:
         fix = "Add --backbone-only." if config.head else "Keep this drafter in safetensors."
         raise LiLiCorrError(f"llama.cpp's drafters have no place for {unknown[-1]}. {fix}")
+    if config.swiglu:
+        raise LiLiCorrError("llama.cpp's drafters use SiLU. Keep this drafter in safetensors.")
     config, tensors = _folded(config, tensors)
     metadata = _metadata(config)
     with replacing(path) as scratch:

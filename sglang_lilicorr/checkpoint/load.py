@@ -28,10 +28,14 @@ def load_drafter(source: str | Path, revision: str | None = None) -> tuple[Draft
     folder = path if path.is_dir() else path.parent
     raw = read_json(folder / "config.json")
     config = parse_config(raw, str(folder / "config.json"))
-    stored = [item for file in _weight_files(path) for item in read_safetensors(file).items()]
+    stored = read_weights(path)
     if (folder / MASK_FILE).exists():
         stored.append((MASK_VECTOR, _read_mask_vector(folder / MASK_FILE, config)))
     return canonical(config, raw, stored, str(path))
+
+
+def read_weights(path: Path) -> list[tuple[str, Tensor]]:
+    return [item for file in _weight_files(path) for item in read_safetensors(file).items()]
 
 
 def read_json(path: Path) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.checkpoint.config import LAGUNA, MUSE, DrafterConfig, HeadConfig
 from sglang_lilicorr.checkpoint.fields import Fields
 from sglang_lilicorr.checkpoint.parse_attention import parse_attention
 
@@ -16,11 +16,21 @@ ARCHITECTURES = {
 _KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {
     "DFlash2BeamDraftModel": "DFlash2",
     "MiniMaxDFlash2DraftModel": "DFlash2",
-    "Qwen3DSparkModel": "DSpark",
+    **dict.fromkeys(("Qwen3DSparkModel", "Lfm2DSparkDraftModel", "LingDSparkModel"), "DSpark"),
+    **dict.fromkeys((LAGUNA, MUSE), "DFlash"),
+}
+_MUSE_DEFAULTS = {"vocab_size": 202_048, "is_causal": False}  # Its files leave them out.
+_GATINGS = {True: "per-head", False: None, "disabled": None} | {
+    name: name for name in ("per-head", "per-element")
 }
 _SPECULATORS, _TAPS = "speculators_model_type", "target_layer_ids"
-# Settings that would change the drafts and that we do not implement, with their neutral value.
-_NEUTRAL: dict[str, Any] = {"hidden_act": "silu", "use_gemma_norm": False, "fc_norm": False}
+# Settings that would change the drafts and that we do not implement, with the values that we do.
+_SERVED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swigluoai"),
+    "attention_mode": ("gqa", "mha"),
+    "fc_norm": (False,),
+    "mlp_bias": (False,),
+}
 _MOST_LAYERS, _LONGEST_BLOCK, _MOST_CANDIDATES = 1024, 256, 64
 
 
@@ -29,12 +39,14 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
         raise Fields({}, source).error("the file must hold one JSON object.")
     if _SPECULATORS in raw and raw.get("lilicorr_hidden_size", 0) is None:
         raw = {**raw, "lilicorr_hidden_size": 0}
-    fields = Fields(raw, source)
+    family = next((name for name in (LAGUNA, MUSE) if raw.get("architectures") == [name]), None)
+    fields = Fields(_MUSE_DEFAULTS | dict(raw) if family == MUSE else raw, source)
     kind = _kind(fields)
     hidden = fields.integer("hidden_size")
-    for key, neutral in (_NEUTRAL | {"target_hidden_size": hidden}).items():
-        if fields.get(key, neutral) != neutral:
-            raise fields.error(f"`{key}` is {fields.get(key)!r}; only {neutral!r} is supported.")
+    for key, served in (_SERVED | {"target_hidden_size": (hidden,)}).items():
+        if fields.get(key, served[0]) not in served:
+            known = " or ".join(map(repr, served))
+            raise fields.error(f"`{key}` is {fields.get(key)!r}; only {known} is supported.")
 
     layers = fields.integer("num_hidden_layers", maximum=_MOST_LAYERS)
     heads = fields.integer("num_attention_heads")
@@ -59,6 +71,9 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
         has_embed_tokens=fields.flag("has_embed_tokens"),
         has_own_lm_head=fields.flag("has_own_lm_head"),
         sample_from_anchor=fields.flag("sample_from_anchor", from_anchor),
+        family=family,
+        gating=_gating(fields) if family == LAGUNA else None,
+        swiglu=_swiglu(fields),
         **_vocabulary(fields, kind),
         **_selector(fields, kind),
         **_scales(fields),
@@ -88,6 +103,19 @@ def _kind(fields: Fields) -> str:
     if kind not in ("DFlash", projector):
         raise fields.error(f"`projector_type` says {projector}, but `architectures` says {kind}.")
     return projector
+
+
+def _gating(fields: Fields) -> str | None:
+    gating = fields.get("gating", True)
+    if not isinstance(gating, str | bool) or gating not in _GATINGS:
+        raise fields.error(f"`gating` is {gating!r}. Use 'per-head', 'per-element' or false.")
+    return _GATINGS[gating]
+
+
+def _swiglu(fields: Fields) -> tuple[float, float] | None:
+    if fields.get("hidden_act") != "swigluoai":
+        return None
+    return fields.number("swiglu_alpha"), fields.number("swiglu_limit")
 
 
 def _vocabulary(fields: Fields, kind: str) -> dict[str, Any]:

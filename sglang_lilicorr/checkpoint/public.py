@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 from sglang_lilicorr.checkpoint.parse import ARCHITECTURES
 
 _SAME_NAME = (
@@ -55,7 +55,7 @@ def public_config(config: DrafterConfig) -> dict[str, Any]:
         dflash |= {"projector_type": "lilicorr", "lilicorr_enabled": True}
         dflash |= {f"lilicorr_{key}": value for key, value in asdict(config.head).items()}
     return {
-        "architectures": [ARCHITECTURES[config.kind]],
+        "architectures": [config.family or ARCHITECTURES[config.kind]],
         "model_type": "qwen3",
         "hidden_act": "silu",
         "tie_word_embeddings": False,
@@ -76,6 +76,7 @@ def ignored_by_stock(config: DrafterConfig) -> list[str]:
     """The settings that stock SGLang 0.5.23 would leave out of its drafts without a word."""
     scaled = config.output_multiplier != 1 or config.final_logit_softcapping
     settings = {
+        "the head": config.family and config.kind != "DFlash",
         "has_embed_tokens": config.has_embed_tokens,
         "has_own_lm_head": config.has_own_lm_head,
         "draft_vocab_size": config.draft_vocab_size,
@@ -88,6 +89,11 @@ def ignored_by_stock(config: DrafterConfig) -> list[str]:
 
 def _unusual(config: DrafterConfig) -> dict[str, Any]:
     keys: dict[str, Any] = {}
+    if config.family == LAGUNA:
+        keys["gating"] = config.gating or False
+    if config.swiglu:
+        slope, limit = config.swiglu
+        keys |= {"hidden_act": "swigluoai", "swiglu_alpha": slope, "swiglu_limit": limit}
     if config.rotary_dim:
         keys["partial_rotary_factor"] = config.rotary_dim / config.head_dim
     if not config.rope_is_neox_style:

@@ -33,10 +33,18 @@ def fit_to(target: TargetFiles, config: DrafterConfig, tensors: Tensors) -> Fitt
     if (rotation := _read_rotation(target, config.hidden_size)) is None:
         return Fitted(config, tensors, None)
     by_layer = tensors["fc.weight"].float().unflatten(1, (-1, config.hidden_size))
+    if names := sorted((n for n in tensors if n.startswith("aux_hidden_norms.")), key=_place):
+        gains = torch.stack([tensors[name].float() for name in names])  # They do not rotate.
+        by_layer = by_layer * gains
+        tensors = tensors | dict(zip(names, torch.ones_like(gains), strict=True))
     tensors = tensors | {"fc.weight": (by_layer @ rotation).flatten(1)}
     if not config.has_own_lm_head:
         tensors[_LM_HEAD] = _known_lm_head(target, rotation, config)
     return Fitted(replace(config, has_own_lm_head=True), tensors, rotation)
+
+
+def _place(name: str) -> int:
+    return int(name.split(".")[1])
 
 
 def _read_rotation(target: TargetFiles, width: int) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig, HeadConfig
 from sglang_lilicorr.errors import LiLiCorrError
 
 HEAD_PREFIX = "lilicorr."
@@ -17,6 +17,9 @@ def expected_shapes(config: DrafterConfig) -> Shapes:
         "hidden_norm.weight": (width,),
         "norm.weight": (width,),
     }
+    if config.family == LAGUNA:
+        taps = range(len(config.target_layer_ids))
+        shapes |= {f"aux_hidden_norms.{i}.weight": (width,) for i in taps}
     if config.has_embed_tokens:
         shapes["embed_tokens.weight"] = (config.vocab_size, width)
     if config.has_own_lm_head:
@@ -85,6 +88,8 @@ def _backbone_layer(config: DrafterConfig) -> Shapes:
         **_linear("mlp.up_proj", width, inner, bias=False),
         **_linear("mlp.down_proj", inner, width, bias=False),
     }
+    if config.gating:
+        shapes |= _linear("self_attn.g_proj", width, config.gate_size, bias=False)
     if config.attention_sinks:
         shapes["self_attn.attention_sink_bias"] = (config.num_attention_heads,)
     if taps := config.conv_kernel_size:

@@ -74,6 +74,7 @@ class SamplingState(Protocol):
 
     temperatures: Tensor
     logit_bias: Tensor | None
+    sampling_mask_batch_indices: Tensor | None
     is_all_greedy: bool
     has_custom_logit_processor: bool
     custom_logit_processor: Mapping[int, ProcessorEntry]
@@ -184,6 +185,8 @@ class VerifyOutput(NamedTuple):
     replayed: bool = False
     keep_alive: object = None
     """The forward's inputs, which the device may still be reading."""
+    captures: object = None
+    """What else SGLang has recorded of each node, such as its experts."""
 
 
 class Noise(NamedTuple):
@@ -219,7 +222,8 @@ class Ranks(Protocol):
 
     def tp_broadcast(self, values: Tensor) -> Tensor: ...
 
-    def tp_broadcast_on_host(self, number: int) -> int: ...
+    def agree(self, number: int, votes: int) -> int:
+        """On the host, across DP groups too: the number of the rank with the most votes."""
 
 
 class DraftRunner(Protocol):
@@ -268,6 +272,9 @@ class TargetRunner(Protocol):
 
     def verify(self, batch: Batch, slots: VerifySlots, nodes: VerifyInput) -> VerifyOutput: ...
 
+    def idle(self, batch: Batch, width: int) -> None:
+        """Join the other DP groups' verify, with no request."""
+
     def commit_recurrent_states(self, batch: Batch, lengths: Tensor, width: int) -> None:
         """From SGLang's state for each node: the one after each chain's first `lengths`."""
 
@@ -284,7 +291,8 @@ class Sampler(Protocol):
     def note_failure(self, req: Request, cause: str) -> None:
         """Why the request will find no next token."""
 
-    def add_logprobs(self, batch: Batch, output: LogitsOutput, accepted: AcceptResult) -> None: ...
+    def add_logprobs(self, batch: Batch, output: LogitsOutput, accepted: AcceptResult) -> None:
+        """And sampling masks, for the requests that want either."""
 
 
 class DiffusionRunner(Protocol):

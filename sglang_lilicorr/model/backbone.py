@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 
 
 class Context(NamedTuple):
@@ -17,6 +17,20 @@ class Context(NamedTuple):
     positions: Tensor  # [T], rising
     keys: list[Tensor]  # [T, kv heads, D] for each layer
     values: list[Tensor]
+
+
+class AuxNorms(nn.ModuleList):
+    """Laguna has a norm for each aux hidden state. Other drafters have none."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        count = len(config.target_layer_ids) * (config.family == LAGUNA)
+        super().__init__(nn.RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(count))
+
+    def forward(self, aux_hidden: Tensor) -> Tensor:
+        if not self:
+            return aux_hidden
+        parts = aux_hidden.chunk(len(self), dim=-1)
+        return torch.cat([norm(part) for norm, part in zip(self, parts, strict=True)], dim=-1)
 
 
 class _Convolution(nn.Module):
@@ -54,6 +68,7 @@ class _Attention(nn.Module):
         self.k_proj = nn.Linear(width, kv_heads * size, bias)
         self.v_proj = nn.Linear(width, kv_heads * size, bias)
         self.o_proj = nn.Linear(heads * size, width, bias)
+        self.g_proj = nn.Linear(width, config.gate_size, bias=False) if config.gating else None
         self.q_norm = nn.RMSNorm(size, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(size, config.rms_norm_eps)
         sinks = nn.Parameter(torch.zeros(heads)) if config.attention_sinks else None
@@ -94,7 +109,10 @@ class _Attention(nn.Module):
             from_context.append(torch.einsum("habgt,thd->abhgd", outer, values))
             inner_weights.append(own[..., : len(row)])
         from_block = torch.einsum("habgc,achd->abhgd", torch.cat(inner_weights, dim=1), v)
-        return self.o_proj((torch.cat(from_context) + from_block).flatten(2))
+        mixed = torch.cat(from_context) + from_block
+        if self.g_proj is not None:
+            mixed = mixed * F.softplus(self.g_proj(x)).view(*mixed.shape[:-1], -1)
+        return self.o_proj(mixed.flatten(2))
 
     def _rotate(self, x: Tensor, turns: Tensor) -> Tensor:
         """The result has each pair's halves apart in either style, alike in queries and keys."""
@@ -105,14 +123,20 @@ class _Attention(nn.Module):
 
 
 class _MLP(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, inner: int, swiglu: tuple[float, float] | None) -> None:
         super().__init__()
+        self._swiglu = swiglu
         self.gate_proj = nn.Linear(width, inner, bias=False)
         self.up_proj = nn.Linear(width, inner, bias=False)
         self.down_proj = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if self._swiglu is None:
+            return self.down_proj(F.silu(gate) * up)
+        slope, limit = self._swiglu
+        gate = F.silu(slope * gate.clamp(max=limit)) / slope
+        return self.down_proj(gate * (1 + up.clamp(-limit, limit)))
 
 
 class _Layer(nn.Module):
@@ -121,7 +145,7 @@ class _Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = _Attention(config, index)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = _MLP(config.hidden_size, config.intermediate_size)
+        self.mlp = _MLP(config.hidden_size, config.intermediate_size, config.swiglu)
         self.attention_conv = _Convolution(config) if config.conv_kernel_size else None
         self.mlp_conv = _Convolution(config) if config.conv_kernel_size else None
 
@@ -140,6 +164,7 @@ class Backbone(nn.Module):
         super().__init__()
         width = config.hidden_size
         self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
+        self.aux_hidden_norms = AuxNorms(config)
         self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
         self._stack = [_Layer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(self._stack)
@@ -152,8 +177,11 @@ class Backbone(nn.Module):
 
     def context(self, aux_hidden: Tensor, positions: Tensor) -> Context:
         """Project one sequence's aux hidden states [T, layers * H]."""
-        rows, turns = self.hidden_norm(self.fc(aux_hidden).float()), self._turns(positions)
-        pairs = [layer.self_attn.keys_and_values(rows, turns) for layer in self._stack]
+        rows = self.hidden_norm(self.fc(self.aux_hidden_norms(aux_hidden)).float())
+        turns, pairs = self._turns(positions), []
+        for layer in self._stack:
+            own = layer.input_layernorm(rows) if self.aux_hidden_norms else rows
+            pairs.append(layer.self_attn.keys_and_values(own, turns))
         return Context(rows, positions, [k for k, _ in pairs], [v for _, v in pairs])
 
     def forward(

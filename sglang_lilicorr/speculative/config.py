@@ -14,6 +14,10 @@ class SpeculativeConfig:
     shape: DraftShape
     widths: tuple[int, ...]
     """What a step can have, from the narrowest."""
+    window: int | None
+    """The drafter attends to so many of a request's latest tokens."""
+    shares_kv: bool
+    """Whether KV leaves for host memory or another server, and arrives from there."""
     uses_head: bool
     uses_lookup: bool
     calibrates: bool

@@ -30,11 +30,23 @@ class DraftShape:
     def as_chain(self) -> "DraftShape":
         return DraftShape(self.block, self.depth, 1)
 
+    def aligned(self, ranks: int) -> "DraftShape":
+        """The widest that fits, so that padding to a multiple of `ranks` adds whole requests."""
+        width = next(one for one in range(self.width, 0, -1) if divides(one, ranks))
+        if width < 2:
+            return self.as_chain()
+        return DraftShape(width, min(self.depth, width - 1), self.fanout)
+
     def widths(self, in_between: bool) -> tuple[int, ...]:
         """Those that automatic width chooses from: powers of two, and perhaps 6, 12 and so on."""
         powers = [2**n for n in range(self.width.bit_length())]
         others = [3 * power for power in powers[1:] if in_between]
         return *sorted(width for width in powers + others if width < self.width), self.width
+
+
+def divides(width: int, ranks: int) -> bool:
+    """Either the other."""
+    return width % ranks == 0 or ranks % width == 0
 
 
 def resolve_shape(

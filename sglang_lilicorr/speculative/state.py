@@ -1,12 +1,21 @@
 """What the drafter knows of each request: its KV, tokens, last hidden state and noise."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.calibration import HOTTEST
 from sglang_lilicorr.drafting.lookup import Match, find
-from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Noise, Ranks, VerifySlots
+from sglang_lilicorr.host.api import (
+    Batch,
+    DraftRunner,
+    ForwardInputs,
+    Noise,
+    Ranks,
+    Request,
+    VerifySlots,
+)
 from sglang_lilicorr.kernels.noise import noise_of
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative import mrope
@@ -26,7 +35,7 @@ class DraftState:
     def __init__(self, config: SpeculativeConfig, runner: DraftRunner, ranks: Ranks) -> None:
         self._runner, self._slot_table, self._ranks = runner, runner.slot_table, ranks
         self._backlog: list[tuple[VerifySlots, Tensor]] = []
-        self._owed = 0
+        self._owed, self._vocab_size = 0, config.drafter.vocab_size
         rows, size = len(runner.slot_table), config.drafter.hidden_size
         with torch.device(runner.device):
             self._tokens = torch.zeros(runner.slot_count, dtype=torch.long)
@@ -58,6 +67,21 @@ class DraftState:
         self._runner.see(tokens)
         hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)
         self._last_hidden[batch.req_pool_indices] = hidden[ends - 1]
+
+    def write_text(self, req: Request, length: int) -> None:
+        """The first tokens of a request whose KV may have come from elsewhere, without them."""
+        ids = torch.from_numpy(np.array(req.full_untruncated_fill_ids[:length], dtype=np.int64))
+        tokens = ids.clamp(0, self._vocab_size - 1).to(self._tokens.device, non_blocking=True)
+        self._tokens[self._slot_table[req.kv.req_pool_idx, : len(tokens)]] = tokens
+        self._runner.see(tokens)
+
+    def adopt(self, req: Request, length: int, last_hidden: Tensor | None) -> None:
+        """A request that another server has prefilled."""
+        self.write_text(req, length)
+        if last_hidden is not None:
+            self._last_hidden[req.kv.req_pool_idx].copy_(last_hidden, non_blocking=True)
+        if self._shifts is not None:
+            self._shifts[req.kv.req_pool_idx].copy_(mrope.shifts(req, 0, 0), non_blocking=True)
 
     def write_noise(self, rows: Tensor, noises: list[Noise]) -> None:
         table = [(seed, bins, round(_MILLI * min(heat, HOTTEST))) for seed, bins, heat in noises]
@@ -126,6 +150,11 @@ class DraftState:
     def text(self, rows: Tensor, columns: int) -> Tensor:
         """[N, columns]: the requests' tokens. Those past a committed length mean nothing."""
         return self._tokens[self._slot_table[rows, :columns]]
+
+    def unseen(self, req: Request, row: Tensor, length: int, bonus_token: int) -> list[int]:
+        """What overlap scheduling has yet to add to a request's `output_ids`. This syncs."""
+        text = [*self.text(row.view(1), length)[0].tolist(), bonus_token]
+        return text[len(req.origin_input_ids) + len(req.output_ids) :]
 
     def draft_positions(self, positions: Tensor, rows: Tensor) -> Tensor:
         """The drafter's, for the target's flat `positions`. They differ after an image."""

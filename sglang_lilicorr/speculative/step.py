@@ -16,6 +16,7 @@ from sglang_lilicorr.host.api import (
     Sampler,
     TargetRunner,
     VerifyOutput,
+    VerifySlots,
 )
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.drafter import Drafter
@@ -23,6 +24,7 @@ from sglang_lilicorr.speculative.monitor import AcceptanceMonitor
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import BACKLOG, DraftState
+from sglang_lilicorr.speculative.switch import acceptable
 from sglang_lilicorr.speculative.targets import STRATEGIES
 from sglang_lilicorr.speculative.width_controller import WidthController
 
@@ -32,6 +34,7 @@ Publish = Callable[[Tensor], None]
 
 class StepResult(NamedTuple):
     verified: VerifyOutput
+    slots: VerifySlots
     accepted: AcceptResult
     is_dead: Tensor | None
     """[N, Q], along each path: where no token was left to draw, if that can happen."""
@@ -60,6 +63,8 @@ class DecodeStep:
         if self.state.catch_up(beyond=BACKLOG if width == 1 else 0):
             self.widths.restart_clock()
         edges, result = self.run_at(width, batch, publish, barrier)
+        if self.config.shares_kv:  # The step's KV may leave as soon as its result is read.
+            self.state.catch_up()
         if edges is not None:
             self.widths.observe(result.accepted)
             self.drafter.learn(edges, result.accepted)
@@ -75,14 +80,19 @@ class DecodeStep:
         with self.strategy.lay_out(slots, tree) as nodes:
             verified = self.target.verify(batch, slots, nodes)
         tokens, is_dead = self.sampler.sample(batch, slots, tree, verified, grammars)
-        accepted = accept(tree, tokens, slots.ids, slots.lengths)
+        accepted = accept(acceptable(tree, batch.reqs), tokens, slots.ids, slots.lengths)
         publish(accepted.ends)
 
         self.strategy.commit(batch, slots, verified.other_slots, accepted)
         self.state.commit(slots, verified.hidden, accepted)
         self.sampler.add_logprobs(batch, verified, accepted)
         on_path = None if is_dead is None else is_dead.gather(1, accepted.nodes)
-        return edges, StepResult(verified, accepted, on_path)
+        return edges, StepResult(verified, slots, accepted, on_path)
+
+    def idle(self, batch: Batch) -> int:
+        """Under DP attention, the step of a group without requests. Return its width."""
+        self.target.idle(batch, width := self.widths.choose(batch))
+        return width
 
     def before_forward(self, batch: Batch) -> None:
         """Of a prefill too. Learn from the steps that the device has finished, without waiting."""

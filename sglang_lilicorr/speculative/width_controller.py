@@ -12,6 +12,7 @@ from sglang_lilicorr.drafting.width import WidthPolicy
 from sglang_lilicorr.host.api import Batch, Ranks
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
+from sglang_lilicorr.speculative.switch import speculates
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +64,16 @@ class WidthController:
                 self.policy.accepted(step.load, step.width, drafts)
 
     def choose(self, batch: Batch) -> int:
-        width = self._config.widths[0]
-        if self._decides:
+        """Under DP attention, the group with the most requests chooses for all."""
+        width, load = self._config.widths[0], None
+        if self._decides and batch.reqs:
             cached = sum(req.kv.kv_committed_len for req in batch.reqs)
             load = Load(len(batch.reqs), cached, not batch.sampling_info.is_all_greedy)
-            width = self.policy.choose(load)
-            self._pending.append(_Step(load, width, self._now))
+            width = self.policy.choose(load) if any(map(speculates, batch.reqs)) else 1
         if len(self._config.widths) > 1:
-            width = self._ranks.tp_broadcast_on_host(width)
+            width = self._ranks.agree(width, votes=load.requests if load else 0)
+        if load:
+            self._pending.append(_Step(load, width, self._now))
         self._count(width)
         return width
 

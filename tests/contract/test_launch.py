@@ -72,20 +72,12 @@ def test_a_backend_without_masks_gets_the_chain_and_one_log_line(resolve, capfd,
     "flag",
     [
         "--pp-size 2",
-        "--enable-lora",
-        "--enable-hierarchical-cache",
-        "--enable-mixed-chunk",
-        "--attn-dp-size 2 --tp-size 2",
         "--enable-lmcache",
         "--enable-watermark",
         "--grammar-backend outlines",
-        "--enable-linear-replayssm-spec",
-        "--speculative-adaptive",
         "--speculative-accept-threshold-acc 0.5",
-        "--speculative-dflash-block-size 4",
-        "--speculative-draft-window-size 32",
-        "--speculative-draft-model-quantization fp8",
-        "--disaggregation-mode decode",
+        "--speculative-dflash-block-size 1",
+        "--speculative-draft-window-size 0",
         "--kv-cache-dtype nvfp4",
     ],
 )
@@ -121,6 +113,19 @@ def test_deterministic_inference_fixes_the_width(resolve):
     for flags, widths in (("", (1, 2, 4, 8, 12)), ("--enable-deterministic-inference", (12,))):
         resolve(flags)
         assert config_of(resolve.given).widths == widths
+
+
+@pytest.mark.parametrize(
+    ("flags", "widths"),
+    [
+        ("--speculative-num-draft-tokens 8", (8,)),
+        ("--speculative-num-draft-tokens 8 --speculative-adaptive", (1, 2, 4, 8)),
+        ("--speculative-dflash-block-size 4", (1, 2, 4, 8, 12)),
+    ],
+)
+def test_stocks_flags_and_the_widths(flags, widths, resolve):
+    resolve(flags)
+    assert config_of(resolve.given).widths == widths
 
 
 def test_the_drafter_outlives_a_memory_release(resolve):
@@ -169,6 +174,13 @@ class TestCpuPlatform:
     def test_fast_bfloat16_keeps_the_models_dtype(self, resolve, monkeypatch):
         monkeypatch.setattr(defaults, "has_fast_bfloat16", lambda: True)
         assert resolve(algorithm=None).dtype == "auto"
+
+    @pytest.mark.parametrize(
+        "flags", ["--enable-lora", "--enable-hierarchical-cache", "--tp-size 2 --attn-dp-size 2"]
+    )
+    def test_features_whose_kernels_need_a_gpu(self, flags, resolve):
+        with pytest.raises(LiLiCorrError, match="only on a GPU"):
+            resolve(flags)
 
     @pytest.mark.parametrize(
         "flag", ["--device cuda", "--enable-torch-compile", "--speculative-algorithm NGRAM"]

@@ -135,8 +135,7 @@ def test_a_stream_never_splits_a_character(server, tokenizer):
     ("options", "named"),
     [
         ({"beam_width": 2}, "[Bb]eam"),
-        ({"extra": {"return_sampling_mask": True}}, "return_sampling_mask"),
-        ({"extra": {"return_hidden_states": True}}, "return_hidden_states"),
+        ({"temperature": 1, "extra": {"return_sampling_mask": True}}, "return_sampling_mask"),
         ({"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}, "top_logprobs_num"),
         ({"extra": {"return_logprob": True, "token_ids_logprob": [10**7]}}, "token_ids_logprob"),
         ({"temperature": 1, "logit_bias": {"5": 1e39}}, "logit_bias"),

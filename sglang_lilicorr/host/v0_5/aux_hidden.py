@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
+from sglang_lilicorr.checkpoint.config import MUSE
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.v0_5.config import process_config
 
 _BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own leave out its residual.
 _FOR_OTHERS = {  # These offer them only to another algorithm.
@@ -67,6 +70,17 @@ def _append_streams(stack: Any, readers: dict[nn.Module, Callable[[Any], Any]], 
         return hidden, aux_hidden
 
     stack.forward = complete  # Prefill graphs capture this method, without the module's hooks.
+
+
+@patch(
+    "model_executor.model_runner_components.spec_aux_hidden_state._map_muse_target_layer_ids",
+    remove_when="Muse Glimmer counts its layers as the other targets do.",
+)
+def _count_as_muse_does(original: Original, *, draft_hf_config: object, **kwargs: object) -> object:
+    """SGLang goes by the drafter's class. Only plain DFlash drafters name that target's inputs."""
+    drafter = process_config().drafter
+    name = "DFlashDraftModel" if drafter.kind == "DFlash" and drafter.family != MUSE else MUSE
+    return original(draft_hf_config=SimpleNamespace(architectures=[name]), **kwargs)
 
 
 @patch(

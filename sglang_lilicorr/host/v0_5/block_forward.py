@@ -1,5 +1,6 @@
 """Forwards with the same few tokens for each request, in a captured graph wherever one fits."""
 
+import copy
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -13,7 +14,7 @@ from sglang.srt.mem_cache.memory_pool import (
 )
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutput
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from torch import Tensor
 
@@ -37,13 +38,14 @@ class BlockForward:
             lambda _graphs, output, batch, _tokens: post_forward(output, batch)
         )
 
-    def __call__(self, forward_batch: ForwardBatch) -> tuple[LogitsProcessorOutput, bool]:
-        """The output, and whether a graph was replayed."""
+    def __call__(self, forward_batch: ForwardBatch) -> ModelRunnerOutput:
+        is_padded = forward_batch.global_num_tokens_cpu is not None  # In place, and only if eager.
+        inputs = copy.copy(forward_batch) if is_padded else forward_batch
         result = self._runner.forward(forward_batch)
         self.counts["replayed" if result.can_run_graph else "eager"] += 1
-        if self._post_forward is not None and not result.can_run_graph:
-            self._post_forward(result.logits_output, forward_batch)
-        return result.logits_output, result.can_run_graph
+        if self._post_forward is not None and inputs.batch_size and not result.can_run_graph:
+            self._post_forward(result.logits_output, inputs)
+        return result
 
     @property
     def graphs(self) -> Graphs:

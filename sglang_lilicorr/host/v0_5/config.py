@@ -8,10 +8,12 @@ from sglang.srt.runtime_context import get_server_args
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.host.v0_5.launch import staging
-from sglang_lilicorr.host.v0_5.launch.targets import layer_kind
+from sglang_lilicorr.host.v0_5.launch.targets import layer_kind, token_alignment
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.envs import Envs
-from sglang_lilicorr.speculative.shape import DraftShape
+from sglang_lilicorr.speculative.shape import DraftShape, divides
+
+_KV_STORES = "enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_flexkv"
 
 
 @cache
@@ -33,7 +35,12 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
     )
     is_given = server_args.speculative_num_draft_tokens is not None
     is_plain_chain = server_args.speculative_eagle_topk == 1
-    is_fixed = is_given or is_plain_chain or server_args.enable_deterministic_inference
+    is_fixed = (is_given or is_plain_chain) and not server_args.speculative_adaptive
+    is_fixed = is_fixed or server_args.enable_deterministic_inference
+    # Only a GPU's step has a knee, just below which a width pays for its graphs.
+    narrower = shape.widths(in_between=args.device == "cuda")[:-1]
+    if is_fixed or args.disaggregation_mode == "prefill":
+        narrower = ()
     command = f"lilicorr check --model-path {server_args.model_path}"
     if drafter := server_args.speculative_draft_model_path:
         command += f" --draft-model-path {drafter}"
@@ -41,8 +48,9 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         drafter=staging.settings(args.speculative_draft_model_path),
         layer_kind=layer_kind(server_args),
         shape=shape,
-        # Only a GPU's step has a knee, just below which a width pays for its graphs.
-        widths=(shape.width,) if is_fixed else shape.widths(in_between=args.device == "cuda"),
+        widths=(*(one for one in narrower if divides(one, token_alignment(args))), shape.width),
+        window=server_args.speculative_draft_window_size,
+        shares_kv=args.disaggregation_mode != "null" or any(getattr(args, x) for x in _KV_STORES),
         uses_head=envs.head is not False,
         uses_lookup=not is_plain_chain if envs.lookup is None else envs.lookup,
         # These two learn from other requests, and at a fixed width a request's drafts must not.

@@ -1,5 +1,6 @@
 """The served drafter: SGLang's DFlash backbone layers, with our heads and our strict loader."""
 
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ import torch.nn.functional as F
 from sglang.srt.distributed.communication_op import tensor_model_parallel_all_gather
 from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.lora.layers import unwrap_lora_layer
 from sglang.srt.mem_cache.memory_pool import KVCache, KVWriteLoc
-from sglang.srt.models.dflash import DFlashDraftModel
+from sglang.srt.models.dflash import DFlashDraftModel, DFlashLagunaDecoderLayer
 from sglang.srt.models.registry import ModelRegistry
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.speculative.dflash_dp import gather_draft_embedding
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 from sglang_lilicorr.checkpoint.export import backbone_only
 from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice
@@ -25,8 +28,12 @@ from sglang_lilicorr.drafting.shortlist import Shortlist
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.config import process_config
 from sglang_lilicorr.host.v0_5.launch import staging
+from sglang_lilicorr.host.v0_5.packing import FUSED, Packing
 from sglang_lilicorr.kernels.top_k import TopK, top_k
+from sglang_lilicorr.model.backbone import AuxNorms
 from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
+
+logger = logging.getLogger(__name__)
 
 _TOKENS_AT_ONCE = 8192
 _DENSE, _LEAST_VOCAB = (torch.float32, torch.bfloat16, torch.float16), 16384
@@ -35,12 +42,25 @@ _WORTH_CUTTING = 1 / 8
 
 
 class LiLiCorrTreeDraftModel(DFlashDraftModel):
+    supports_quantization = True
+    packed_modules_mapping = FUSED
+
     def __init__(
         self, config: PretrainedConfig, quant_config: object = None, prefix: str = ""
     ) -> None:
-        super().__init__(config, quant_config, prefix)
+        staged, self.packing = Path(get_spec().speculative_draft_model_path), None
         with torch.device("cpu"):
-            drafter, tensors, rotation = staging.load(Path(get_spec().speculative_draft_model_path))
+            drafter, tensors, rotation = staging.load(staged)
+            if quant_config is not None:
+                stored = staging.packed_tensors(staged)
+                is_at_load = not stored and not hasattr(config, "quantization_config")
+                if rotation is not None:  # It has changed `fc`.
+                    stored = {n: t for n, t in stored.items() if not n.startswith("fc.")}
+                self.packing = Packing(quant_config, stored, is_at_load)
+        if drafter.family == LAGUNA:
+            self.decoder_layer_cls = DFlashLagunaDecoderLayer
+        super().__init__(config, self.packing and self.packing.config, prefix)
+        self.aux_hidden_norms = AuxNorms(drafter)
         self.drafter_config, self._tensors = drafter, tensors
         has_head = process_config().uses_head
         self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
@@ -56,23 +76,27 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
     def load_weights(self, _placeholder: Iterable[tuple[str, Tensor]]) -> None:
         tensors, self._tensors = self._tensors, {}
         self.scorer.load(tensors)
+        if self.packing is not None:
+            tensors = self.packing.for_loading(tensors)
+            logger.info("LILICORR keeps %d linear layers quantised.", len(self.packing.layers))
         super().load_weights(tensors.items())
+        self.packing = None
 
     def borrow_from(self, target: nn.Module, slots: int) -> None:
         if not hasattr(target, "lm_head"):
             target = getattr(target, "language_model", target)
-        lm_head = self.lm_head or getattr(target, "lm_head", None)
+        lm_head = self.lm_head or unwrap_lora_layer(getattr(target, "lm_head", None))
         if lm_head is None:
             raise LiLiCorrError(
                 f"{type(target).__name__} has no `lm_head` that the drafter could share. "
                 "Use a drafter with `has_own_lm_head`."
             )
         self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
-        table = target.get_input_embeddings()  # type: ignore[operator]
+        table = unwrap_lora_layer(target.get_input_embeddings())  # type: ignore[operator]
         # Under its public name, SGLang would read the drafter's table in place of `forward_embed`.
         self.own_table, self.embed_tokens = self.embed_tokens, None
         own = self.own_table, self.mask_vector, self.rotation
-        self._embedder = Embedder(self.drafter_config, table, scale_of(table), *own)
+        self._embedder = Embedder(self.drafter_config, *_on_this_group(table), *own)
         self.scorer.prepare(slots, self._head_tokens())
         self.shortlist = _shortlist_of(lm_head, target, self.drafter_config)
 
@@ -114,7 +138,10 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
             return top_k(scale_logits(logits[:, : config.logits_size], config), config.topk)
         shard = lm_head.shard_indices
-        best = top_k(scale_logits(logits[:, : shard.num_org_elements], config), config.topk)
+        logits = scale_logits(logits[:, : shard.num_org_elements], config)
+        if (missing := config.topk - shard.num_org_elements) > 0:  # The last shard may be padding.
+            logits = F.pad(logits, (0, missing), value=torch.finfo(logits.dtype).min)
+        best = top_k(logits, config.topk)
         best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
         tokens, logits, log_partitions = map(tensor_model_parallel_all_gather, best)
         logits, places = logits.topk(config.topk)
@@ -125,10 +152,11 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         self, aux_hidden: Tensor, positions: Tensor, slots: Tensor, pool: KVCache
     ) -> Tensor:
         """Store the keys and values of the aux hidden states, and return their projection."""
-        context = self.project_target_hidden(aux_hidden)
+        context = self.project_target_hidden(self.aux_hidden_norms(aux_hidden))
         for layer in self.layers:
             attention = layer.self_attn
-            keys, values = attention.kv_proj_only(context)
+            rows = layer.input_layernorm(context) if self.aux_hidden_norms else context
+            keys, values = attention.kv_proj_only(rows)
             keys = attention.apply_k_rope(positions, attention.apply_k_norm(keys))
             heads = (-1, attention.num_kv_heads, attention.head_dim)
             pool.set_kv_buffer(
@@ -140,6 +168,14 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 attention.attn.v_scale,
             )
         return context
+
+
+def _on_this_group(table: nn.Module) -> tuple[Callable[[Tensor], Tensor], float]:
+    """And its scale. Under DP attention, the ranks that hold its other shards may be idle."""
+    scale = scale_of(table)
+    if not get_parallel().attn_dp_enabled or (whole := gather_draft_embedding(table)) is None:
+        return table, scale
+    return (lambda tokens: F.embedding(tokens, whole) * scale), scale
 
 
 def _shortlist_of(lm_head: nn.Module, target: nn.Module, config: DrafterConfig) -> Shortlist | None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
@@ -26,6 +28,7 @@ from sglang_lilicorr.host.compat import ALGORITHM
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5 import draft_model
 from sglang_lilicorr.host.v0_5.block_forward import BlockForward, kv_buffers
+from sglang_lilicorr.host.v0_5.draft_window import DraftWindow
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 
@@ -33,7 +36,8 @@ class DraftRunner:
     def __init__(
         self, config: SpeculativeConfig, target: ModelRunner, **worker_args: object
     ) -> None:
-        self._width = config.draft_tokens
+        self._width, self._window_size = config.draft_tokens, config.window
+        self._window: DraftWindow | None = None
         self.layout = resolve_draft_parallel_layout(
             draft_model.LiLiCorrTreeDraftModel.draft_parallel_spec, collapse_cp=True
         )
@@ -54,11 +58,14 @@ class DraftRunner:
             draft_token_num=self._width, device=self.device
         )
 
-    def alloc_memory_pool(self, **pools: object) -> None:
+    def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **pools: object) -> None:
+        shared = None if self._window_size else req_to_token_pool
         with draft_tp_context(self.layout):
-            self.worker.alloc_memory_pool(**pools)
-        self.slot_table: Tensor = self.runner.req_to_token_pool.req_to_token
-        pool = self.runner.token_to_kv_pool
+            self.worker.alloc_memory_pool(req_to_token_pool=shared, **pools)
+        self.slot_table: Tensor = req_to_token_pool.req_to_token
+        pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
+        if self._window_size:
+            self._window = DraftWindow(self._window_size, pool.page_size, self.slot_table, own)
         self.slot_count: int = pool.size + pool.page_size
 
     def init_attention_backends(self) -> None:
@@ -74,9 +81,15 @@ class DraftRunner:
         return kv_buffers(self.runner.token_to_kv_pool)
 
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], None]) -> None:
-        self.block_forward.on_forward(lambda out, batch: post_forward(batch, out.hidden_states))
+        def follow(output: LogitsProcessorOutput, batch: ForwardBatch) -> None:
+            whole = batch if self._window is None else self._window.widened(batch)
+            post_forward(whole, output.hidden_states)
+
+        self.block_forward.on_forward(follow)
 
     def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None:
+        if self._window is not None:
+            slots = self._window.narrow(slots)
         host_lengths = slots.host_lengths + slots.width
         forward_batch = ForwardBatch(
             forward_mode=ForwardMode.TARGET_VERIFY,
@@ -92,6 +105,7 @@ class DraftRunner:
             spec_info=self._spec_info,
             capture_hidden_mode=CaptureHiddenMode.NULL,
             global_num_token_non_padded_cpu=len(tokens),
+            can_run_decode_cuda_graph=True,  # No other DP group's batch has a say in it.
         )
         if enable_num_token_non_padded():
             forward_batch.num_token_non_padded = tokens.new_full((), len(tokens), dtype=torch.int32)
@@ -119,6 +133,15 @@ class DraftRunner:
             get_spec().override(speculative_eagle_topk=1, speculative_num_draft_tokens=self._width),
         ):
             yield
+
+
+@patch(
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._forward_is_dp_local",
+    remove_when="SGLang asks the draft model, not the algorithm.",
+)
+def _draft_without_the_others(_original: Original, runner: ModelRunner) -> bool:
+    """Under DP attention, SGLang would size the drafter's graph by the other groups' batches."""
+    return runner.is_draft_worker
 
 
 @patch(

@@ -16,8 +16,9 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_server_args
+from sglang.srt.runtime_context import get_parallel, get_server_args
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
+from sglang.srt.utils.common import require_mlp_sync, require_mlp_tp_gather
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.drafting.costs import Load, Timing
@@ -42,7 +43,7 @@ def fit_costs(runner: ModelRunner, step: DecodeStep, ranks: Ranks) -> None:
     with suppress(OSError, msgspec.DecodeError):  # Then the steps are timed again.
         timings = msgspec.json.decode(path.read_bytes(), type=list[Timing])
     is_whole = bool(timings) and all(one.width in widths and one.seconds > 0 for one in timings)
-    if ranks.tp_broadcast_on_host(int(is_whole)):
+    if ranks.from_the_first(int(is_whole)):
         if is_whole:
             costs.fit(timings)
         logger.info("LILICORR reads its step times from %s.", path)
@@ -53,7 +54,7 @@ def fit_costs(runner: ModelRunner, step: DecodeStep, ranks: Ranks) -> None:
     most = Load(requests, max(1, longest))
     with within_memory(requests, widths[-1]):
         time_step = partial(_time, runner, step)
-        timings = profile(time_step, costs, widths, most, ranks.tp_broadcast_on_host)
+        timings = profile(time_step, costs, widths, most, ranks.from_the_first)
     logger.info("LILICORR timed %d steps in %.1f s.", len(timings), time.perf_counter() - started)
     if ranks.is_leader:
         try:
@@ -70,6 +71,10 @@ def _time(runner: ModelRunner, step: DecodeStep, load: Load, width: int) -> floa
     batch.spec_algorithm, batch.multimodal_inputs = runner.spec_algorithm, [None] * load.requests
     batch.tree_cache = SimpleNamespace(page_size=runner.page_size)
     batch.mamba_lazy_spec_track_positions_cpu = [0] * load.requests
+    if require_mlp_sync():  # Every DP group takes this same step.
+        groups = get_parallel().num_dp_ranks if require_mlp_tp_gather() else 1
+        batch.global_num_tokens = batch.global_num_tokens_for_logprob = [load.requests] * groups
+        batch.can_run_decode_cuda_graph = True
     # Equal tokens would all take the same experts.
     tokens = torch.arange(load.requests, device=runner.device) * 37 % runner.model_config.vocab_size
     batch.spec_info = make_draft_input_v2(bonus_tokens=tokens, new_seq_lens=batch.seq_lens)
@@ -93,6 +98,7 @@ def _path_of(runner: ModelRunner, step: DecodeStep) -> Path:
         [step_backends(get_server_args()), args.speculative_draft_attention_backend],
         [args.tp_size, args.ep_size, args.cuda_graph_config.decode, runner.req_to_token_pool.size],
         [config.shape, config.widths, config.uses_head, config.uses_lookup, config.uses_shortlist],
+        [config.window, args.enable_lora, args.attn_dp_size, args.moe_a2a_backend],
     )
     name = f"steps-v{_FORMAT}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
     return Path(envs.SGLANG_CACHE_DIR.get()).expanduser() / "lilicorr" / name

@@ -1,13 +1,16 @@
-"""The tensor-parallel group of this scheduler."""
+"""The ranks that share this scheduler's batch, and all that share its forwards."""
 
 import torch
 from sglang.srt.layers.dp_attention import get_dp_tp_group
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
+
+_NUMBERS = 2**16
 
 
 class Ranks:
     def __init__(self) -> None:
-        self._group = get_dp_tp_group()
+        self._group, self._all = get_dp_tp_group(), get_parallel().tp_group
         self.is_leader: bool = self._group.rank_in_group == 0
 
     def tp_broadcast(self, values: Tensor) -> Tensor:
@@ -16,10 +19,13 @@ class Ranks:
             self._group.broadcast(values, src=0)
         return values
 
-    def tp_broadcast_on_host(self, number: int) -> int:
-        group = self._group
-        if group.world_size == 1:
+    def from_the_first(self, number: int) -> int:
+        """Of all ranks, in any DP group."""
+        return self.agree(number, votes=int(self._all.rank_in_group == 0))
+
+    def agree(self, number: int, votes: int) -> int:
+        if self._all.world_size == 1:
             return number
-        message = torch.tensor([number], device="cpu")
-        torch.distributed.broadcast(message, src=group.first_rank, group=group.cpu_group)
-        return int(message)
+        ballot = torch.tensor([votes * _NUMBERS + number], device="cpu")
+        torch.distributed.all_reduce(ballot, torch.distributed.ReduceOp.MAX, self._all.cpu_group)
+        return int(ballot) % _NUMBERS

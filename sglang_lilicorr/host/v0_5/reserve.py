@@ -12,6 +12,7 @@ from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
 from sglang_lilicorr.host.v0_5.config import graph_sizes, process_config
+from sglang_lilicorr.host.v0_5.launch.targets import attention_ranks
 from sglang_lilicorr.host.v0_5.recurrent import traced_bytes
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.reserve import MIB, Demand
@@ -21,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
     args, target = resolving_view(server_args), model_config_of(server_args)
-    requests, sizes = args.max_running_requests, graph_sizes(server_args)
+    requests, sizes = (
+        args.max_running_requests // (args.attn_dp_size or 1),
+        graph_sizes(server_args),
+    )
     nodes, is_traced = (requests + 1) * config.shape.width, config.layer_kind is LayerKind.RECURRENT
     return Demand(
         widths=config.widths,
@@ -32,7 +36,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
         vocab=target.vocab_size,
         hidden=target.hidden_size,
         aux_layers=len(config.drafter.target_layer_ids),
-        heads=target.num_attention_heads // args.tp_size,
+        heads=target.num_attention_heads // attention_ranks(args),
         head_dim=target.head_dim,
         backend=step_backends(server_args).verify,
         is_tree=config.shape.is_tree,

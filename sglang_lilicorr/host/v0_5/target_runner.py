@@ -121,19 +121,41 @@ class TargetRunner:
             kv_loc_plan=self.block_forward.plan(slots),
         )
         batch.out_cache_loc = slots.ids.flatten()
+        with self._widths.at(slots.width):
+            forward_batch = self._forward_batch_of(batch, spec_info)
+            forward_batch.seq_lens_cpu = slots.host_lengths + slots.width
+            forward_batch.seq_lens_sum = int(forward_batch.seq_lens_cpu.sum())
+            others = self.other_slots(batch, slots)
+            if self._is_decode(slots.width):
+                forward_batch.forward_mode = ForwardMode.DECODE
+                forward_batch.seq_lens = slots.lengths + 1
+                if (lora := self._runner.lora_manager) and not lora.attn_dp_enabled:
+                    lora.prepare_lora_batch(forward_batch)  # A decode has segments of its own.
+            result = self.block_forward(forward_batch)
+        output, replayed = result.logits_output, result.can_run_graph
+        hidden = take_hidden(output)
+        return VerifyOutput(
+            output, nodes.positions, hidden, others, replayed, forward_batch, result
+        )
+
+    def idle(self, batch: ScheduleBatch, width: int) -> None:
+        spec_info = DFlashVerifyInput(
+            draft_token=batch.seq_lens,  # Empty.
+            positions=batch.seq_lens,
+            draft_token_num=width,
+            custom_mask=self._backends_mask,
+            capture_hidden_mode=CaptureHiddenMode.FULL,
+        )
+        with self._widths.at(width):
+            self.block_forward(self._forward_batch_of(batch, spec_info))
+
+    def _forward_batch_of(self, batch: ScheduleBatch, spec_info: DFlashVerifyInput) -> ForwardBatch:
         forward_batch, _ = spec_info.prepare_for_verify(
             batch, self._worker, defer_metadata_init=True
         )
-        forward_batch.seq_lens_cpu = slots.host_lengths + slots.width
-        forward_batch.seq_lens_sum = int(forward_batch.seq_lens_cpu.sum())
-        others = self.other_slots(batch, slots)
-        if self._is_decode(slots.width):
-            forward_batch.forward_mode, forward_batch.spec_info = ForwardMode.DECODE, None
-            forward_batch.seq_lens = slots.lengths + 1
-        with self._widths.at(slots.width):
-            output, replayed = self.block_forward(forward_batch)
-        hidden = take_hidden(output)
-        return VerifyOutput(output, nodes.positions, hidden, others, replayed, forward_batch)
+        if self._is_decode(spec_info.draft_token_num):
+            forward_batch.spec_info = None
+        return forward_batch
 
     def commit_recurrent_states(self, batch: ScheduleBatch, lengths: Tensor, width: int) -> None:
         nodes = torch.arange(len(lengths) * width, dtype=torch.int32, device=lengths.device)

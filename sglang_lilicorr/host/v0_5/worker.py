@@ -10,16 +10,18 @@ from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, compute_position
 from sglang.srt.model_executor.model_runner import ModelRunner, SamplingPrewarmResult
+from sglang.srt.runtime_context import get_disagg
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 from sglang_lilicorr.host.api import Barrier
-from sglang_lilicorr.host.v0_5 import worker_patches
+from sglang_lilicorr.host.v0_5 import disaggregation, mixed_chunk, worker_patches
 from sglang_lilicorr.host.v0_5.attention import backends
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
 from sglang_lilicorr.host.v0_5.config import process_config
 from sglang_lilicorr.host.v0_5.draft_runner import DraftRunner
+from sglang_lilicorr.host.v0_5.output import internals
 from sglang_lilicorr.host.v0_5.profiling import fit_costs
 from sglang_lilicorr.host.v0_5.ranks import Ranks
 from sglang_lilicorr.host.v0_5.rehearsal import rehearse
@@ -45,7 +47,10 @@ class LiLiCorrWorker(BaseSpecWorker):
         backends.register()
         self._target_worker, self._backends = target_worker, step_backends(server_args)
         self.model_runner: ModelRunner = target_worker.model_runner
+        internals.keep_the_last_layer(self.model_runner.model)
         self._ranks, self._is_flushed = Ranks(), False
+        self._role = get_disagg().disaggregation_mode
+        self._has_head = config.drafter.head is not None
         self._draft = DraftRunner(
             config, self.model_runner, server_args=server_args, gpu_id=gpu_id, nccl_port=nccl_port
         )
@@ -95,20 +100,24 @@ class LiLiCorrWorker(BaseSpecWorker):
         pp_proxy_tensors: None = None,
         grammar_barrier: Barrier | None = None,
     ) -> GenerationBatchResult:
-        self.step.before_forward(batch)
-        publish = on_publish or (lambda _lengths: None)
-        if batch.forward_mode.is_extend():
-            return self.prefill(batch, publish)
-        return self.decode(batch, publish, grammar_barrier)
-
-    def prefill(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
         if self._is_flushed and self._draft.shortlist is not None:
             self._draft.shortlist.forget()
         self._is_flushed = False
-        first_token.prepare(batch)
-        result: GenerationBatchResult = self.target_worker.forward_batch_generation(
-            batch, capture_hidden_mode=CaptureHiddenMode.FULL
-        )
+        self.step.before_forward(batch)
+        publish = on_publish or (lambda _lengths: None)
+        if batch.forward_mode.is_idle():
+            return self.idle(batch, publish)
+        if batch.forward_mode.is_extend():
+            return self.prefill(batch, publish, grammar_barrier)
+        return self.decode(batch, publish, grammar_barrier)
+
+    def prefill(
+        self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
+    ) -> GenerationBatchResult:
+        state = self.step.state
+        with mixed_chunk.up_to_date(batch, state, barrier):
+            first_token.prepare(batch)
+            result = self._extend(batch)
         bonus_tokens = result.next_token_ids = self._ranks.tp_broadcast(result.next_token_ids)
         result.new_seq_lens = batch.seq_lens
         publish(batch.seq_lens)
@@ -120,11 +129,14 @@ class LiLiCorrWorker(BaseSpecWorker):
             runner.prefill_attention_backend_str, starts, counts, sum(batch.extend_lens)
         )
         tokens = batch.input_ids.clamp(0, runner.model_config.vocab_size - 1)  # Images.
-        aux_hidden = take_hidden(result.logits_output)
-        self.step.state.write_prompt(
-            batch, tokens, positions, batch.out_cache_loc, aux_hidden, counts.cumsum(0)
-        )
-        self.step.state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
+        aux_hidden, ends = take_hidden(result.logits_output), counts.cumsum(0)
+        for row in range(mixed_chunk.prompts_in(batch)) if self.config.shares_kv else ():
+            state.write_text(batch.reqs[row], batch.prefix_lens[row])
+        state.write_prompt(batch, tokens, positions, batch.out_cache_loc, aux_hidden, ends)
+        state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
+        if self._role == "prefill" and self._has_head:
+            disaggregation.keep_last_hidden(batch, state)
+        internals.of_prompts(batch, result.logits_output, ends)
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=bonus_tokens, new_seq_lens=batch.seq_lens
         )
@@ -135,10 +147,12 @@ class LiLiCorrWorker(BaseSpecWorker):
     ) -> GenerationBatchResult:
         # Under overlap scheduling, another stream made this tensor.
         batch.seq_lens.record_stream(torch.get_device_module(batch.device).current_stream())
-        verified, accepted, is_dead = self.step.run(batch, publish, barrier)
+        if self._role == "decode":
+            disaggregation.adopt_arrivals(batch, self.step.state, self._has_head)
+        verified, slots, accepted, is_dead = self.step.run(batch, publish, barrier)
         dead_ends.report(verified.logits_output, is_dead)
         width = accepted.tokens.shape[1]
-        return GenerationBatchResult(
+        result = GenerationBatchResult(
             logits_output=verified.logits_output,
             next_token_ids=accepted.tokens.flatten(),
             accept_lens=accepted.lengths,
@@ -150,6 +164,30 @@ class LiLiCorrWorker(BaseSpecWorker):
             speculative_num_draft_tokens=width,
             speculative_output_stride=width,
             extra_keep_alive_refs=[verified.keep_alive],
+        )
+        internals.of_paths(batch, result, verified.captures, slots, accepted)
+        return result
+
+    def idle(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
+        """Under DP attention, a group without requests still has its part in the others' MLPs."""
+        none = batch.seq_lens
+        if batch.is_extend_in_batch:
+            result = self._extend(batch)
+            take_hidden(result.logits_output)
+        else:
+            result = GenerationBatchResult(
+                next_token_ids=none,
+                accept_lens=none.int(),
+                speculative_num_draft_tokens=self.step.idle(batch),
+            )
+        publish(none)
+        result.new_seq_lens = none
+        result.next_draft_input = make_draft_input_v2(bonus_tokens=none, new_seq_lens=none)
+        return result
+
+    def _extend(self, batch: ScheduleBatch) -> GenerationBatchResult:
+        return self.target_worker.forward_batch_generation(
+            batch, capture_hidden_mode=CaptureHiddenMode.FULL
         )
 
     @property

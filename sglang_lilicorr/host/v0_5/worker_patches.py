@@ -2,17 +2,17 @@
 
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.api import LayerKind
-from sglang_lilicorr.host.v0_5 import aux_hidden, draft_runner, recurrent, reserve
+from sglang_lilicorr.host.v0_5 import aux_hidden, disaggregation, draft_runner, recurrent, reserve
 from sglang_lilicorr.host.v0_5.attention import mask
-from sglang_lilicorr.host.v0_5.output import figures, runs, sessions, stop_regex, streams
+from sglang_lilicorr.host.v0_5.output import figures, internals, runs, sessions, stop_regex, streams
 from sglang_lilicorr.host.v0_5.sampling import first_token, grammar
 from sglang_lilicorr.host.v0_5.scheduler import admission, gate, server_info, weights
 
 
 def install(kind: LayerKind) -> None:
     models = aux_hidden, draft_runner, reserve, mask, first_token, grammar
-    scheduler = admission, gate, server_info, weights
-    output = figures, runs, sessions, stop_regex, streams
+    scheduler = admission, gate, server_info, weights, disaggregation
+    output = figures, internals, runs, sessions, stop_regex, streams
     patching.install(patching.patches_in(*models, *scheduler, *output))
     if kind is LayerKind.RECURRENT:
         patching.install(patching.patches_in(recurrent))

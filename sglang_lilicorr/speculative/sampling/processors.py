@@ -12,6 +12,7 @@ from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.host.api import Batch, LogitProcessor, Request, SamplingState, VerifySlots
 from sglang_lilicorr.speculative.sampling import dead_ends
 from sglang_lilicorr.speculative.state import DraftState
+from sglang_lilicorr.speculative.switch import speculates
 
 Draw = Callable[[int, int], int]
 """The token after a node of a request, from the logits as they now are."""
@@ -36,13 +37,10 @@ def walk(
             if req.finished() or req.to_finish:
                 continue
             children: dict[tuple[int, int], int] = {}
-            for child in range(1, slots.width):
+            for child in range(1, slots.width if speculates(req) else 1):
                 children.setdefault((parents[row][child], tokens[row][child]), child)
-            # Under overlap scheduling, the request lacks the tokens of the step before.
             known = len(req.output_ids)
-            text = state.text(slots.rows[row : row + 1], lengths[row])[0]
-            unseen = [*text.tolist(), tokens[row][0]][len(req.origin_input_ids) + known :]
-            req.output_ids.extend(unseen)
+            req.output_ids.extend(state.unseen(req, slots.rows[row], lengths[row], tokens[row][0]))
             node: int | None = 0
             while node is not None:
                 own = logits[row, node : node + 1]

@@ -30,6 +30,11 @@ class Sampled(NamedTuple):
     """[N, Q]: the nodes that had no token left, if there can be any."""
 
 
+def _reads_logits(batch: Batch) -> bool:
+    """After the draw."""
+    return batch.return_logprob or batch.sampling_info.sampling_mask_batch_indices is not None
+
+
 class TreeSampler:
     def __init__(self, sampler: Sampler, state: DraftState, ranks: Ranks) -> None:
         self._sampler, self._state, self._ranks = sampler, state, ranks
@@ -72,13 +77,13 @@ class TreeSampler:
         return Sampled(tokens, is_dead)
 
     def add_logprobs(self, batch: Batch, verified: VerifyOutput, accepted: AcceptResult) -> None:
-        if batch.return_logprob:
+        if _reads_logits(batch):
             self._sampler.add_logprobs(batch, verified.logits_output, accepted)
 
     def _draw(self, batch: Batch, logits: Tensor, positions: Tensor) -> list[Tensor]:
         if batch.sampling_info.is_all_greedy:
             return [self._sampler.draw(batch, slice(None), logits, positions)]
-        spared = torch.clone if batch.return_logprob else lambda own: own
+        spared = torch.clone if _reads_logits(batch) else lambda own: own
         return [
             self._sampler.draw(batch, some, spared(logits[some]), positions[some])
             for some in chunks(logits)

@@ -12,8 +12,23 @@ CRAMPED = "--max-total-tokens 1536 --chunked-prefill-size 32"
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    return agent_model.build(tmp_path_factory.mktemp("agent"))
+def models(tmp_path_factory, pytestconfig):
+    root = pytestconfig.getoption("--families") or tmp_path_factory.mktemp("models")
+    return agent_model.build(root / "agent")
+
+
+@pytest.fixture(scope="session")
+def launch(zygote, models):
+    """A server with few graphs, whose steps `scripted` can choose and `recording` can see."""
+
+    def start(flags, *probes, algorithm="LILICORR", drafter=models[1]):
+        paths = "--model-path", models[0], "--speculative-draft-model-path", drafter
+        common = f"--speculative-algorithm {algorithm} --dtype float32 --skip-server-warmup"
+        common += " --cuda-graph-bs-decode 2 --max-running-requests 4 --max-total-tokens 1024"
+        probes = ["steps", "scripted_widths", "unlearning", *probes]
+        return zygote.serve(*paths, common, flags, probes=probes)
+
+    return start
 
 
 @pytest.fixture(scope="session")
@@ -30,13 +45,15 @@ def adding(tokenizer):
 @pytest.fixture(scope="package")
 def ours(zygote, models):
     metrics = "--enable-metrics --decode-log-interval 1"
-    with agents.serve_ours(zygote, models, f"{CRAMPED} {metrics}") as server:
+    with agents.serve_ours(
+        zygote, models, f"{CRAMPED} {metrics} --enable-return-hidden-states"
+    ) as server:
         yield server
 
 
 @pytest.fixture(scope="package")
 def plain(zygote, models):
-    with agents.serve_plain(zygote, models) as server:
+    with agents.serve_plain(zygote, models, "--enable-return-hidden-states") as server:
         yield server
 
 

@@ -51,7 +51,8 @@ def beside_a_good_request(ours, plain, adding):
         ("satisfies custom_logit_processor", failing("-inf", 3)),
         ("stop_regex took over", {"stop_regex": r"((.|\n)*)*\0"}),
         ("top_logprobs_num", {"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}),
-        ("return_sampling_mask", {"extra": {"return_sampling_mask": True}}),
+        ("return_sampling_mask", {"extra": {"return_sampling_mask": True}, "temperature": 1}),
+        ("custom_params.speculate", {"custom_params": {"speculate": "no"}}),
     ],
 )
 def test_a_failure_ends_its_own_request_alone(named, options, beside_a_good_request, adding):

@@ -14,6 +14,8 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_spec, max_speculative_num_draft_tokens
 
+from sglang_lilicorr.host.v0_5.config import process_config
+
 
 def register() -> None:
     for name in ("flashinfer", "fa3", "fa4", "triton"):
@@ -27,7 +29,10 @@ def _build(
     if name == "flashinfer" and not runner.use_mla_backend:
         from sglang_lilicorr.host.v0_5.attention.flashinfer import SplitFlashInfer
 
-        return SplitFlashInfer(runner, lag=max_speculative_num_draft_tokens())
+        lag = max_speculative_num_draft_tokens()
+        if runner.is_draft_worker and process_config().window:
+            lag += runner.page_size - 1  # The host does not know where its first page starts.
+        return SplitFlashInfer(runner, lag)
     # SGLang's own graphs verify a chain without its attention's chunks.
     if name in ("fa3", "fa4") and (is_tree or runner.model_config.is_local_attention_model):
         from sglang_lilicorr.host.v0_5.attention.flash_attention import TreeFlashAttention

@@ -32,6 +32,7 @@ def _apply(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> N
     previous(server_args)
     args = resolving_view(server_args)
     _check(args)
+    check_kernels(args)
     declare_rope(server_args)
     declare_resolution(server_args, "portable CPU platform", **changed_defaults(args))
     if args.dtype in ("float32", "float") and not envs.SGLANG_MAMBA_CONV_DTYPE.is_set():
@@ -64,6 +65,24 @@ def changed_defaults(args: ServerArgs) -> dict[str, object]:
         largest = args.cuda_graph_max_bs_decode or _GRAPH_MAX_REQUESTS
         fields["cuda_graph_bs_decode"] = list(range(1, largest + 1))
     return fields
+
+
+def check_kernels(args: ServerArgs) -> None:
+    features = {
+        "LoRA": args.enable_lora or args.lora_paths,
+        "--enable-hierarchical-cache": args.enable_hierarchical_cache,
+        "DP attention": (args.attn_dp_size or 1) > 1,
+        "--moe-a2a-backend": args.moe_a2a_backend != "none",
+        "--speculative-draft-model-quantization": (
+            args._speculative_draft_quantization_explicitly_set
+            and args.speculative_draft_model_quantization
+        ),
+    }
+    if names := [name for name, is_on in features.items() if is_on]:
+        raise LiLiCorrError(
+            f"SGLang has the kernels for {' and '.join(names)} only on a GPU. Leave that out on "
+            "the portable CPU platform."
+        )
 
 
 def _check(args: ServerArgs) -> None:

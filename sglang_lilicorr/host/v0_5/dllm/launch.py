@@ -10,7 +10,7 @@ import dllm_algorithms
 from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.dllm.config import STORE_BEFORE_READING, load_config
-from sglang_lilicorr.host.v0_5.launch.refusals import refused_flags
+from sglang_lilicorr.host.v0_5.launch.refusals import DIFFUSION, refused_flags
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +26,7 @@ def plan(server_args: ServerArgs) -> None:
             f"or stock SGLang's {', '.join(algo_name_to_cls)}."
         )
     config = load_config(server_args)
-    more = {"speculative_algorithm": (None,), "enable_deterministic_inference": (None, False)}
-    refused = refused_flags(args, more)
+    refused = refused_flags(args, DIFFUSION)
     if args.page_size and args.page_size < config.block_size and config.block_size % args.page_size:
         refused.append(f"--page-size {args.page_size} with blocks of {config.block_size}")
     # The prefix cache makes a block a page, and SGLang's GPU allocator needs a power of two.

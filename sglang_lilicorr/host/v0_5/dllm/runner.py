@@ -26,7 +26,8 @@ class DiffusionRunner:
         self.block_forward.check_capture(block_size)
 
     def forward(self, rows: Sequence[Row]) -> tuple[Tensor, bool]:
-        output, replayed = self.block_forward(forward_batch_of(rows, self._runner))
+        result = self.block_forward(forward_batch_of(rows, self._runner))
+        output, replayed = result.logits_output, result.can_run_graph
         return output.full_logits, replayed
 
     def logits(self, hidden: Tensor) -> Tensor:

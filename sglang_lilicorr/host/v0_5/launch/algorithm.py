@@ -35,8 +35,19 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
     def need_topk(self) -> bool:
         return False
 
+    def supports_mixed_chunk(self) -> bool:
+        return True
+
     def carries_draft_hidden_states(self) -> bool:
-        return False
+        """From a prefill server to a decode server. Only LiLiCorr's head reads one."""
+        from sglang_lilicorr.host.v0_5.config import process_config
+
+        return process_config().drafter.head is not None
+
+    def build_disagg_draft_input(self, *args: object) -> object:
+        from sglang_lilicorr.host.v0_5.disaggregation import draft_input_of
+
+        return draft_input_of(*args)
 
     def get_platform_worker_cls(self) -> None:
         """One worker serves on every platform."""

@@ -15,49 +15,59 @@ _OFF = (None, False)
 _ONE = (None, 1)
 _LAUNCH: dict[str, tuple[Any, ...]] = {
     "pp_size": _ONE,
-    "attn_dp_size": _ONE,
     "attn_cp_size": _ONE,
     "dcp_size": _ONE,
-    "moe_a2a_backend": (None, "none"),
-    "moe_dense_tp_size": (None,),
-    "enable_dp_attention": _OFF,
     "enable_prefill_cp": _OFF,
     "enable_layernorm_sp": _OFF,
     "enable_two_batch_overlap": _OFF,
     "enable_pdmux": _OFF,
     "use_ray": _OFF,
+    "enable_lmcache": _OFF,
+    "enable_hisparse": _OFF,
+    "enable_unified_memory": _OFF,
+    "enable_kv_cache_sharding": _OFF,
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
+    "rl_on_policy_target": _OFF,
+    "enable_watermark": _OFF,
+}
+_SPECULATIVE: dict[str, tuple[Any, ...]] = {
+    "dllm_algorithm": _OFF,
+    "grammar_backend": (None, "xgrammar", "llguidance", "none"),
+    "decrypted_draft_config_file": _OFF,
+    "speculative_accept_threshold_single": (1.0,),
+    "speculative_accept_threshold_acc": (1.0,),
+}
+DIFFUSION: dict[str, tuple[Any, ...]] = {
+    "speculative_algorithm": (None,),
+    "enable_deterministic_inference": _OFF,
+    "attn_dp_size": _ONE,
+    "enable_dp_attention": _OFF,
+    "moe_a2a_backend": (None, "none"),
+    "moe_dense_tp_size": (None,),
     "disaggregation_mode": ("null",),
     "enable_lora": _OFF,
     "lora_paths": (None, []),
     "enable_hierarchical_cache": _OFF,
     "enable_unified_cache_external_linker": _OFF,
-    "enable_lmcache": _OFF,
     "enable_flexkv": _OFF,
-    "enable_hisparse": _OFF,
-    "enable_unified_memory": _OFF,
-    "enable_kv_cache_sharding": _OFF,
     "enable_linear_replayssm_spec": _OFF,
-    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
     "enable_mixed_chunk": _OFF,
-    "rl_on_policy_target": _OFF,
-    "enable_watermark": _OFF,
     "enable_return_routed_experts": _OFF,
     "enable_return_indexer_topk": _OFF,
 }
-_SPECULATIVE: dict[str, tuple[Any, ...]] = {
-    "dllm_algorithm": _OFF,
-    "grammar_backend": (None, "xgrammar", "llguidance", "none"),  # Outlines cannot roll back.
-    "enable_multi_layer_eagle": _OFF,
-    "decrypted_draft_config_file": _OFF,
-    "speculative_adaptive": _OFF,
-    "speculative_accept_threshold_single": (1.0,),
-    "speculative_accept_threshold_acc": (1.0,),
-    "speculative_use_rejection_sampling": _OFF,
-    "speculative_use_block_verification": _OFF,
-    "speculative_dflash_block_size": (None,),
-    "speculative_draft_window_size": (None,),
-    "speculative_token_map": _OFF,
-    "speculative_draft_load_format": (None, "auto", "safetensors"),
+_CAUSES = {
+    "--speculative-accept-threshold": "it would accept tokens that the target did not draw",
+    "SGLANG_SIMULATE_ACC_LEN": "it would accept tokens that the target did not draw",
+    "--grammar-backend": "that backend cannot roll a draft back, as xgrammar and llguidance can",
+    "--rl-on-policy-target": "a verify's logprobs are not the trainer's bit for bit",
+    "--use-ray": "Ray's actors load no plugin",
+    "--decrypted-draft-config-file": "we check the drafter against its own config.json",
+    "--enable-two-batch-overlap": "it splits a batch, but not its tree mask",
+    "--enable-unified-memory": "its slots are virtual, and a commit moves real ones",
+    "--enable-hisparse": "it keeps KV in host memory, where a commit cannot move it",
+    "--kv-cache-dtype": "a commit cannot move that type's scales",
+    "--dcp-size": "a path's KV would have to move between ranks",
+    "SGLANG_ENABLE_POST_CAPTURE": "it leaves no memory to sample a tree",
 }
 
 # Each with its least and its largest value. Beyond them, a launch fails late or never ends.
@@ -106,17 +116,22 @@ def refused_flags(args: ServerArgs, more: dict[str, tuple[Any, ...]]) -> list[st
 
 def check_launch(args: ServerArgs) -> None:
     refused = refused_flags(args, _SPECULATIVE)
-    # Without this mark, the draft's quantisation is only a copy of the target's flag.
-    if args._speculative_draft_quantization_explicitly_set and (
-        args.speculative_draft_model_quantization
-    ):
-        refused.append("--speculative-draft-model-quantization")
+    if args.speculative_draft_load_format == "dummy":
+        refused.append("--speculative-draft-load-format dummy")
     if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
         refused.append("SGLANG_SIMULATE_ACC_LEN")
-    if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():  # It would leave no room to sample a tree.
+    if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():
         refused.append("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING=1")
+    if envs.SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION.get():
+        refused.append("SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION=1")
     if refused:
         raise LiLiCorrError(
-            f"{ALGORITHM} does not support {', '.join(refused)}. "
+            f"{ALGORITHM} does not support {', '.join(map(_with_cause, refused))}. "
             "Remove that, or serve without --speculative-algorithm."
         )
+
+
+def _with_cause(flag: str) -> str:
+    return next(
+        (f"{flag} ({why})" for start, why in _CAUSES.items() if flag.startswith(start)), flag
+    )

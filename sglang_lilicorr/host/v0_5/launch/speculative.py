@@ -1,6 +1,7 @@
 """The launch arguments of a LILICORR server: defaults, the draft's shape and its backend."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from sglang.srt.arg_groups.overrides import (
@@ -21,12 +22,13 @@ from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.v0_5 import packing
 from sglang_lilicorr.host.v0_5.attention.choice import redirect_verify, why_no_mask
 from sglang_lilicorr.host.v0_5.config import config_of
-from sglang_lilicorr.host.v0_5.launch import staging
+from sglang_lilicorr.host.v0_5.launch import staging, stock_flags
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.v0_5.launch.refusals import check_launch
-from sglang_lilicorr.host.v0_5.launch.targets import check_shards, layer_kind
+from sglang_lilicorr.host.v0_5.launch.targets import check_ranks, layer_kind, token_alignment
 from sglang_lilicorr.speculative.envs import Envs
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 from sglang_lilicorr.speculative.targets import STRATEGIES
@@ -43,19 +45,22 @@ def plan(server_args: ServerArgs) -> None:
     """
     args = resolving_view(server_args)
     check_launch(args)
+    stock_flags.install()
+    _declare(server_args, **stock_flags.without_effect(server_args))
     declare_rope(server_args)
     source = _drafter_source(args)
     config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
     target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
     check_fit(config, target.hf_text_config, target.model_path)
-    check_shards(config, args.tp_size)
     config = fit_to(files, config, tensors).config
     _asked_shape(server_args, config)
+    method = server_args.speculative_draft_model_quantization  # SGLang would copy the target's.
+    is_packed = packing.has_kernels(args.device) and method != "unquant"
+    staged = staging.stage(source, config, files, target.dtype, is_packed)
     _declare(
         server_args,
-        speculative_draft_model_path=str(staging.stage(source, config, files, target.dtype)),
-        # The draft's tensors arrive dense, however the target's are stored.
-        speculative_draft_model_quantization=None,
+        speculative_draft_model_path=str(staged),
+        speculative_draft_model_quantization=method if is_packed else None,
         speculative_draft_load_format="safetensors",
     )
     if args.enable_memory_saver:  # Weight updates restore only the target after a release.
@@ -69,7 +74,11 @@ def finish(server_args: ServerArgs) -> None:
     args = resolving_view(server_args)
     check_launch(args)
     config = staging.settings(args.speculative_draft_model_path)
-    _declare_shape(server_args, _asked_shape(server_args, config))
+    check_ranks(config, args)
+    _declare_shape(server_args, _for_these_ranks(server_args, _asked_shape(server_args, config)))
+    if (window := args.speculative_draft_window_size) is not None and window <= 0:
+        raise LiLiCorrError(f"--speculative-draft-window-size is {window}. Give 1 or more.")
+    _declare(server_args, speculative_draft_window_size=None)  # SGLang would call it idle.
     config_of(server_args)  # Refuse a bad variable now.
     if Envs.read().sampled_chain:
         logger.warning(
@@ -98,14 +107,28 @@ def _drafter_source(args: ServerArgs) -> Path:
 
 
 def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
+    width, depth = (
+        server_args.speculative_num_draft_tokens,
+        stock_flags.asked_depth(server_args, drafter),
+    )
+    if width and server_args.speculative_eagle_topk == 1 and depth in (None, drafter.num_slots):
+        width = min(width, drafter.num_slots + 1)  # DFLASH runs blocks longer than the trained.
     return resolve_shape(
-        width=server_args.speculative_num_draft_tokens,
-        depth=server_args.speculative_num_steps,
+        width=width,
+        depth=depth,
         fanout=server_args.speculative_eagle_topk,
         slots=drafter.num_slots,
         topk=drafter.topk,
         most_nodes=STRATEGIES[layer_kind(server_args)].most_nodes,
     )
+
+
+def _for_these_ranks(server_args: ServerArgs, shape: DraftShape) -> DraftShape:
+    args = resolving_view(server_args)
+    if args.moe_a2a_backend != "none" and server_args.speculative_num_draft_tokens is None:
+        shape = replace(shape, width=shape.block)  # The dispatch buffers were sized for DFLASH.
+    ranks = token_alignment(args)
+    return shape.aligned(ranks) if shape.is_tree else shape
 
 
 def _place_tree(server_args: ServerArgs) -> str | None:

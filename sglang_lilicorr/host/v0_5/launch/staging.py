@@ -13,9 +13,11 @@ import torch
 from safetensors.torch import save_file
 from sglang.srt.environ import envs
 
+from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.load import load_drafter, read_json
-from sglang_lilicorr.checkpoint.parse import ARCHITECTURES, parse_config
+from sglang_lilicorr.checkpoint.packed import packing_of, read_packed
+from sglang_lilicorr.checkpoint.parse import parse_config
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
@@ -23,13 +25,19 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 ARCHITECTURE = "LiLiCorrTreeDraftModel"
 """Our model class in SGLang."""
-_NOTE = "source.json"
+_NOTE, _KIND = "source.json", "architectures"
 
 
-def stage(drafter: Path, config: DrafterConfig, target: TargetFiles, dtype: torch.dtype) -> Path:
+def stage(
+    drafter: Path, config: DrafterConfig, target: TargetFiles, dtype: torch.dtype, is_packed: bool
+) -> Path:
+    """With `is_packed`, SGLang also learns how the weights are quantised."""
     served = {"architectures": [ARCHITECTURE], "dtype": str(dtype).removeprefix("torch.")}
     note = {"drafter": str(drafter.absolute()), "target": [target.source, target.revision]}
-    files = {"config.json": public_config(config) | served, _NOTE: note | {"kind": config.kind}}
+    public = public_config(config)
+    files = {"config.json": public | served, _NOTE: note | {_KIND: public[_KIND]}}
+    for name, keys in (packing_of(drafter) if is_packed else {}).items():
+        files[name] = files.get(name, {}) | keys
     digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
     root = Path(envs.SGLANG_CACHE_DIR.get()).expanduser().resolve() / "lilicorr"
     staged = root / digest
@@ -54,8 +62,12 @@ def stage(drafter: Path, config: DrafterConfig, target: TargetFiles, dtype: torc
 
 def settings(staged: str) -> DrafterConfig:
     """The configuration, without the parts that only the tensors tell."""
-    architecture = ARCHITECTURES[read_json(Path(staged, _NOTE))["kind"]]
-    return parse_config(read_json(Path(staged, "config.json")) | {"architectures": [architecture]})
+    kind = read_json(Path(staged, _NOTE))[_KIND]
+    return parse_config(read_json(Path(staged, "config.json")) | {_KIND: kind})
+
+
+def packed_tensors(staged: Path) -> Tensors:
+    return read_packed(Path(read_json(staged / _NOTE)["drafter"]))
 
 
 def load(staged: Path) -> Fitted:

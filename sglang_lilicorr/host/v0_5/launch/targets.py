@@ -24,12 +24,29 @@ _KNOWN_STATES = {
 }
 
 
-def check_shards(drafter: DrafterConfig, tp_size: int) -> None:
+def attention_ranks(args: ServerArgs) -> int:
+    """Those that share a batch. Under DP attention, each such group has a drafter of its own."""
+    return args.tp_size // (args.attn_dp_size or 1)
+
+
+def token_alignment(args: ServerArgs) -> int:
+    """Where ranks divide a forward's tokens among them, SGLang pads it to a multiple of this."""
+    is_divided = args.moe_a2a_backend != "none" or args.moe_dense_tp_size is not None
+    return attention_ranks(args) if is_divided or (args.attn_dp_size or 1) > 1 else 1
+
+
+def check_ranks(drafter: DrafterConfig, args: ServerArgs) -> None:
     heads, kv_heads = drafter.num_attention_heads, drafter.num_key_value_heads
-    if heads % tp_size or (kv_heads % tp_size and tp_size % kv_heads):
+    ranks = attention_ranks(args)
+    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise LiLiCorrError(
-            f"--tp-size {tp_size} cannot split the drafter's {heads} query heads and {kv_heads} KV "
-            "heads evenly. Use another --tp-size, or another drafter."
+            f"--tp-size {args.tp_size} cannot split the drafter's {heads} query heads and "
+            f"{kv_heads} KV heads evenly. Use another --tp-size, or another drafter."
+        )
+    if ranks < args.tp_size and not args.enable_dp_lm_head:
+        raise LiLiCorrError(
+            "Under DP attention, each group's drafter needs a whole LM head. "
+            "Add --enable-dp-lm-head."
         )
 
 

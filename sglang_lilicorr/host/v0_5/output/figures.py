@@ -10,6 +10,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import get_spec
 
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.speculative.switch import speculates
 
 
 def count_step(
@@ -18,16 +19,17 @@ def count_step(
     reqs: list[Req],
     runs: list[list[int]],
 ) -> None:
-    proposed = result.speculative_num_draft_tokens - 1
+    result.num_block_accept_tokens = 0
     for req, run in zip(reqs, runs, strict=True):
         if run:
+            proposed = (result.speculative_num_draft_tokens - 1) * speculates(req)
+            result.num_block_accept_tokens += proposed
             req.spec_verify_ct += 1
             req.spec_num_correct_drafts += len(run) - 1
             req.spec_num_block_accept_tokens += proposed
             req.update_spec_correct_drafts_histogram(len(run) - 1)
     idle = runs.count([])
     result.num_correct_drafts_per_req_cpu = [max(len(run) - 1, 0) for run in runs]
-    result.num_block_accept_tokens = proposed * (len(runs) - idle)
     # SGLang adds a token and a verify for every row, also for those that returned nothing.
     result.num_correct_drafts = sum(result.num_correct_drafts_per_req_cpu) - idle
     reporter.spec_num_correct_drafts += idle

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
+from torch import Tensor
 
 
 @dataclass
@@ -19,6 +20,10 @@ class Notes:
     has_slow_regex: bool = False
     """A search for its `stop_regex` has timed out."""
     secret_seed: int | None = None
+    last_hidden: Tensor | None = None
+    """On a prefill server, for the decode server."""
+    has_arrived: bool = False
+    """On a decode server, the drafter has yet to learn of it."""
 
 
 def notes_of(req: Req) -> Notes:

@@ -120,15 +120,24 @@ def _advance_grammar(
     "SchedulerBatchResultProcessor.process_batch_result_prefill",
     remove_when="SGLang ends a request that has no token left.",
 )
-def _discard_dead_ends(
+def _settle_prefill(
     original: Original,
     processor: SchedulerBatchResultProcessor,
     batch: ScheduleBatch,
     result: GenerationBatchResult,
 ) -> None:
-    """A prefill's token may come from an empty row. Only a prompt's last chunk counts."""
+    """A prefill's token may come from an empty row. A mixed chunk's others are decode steps."""
+    discard_dead_ends(batch, result)
+    if batch.decoding_reqs:
+        processor.advance_grammar_fsm(result, batch)
+        for req in batch.decoding_reqs:
+            req.to_finish = req.to_finish or notes_of(req).failure
+    original(processor, batch, result)
+
+
+def discard_dead_ends(batch: ScheduleBatch, result: GenerationBatchResult) -> None:
+    """Only a prompt's last chunk counts."""
     for row in dead_ends.first_of(result):
         req = batch.reqs[row]
         if req.inflight_middle_chunks <= 0 and req.sampling_params.max_new_tokens:
             req.discard_output_reason = dead_ends.failure_of(req)
-    original(processor, batch, result)

@@ -13,9 +13,14 @@ from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.host.api import Barrier
 from sglang_lilicorr.host.v0_5.output.notes import note_failure
-from sglang_lilicorr.host.v0_5.sampling import grammar, logprobs, seeds
+from sglang_lilicorr.host.v0_5.sampling import grammar, logprobs, masks, seeds
 
 _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
+_DONE_BY_US = {
+    "has_custom_logit_processor": False,
+    "grammars": None,
+    "sampling_mask_batch_indices": None,
+}
 
 
 class Sampler:
@@ -28,8 +33,9 @@ class Sampler:
         self, batch: ScheduleBatch, requests: slice, logits: Tensor, positions: Tensor
     ) -> Tensor:
         info, width = batch.sampling_info, positions.shape[1]
-        if info.has_custom_logit_processor or info.grammars:
-            info = dataclasses.replace(info, has_custom_logit_processor=False, grammars=None)
+        has_masks = info.sampling_mask_batch_indices is not None
+        if info.has_custom_logit_processor or info.grammars or has_masks:
+            info = dataclasses.replace(info, **_DONE_BY_US)
         if not info.is_all_greedy:
             each = {n: getattr(info, n)[requests].repeat_interleave(width, 0) for n in _PER_REQUEST}
             info = dataclasses.replace(info, **each)
@@ -55,7 +61,10 @@ class Sampler:
     def add_logprobs(
         self, batch: ScheduleBatch, output: LogitsProcessorOutput, accepted: AcceptResult
     ) -> None:
-        logprobs.add_logprobs(batch, output, accepted)
+        if batch.sampling_info.sampling_mask_batch_indices is not None:
+            masks.add_masks(self._stock, batch.sampling_info, output, accepted)
+        if batch.return_logprob:
+            logprobs.add_logprobs(batch, output, accepted)
 
 
 def _subclass_of(stock: type) -> type:
@@ -69,7 +78,10 @@ def _subclass_of(stock: type) -> type:
         def _sample_from_probs(
             self, probs: Tensor, info: SamplingBatchInfo, positions: Tensor, is_unfiltered: bool
         ) -> tuple[Tensor, object]:
+            support = None
+            if (wanted := info.sampling_mask_batch_indices) is not None:
+                support = masks.support_of(probs[wanted], info, wanted)
             draw = super()._sample_from_probs
-            return seeds.draw_rows(draw, probs, info, positions, is_unfiltered)
+            return seeds.draw_rows(draw, probs, info, positions, is_unfiltered), support
 
     return SeededSampler

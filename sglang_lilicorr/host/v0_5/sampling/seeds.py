@@ -15,7 +15,7 @@ from sglang.srt.layers import sampler
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-from sglang.srt.sampling.sampling_params import TOP_K_ALL
+from sglang.srt.sampling.sampling_params import TOP_K_ALL, SamplingParams
 from sglang.srt.utils import async_h2d
 from torch import Tensor
 
@@ -43,15 +43,26 @@ def noise_of(req: Req) -> Noise:
     return Noise(seed, bins, req.sampling_params.temperature)
 
 
+def has_other_filters(params: SamplingParams) -> bool:
+    """With min-p, FlashInfer filters by turns. Another plugin's backend may do anything."""
+    backend = get_exec().kernel.sampling_backend
+    return backend != "pytorch" and (
+        backend != "flashinfer" or (_has_cut(params) and params.min_p > 0)
+    )
+
+
+def _has_cut(params: SamplingParams) -> bool:
+    return (params.top_k, params.top_p) != (TOP_K_ALL, 1)
+
+
 def _way_of(req: Req) -> tuple[_Way, int]:
-    params, backend = req.sampling_params, get_exec().kernel.sampling_backend
-    seed, has_cut = params.sampling_seed, (params.top_k, params.top_p) != (TOP_K_ALL, 1)
+    params = req.sampling_params
+    seed, has_cut = params.sampling_seed, _has_cut(params)
     if seed is None and get_exec().deterministic.enable_deterministic_inference:
         seed = _DETERMINISTIC_DEFAULT
     if seed is not None and params.top_k != 1:
         return _Way.BY_RANK if has_cut or params.min_p else _Way.BY_TOKEN, seed
-    # With min-p, FlashInfer filters by turns. Another plugin's backend may do anything.
-    if backend != "pytorch" and (backend != "flashinfer" or (has_cut and params.min_p)):
+    if has_other_filters(params):
         return _Way.STOCK, 0
     notes = notes_of(req)
     if notes.secret_seed is None:  # Replicas start from one --random-seed.
@@ -82,10 +93,10 @@ def draw_rows(
     info: SamplingBatchInfo,
     positions: Tensor,
     is_unfiltered: bool,
-) -> tuple[Tensor, object]:
-    ways, capture = getattr(info, "lilicorr_seeds", {}), None
+) -> Tensor:
+    ways = getattr(info, "lilicorr_seeds", {})
     if not ways or _Way.STOCK in ways:
-        tokens, capture = original(probs, info, positions, is_unfiltered)
+        tokens, _ = original(probs, info, positions, is_unfiltered)
     else:
         tokens = probs.new_empty(len(probs), dtype=torch.int32)
     filters = Filters(info.top_ks, info.top_ps, info.min_ps)
@@ -104,4 +115,4 @@ def draw_rows(
                 truncate(probs, filters)
             drawn = draw_by_bin(probs, positions, rows, seeds)
         tokens[rows] = drawn.to(tokens.dtype)
-    return tokens, capture
+    return tokens

@@ -6,6 +6,8 @@ from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.v0_5.sampling.seeds import has_other_filters
+from sglang_lilicorr.speculative.switch import KEY
 
 _OPTIONS = (
     "return_hidden_states",
@@ -16,12 +18,16 @@ _OPTIONS = (
 
 
 def refused_options(req: TokenizedGenerateReqInput) -> list[str]:
-    """For diffusion too."""
+    """For diffusion."""
     return [name for name in _OPTIONS if getattr(req, name)]
 
 
 def why_refused(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
-    names, params = refused_options(req), req.sampling_params
+    names, params = [], req.sampling_params
+    if not isinstance(switch := (params.custom_params or {}).get(KEY, True), bool):
+        return f"custom_params.{KEY} must be true or false, not {switch!r:.40}."
+    if req.return_sampling_mask and params.top_k != 1 and has_other_filters(params):
+        names.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
     has_grammar = params.json_schema or params.regex or params.ebnf or params.structural_tag
     if has_grammar and params.ignore_eos and get_exec().kernel.grammar_backend == "llguidance":
         names.append("ignore_eos with a grammar under llguidance")  # It cannot roll that back.

@@ -1,0 +1,64 @@
+"""Adapters in one batch, against transformers with each merged into the weights."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from harness import reference
+from harness.servers import logprobs, tokens
+
+RANK = 16
+
+
+def adapter(target, folder, seed, modules):
+    """Returns the merged model."""
+    model, stored = AutoModelForCausalLM.from_pretrained(target).eval(), {}
+    generator = torch.Generator().manual_seed(seed)
+    for name, layer in model.named_modules():
+        if name.endswith(modules):
+            down = 0.06 * torch.randn(RANK, layer.in_features, generator=generator)
+            up = 0.06 * torch.randn(layer.out_features, RANK, generator=generator)
+            layer.weight.data += up @ down
+            stored |= {
+                f"base_model.model.{name}.lora_{x}.weight": t for x, t in (("A", down), ("B", up))
+            }
+    folder.mkdir()
+    save_file(stored, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return model
+
+
+@pytest.mark.parametrize("backend", ["csgmv", pytest.param("triton", marks=pytest.mark.matrix)])
+def test_each_request_gets_its_own_adapter_at_every_width(
+    backend, launch, models, adding, tmp_path
+):
+    merged = {
+        "early": adapter(models[0], tmp_path / "early", 0, ("o_proj",)),
+        "late": adapter(models[0], tmp_path / "late", 1, ("o_proj", "lm_head")),
+        None: AutoModelForCausalLM.from_pretrained(models[0]).eval(),
+    }
+    flags = f"--lora-paths early={tmp_path}/early --lora-backend {backend} --max-lora-rank {RANK}"
+    flags += " --lora-target-modules o_proj lm_head --max-loras-per-batch 3"
+    params = {"temperature": 0, "max_new_tokens": 20, "ignore_eos": True}
+    with launch(flags, "harness.feature_probes:lora") as server:
+        late = {"lora_name": "late", "lora_path": str(tmp_path / "late")}
+        assert server.post("/load_lora_adapter", **late).ok
+        for names in (["late", "early"], [None, "late", "early"]):  # A graph, and then none.
+            with server.scripted(16, 1, 4, 1) as steps:
+                body = {"input_ids": [adding] * len(names), "lora_path": names}
+                answers = server.post(
+                    "/generate", **body, sampling_params=params, return_logprob=True
+                ).json()
+            assert {len(step["tokens"]) for step in steps} == {1, 4, 16}
+            assert max(len(step["path"]) for step in steps) > 3
+            for name, answer in zip(names, answers, strict=True):
+                right = reference.greedy(merged[name], adding, 20).answer
+                assert tokens([answer])[0][: len(right)] == right
+                wanted = reference.answer_logprobs(merged[name], adding, answer["output_ids"])
+                assert logprobs(answer) == pytest.approx(wanted, abs=2e-4)
+        assert min(server.state()["lilicorr"]["verify_forwards"].values()) > 0
+    assert logprobs(answers[1]) != pytest.approx(logprobs(answers[2]), abs=1e-2)

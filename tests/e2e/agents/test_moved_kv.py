@@ -1,0 +1,116 @@
+"""KV that has been in host memory or on another server gives the trees of a cold, single run."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import agent_model
+from harness.servers import tokens
+from harness.soak.orders import reads_the_answer
+from sglang_lilicorr.cli.server import free_port
+
+OWN = "harness.feature_probes:"
+DIRECT = "--hicache-io-backend direct --hicache-mem-layout layer_first"
+ROOMS = itertools.count(1)
+
+
+@pytest.fixture(scope="module")
+def cached(launch):
+    with launch(
+        f"--enable-hierarchical-cache {DIRECT} --max-total-tokens 512 --hicache-ratio 8",
+        OWN + "host_memory",
+    ) as server:
+        (server.folder / "script.json").write_text("[16]")
+        yield server
+
+
+def trees(server, ask):
+    """Without `recording`, which would empty the cache. The step after the last is left out."""
+    (path := server.folder / "steps.jsonl").write_text("")
+    answer = ask()
+    return (
+        answer["output_ids"],
+        path.read_text().splitlines()[: answer["meta_info"]["spec_verify_ct"]],
+        answer,
+    )
+
+
+def test_a_prefix_from_host_memory(cached, plain, adding, tokenizer):
+    said = plain.generate(adding, 70)["output_ids"]
+    second = adding + said + agent_model.prompt(tokenizer, "Add twice 3")
+    cached.flush()
+    *cold, _ = trees(cached, lambda: cached.generate(second, 40))
+    cached.flush()
+
+    cached.generate(adding, 70, custom_params={"speculate": False})  # Its steps put off no KV.
+    for filler in range(4):
+        cached.generate([200 + filler] * 300, 1)
+    *warm, answer = trees(cached, lambda: cached.generate(second, 40))
+    assert answer["meta_info"]["cached_tokens_details"]["host"] >= len(adding) + len(said) - 1
+    assert warm == cold
+    assert cold[0] == plain.generate(second, 40)["output_ids"]
+
+
+@pytest.fixture(scope="module")
+def pair(launch):
+    port, probes = free_port(), (OWN + "loopback", OWN + "host_memory")
+    flags = f"--disaggregation-bootstrap-port {port} --enable-custom-logit-processor {DIRECT}"
+    with (
+        ThreadPoolExecutor(8) as pool,  # First in, so that no request outlasts the servers.
+        launch(
+            f"--disaggregation-mode prefill --chunked-prefill-size 32 {flags}", *probes
+        ) as prefill,
+        launch(f"--disaggregation-mode decode {flags}", *probes) as decode,
+    ):
+
+        def ask(ids, count, extra=None, **options):
+            """As SGLang's router does: the same request to both."""
+            room = {
+                "bootstrap_host": "127.0.0.1",
+                "bootstrap_port": port,
+                "bootstrap_room": next(ROOMS),
+            }
+            first = pool.submit(prefill.generate, ids, count, room | (extra or {}), **options)
+            answer = decode.generate(ids, count, room | (extra or {}), **options)
+            first.result()
+            return answer
+
+        yield decode, ask
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.2, "sampling_seed": 3}], ids=["greedy", "seeded"]
+)
+def test_a_decode_server_drafts_as_a_single_one_from_its_first_step(
+    options, pair, cached, plain, adding
+):
+    (decode, ask), prompt = pair, adding + plain.generate(adding, 70)["output_ids"] + adding
+    (decode.folder / "script.json").write_text("[16]")
+    cached.flush(), decode.flush()
+    single = trees(cached, lambda: cached.generate(prompt, 40, **options))[:2]
+    assert trees(decode, lambda: ask(prompt, 40, **options))[:2] == single
+    assert single[0] == plain.generate(prompt, 40, **options)["output_ids"]
+
+
+def test_requests_that_join_a_decode_server_are_exact(pair, plain, tokenizer):
+    decode, ask = pair
+    (decode.folder / "script.json").write_text("[16, 1, 4, 1, 1]")
+    processor = {"custom_logit_processor": reads_the_answer().to_str()}
+    cases = [
+        ("Add twice 3", {"frequency_penalty": 1.5}),
+        ("Greet Lima", {"temperature": 2, "top_k": 5, "sampling_seed": 1}),
+        ("Count to 4", {"regex": "<think>[a-z]{9}"}),
+        ("Count to 6", {"extra": processor, "custom_params": {"back": 2}}),
+        ("Greet Oslo", {}),
+    ]
+
+    def answers(generate):
+        with ThreadPoolExecutor(3) as pool:
+            started = [
+                pool.submit(generate, agent_model.prompt(tokenizer, q), 40, **x) for q, x in cases
+            ]
+        return tokens(one.result() for one in started)
+
+    right = [plain.generate(agent_model.prompt(tokenizer, q), 40, **x) for q, x in cases]
+    assert answers(ask) == tokens(right)

@@ -1,0 +1,87 @@
+"""DP attention and divided tokens, as real processes, and the experts of the accepted path."""
+
+import base64
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from harness.servers import tokens
+from harness.soak.traffic import held_slots
+
+MATRIX = pytest.mark.matrix
+PROBES = ["steps", "scripted_widths", "harness.feature_probes:gathers"]
+GROUPS = "--tp-size 2 --attn-dp-size 2 --enable-dp-lm-head --max-running-requests 12"
+EXPERTS = "--enable-return-routed-experts"
+
+
+def experts_of(model, text):
+    """[tokens, layers, 1]"""
+    with torch.no_grad():
+        output = model(torch.tensor([text]), output_router_logits=True, use_cache=False)
+    return torch.stack([logits.argmax(-1, keepdim=True) for logits in output.router_logits], 1)
+
+
+def check_experts(model, case, answer):
+    found = np.frombuffer(base64.b64decode(answer["meta_info"]["routed_experts"]), np.int32)
+    wanted = experts_of(model, (case.prompt + case.answer)[:-1])
+    assert found.tolist() == wanted.flatten().tolist()
+    assert wanted.float().std() > 0.1
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("qwen3_next", EXPERTS), pytest.param(("deepseek_v3", ""), marks=MATRIX)],
+    ids=lambda param: param[0],
+)
+def groups(request, family):
+    name, flags = request.param
+    with family(name).serve(
+        "LILICORR", f"{GROUPS} {flags} --cuda-graph-bs-decode 2", PROBES
+    ) as server:
+        yield server, *family(name)[:2], bool(flags)
+
+
+@pytest.mark.parametrize("ranks", [(0,), (1,), (0, 1, 1), (1, 0, 1, 1)], ids=str)
+def test_groups_take_one_width_while_idle_unequal_or_past_the_graphs(ranks, groups):
+    server, model, cases, has_experts = groups
+
+    def ask(case, rank):
+        extra = {"routed_dp_rank": rank, "return_routed_experts": has_experts}
+        return server.generate(case.prompt, len(case.answer), extra)
+
+    with server.scripted(12, 1, 4, 1, 1, 8, 12) as steps, ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(ask, cases, ranks))
+    assert tokens(answers) == [case.answer for case in cases[: len(ranks)]]
+    assert [answer["meta_info"]["dp_rank"] for answer in answers] == [*ranks]
+    assert {1, 4, 12} <= {len(step["tokens"]) for step in steps}
+    assert max(len(step["path"]) for step in steps) > 2
+    assert held_slots(server.url) == 0
+    for case, answer in zip(cases, answers, strict=False) if has_experts else ():
+        check_experts(model, case, answer)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("deepseek_v3", "--tp-size 2 --moe-dense-tp-size 1"),  # An all-to-all's padding.
+        pytest.param(
+            "qwen3_5_text", "--enable-mixed-chunk --chunked-prefill-size 16", marks=MATRIX
+        ),
+        pytest.param("gpt_oss", "--enable-mixed-chunk --chunked-prefill-size 16", marks=MATRIX),
+    ],
+)
+def test_other_launches_are_exact(name, flags, family):
+    cases = family(name).cases
+    with family(name).serve("LILICORR", flags, PROBES) as server, server.scripted(12, 1, 4, 1, 2):
+        assert tokens(server.together(cases)) == [case.answer for case in cases]
+
+
+@MATRIX
+def test_experts_without_overlap_scheduling(family):
+    model, cases, serve, _ = family("qwen3_next")
+    with serve("LILICORR", f"{EXPERTS} --disable-overlap-schedule", PROBES) as server:
+        with server.scripted(12, 1, 4):
+            answer = server.generate(cases[2].prompt, 52, {"return_routed_experts": True})
+        check_experts(model, cases[2], answer)
