@@ -73,7 +73,9 @@ def main(
         plain = stack.enter_context(zygote.serve(*common))
         flags = *common, *drafter, "--speculative-algorithm LILICORR"
         ours = stack.enter_context(zygote.serve(*flags, probes=[PROBE]))
-        print("Tokens a second, from cold:", *(f"{x:.1f}" for x in cold_and_warm(ours, prompts)))
+        for name, server in (("ours", ours), ("plain", plain)):
+            speeds = (f"{speed:.1f}" for speed in cold_and_warm(server, prompts))
+            print(f"Tokens a second from cold, {name}:", *speeds)
         for requests in (1, 16):
             short = [prompt[-8:] for prompt in prompts[:requests]]
             print(f"A paused step of {requests}:", paused_over_plain(ours, plain, short, pairs))

@@ -89,7 +89,7 @@ def marlin(folder):
     """`recording("packed")` gets the type of each weight that the kernel is given."""
     from sglang.srt.layers.quantization import modelopt_quant
 
-    from sglang_lilicorr.host.v0_5 import packing
+    from sglang_lilicorr.host.v0_5.launch import packing
 
     @kernel
     def multiply(x, weight, scale, overall, bias):

@@ -1,8 +1,10 @@
 """Real SGLang servers for tests."""
 
+import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,9 +15,21 @@ from pathlib import Path
 
 import psutil
 
-from sglang_lilicorr.cli.server import free_port, local_session, wait_until_ready
+from sglang_lilicorr.cli.server import local_session, wait_until_ready
 
 ROOT = Path(__file__).parents[1]
+_PORTS, _TURNS = range(10_000, 30_000, 32), itertools.count(os.getpid() * 97)
+
+
+def quiet_port():
+    """Below those that the system hands out, which another socket may take while a server starts.
+
+    Under DP attention, SGLang also needs some ports above it.
+    """
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := _PORTS[next(_TURNS) % len(_PORTS)]))
+            return port
 
 
 class Server:
@@ -109,7 +123,7 @@ class Zygote:
 
     @contextmanager
     def serve(self, *args, probes=()):
-        folder, port = self._folders.mktemp("server"), free_port()
+        folder, port = self._folders.mktemp("server"), quiet_port()
         (folder / "server.log").touch()
         args = [word for arg in args for word in (arg.split() if isinstance(arg, str) else [arg])]
         order = {"args": [*map(str, args), "--port", str(port)], "probes": probes}

@@ -144,6 +144,8 @@ class Fuzzer:
             ({"input_ids": None, "input_embeds": rows}, {}),
             ({"custom_logit_processor": self._processor}, {"custom_params": failing}),
             ({"session_params": session}, {}),
+            ({"return_sampling_mask": True}, {"top_k": rng.choice([1, 3, 4096]), **filters}),
+            ({}, {"custom_params": {"speculate": rng.choice([False, *ANY])}}),
             ({"return_logprob": True, "logprob_start_len": rng.choice([0, 1, 3])}, {}),
             ({"require_reasoning": True, "max_thinking_tokens": rng.choice(WHOLE)}, {}),
             ({}, {"min_new_tokens": 1, "stop_token_ids": rng.choice([*id_lists, [*some]])}),

@@ -1,12 +1,19 @@
 """Which targets hand out their aux hidden states to a drafter."""
 
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state
 from sglang.srt.plugins import load_plugins
 
+from harness import tiny
+from sglang_lilicorr.checkpoint.config import MUSE
+from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.v0_5 import aux_hidden
 from sglang_lilicorr.target.servable import is_servable
 
 
@@ -36,3 +43,16 @@ def test_any_other_is_refused_by_name():
     (hook,) = (one.hook for one in patches_in(aux_hidden) if one.targets[0].endswith("_capture"))
     with pytest.raises(LiLiCorrError, match="Identity does not hand out the hidden states"):
         hook(None, model=torch.nn.Identity(), dflash_use_aux_hidden_state=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "shift"), [("DFlash", MUSE, 1), ("DFlash2", None, 1), ("DFlash", None, 0)]
+)
+def test_muse_glimmer_counts_layers_as_under_stock(kind, family, shift, monkeypatch):
+    drafter = replace(tiny.KINDS[kind], family=family)
+    monkeypatch.setattr(aux_hidden, "process_config", lambda: SimpleNamespace(drafter=drafter))
+    stock = spec_aux_hidden_state._map_muse_target_layer_ids
+    given = {"target_hf_config": SimpleNamespace(model_type="muse_glimmer"), "layer_ids": [0, 2]}
+    ours = aux_hidden._count_as_muse_does.hook(stock, draft_hf_config=None, **given)
+    named = SimpleNamespace(**public_config(drafter))
+    assert ours == stock(draft_hf_config=named, **given) == [shift, 2 + shift]

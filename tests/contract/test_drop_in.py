@@ -70,7 +70,7 @@ ONLY_STOCK = {
     "--enable-unified-memory": "its slots are virtual",
     "--kv-cache-dtype fp4_mx_block16": "that type's scales",
     "--tp-size 4 --dcp-size 2": "between ranks",
-    "--tp-size 2 --attn-cp-size 2": "attn-cp-size",
+    "--tp-size 2 --attn-cp-size 2": "checked under context parallelism",
 }
 """Each with the reason that our message gives."""
 

@@ -2,12 +2,13 @@
 
 import json
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
 from sglang.srt.plugins import load_plugins
 
-from harness import as_gpu, families, tiny
+from harness import as_gpu, families, layouts, tiny
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.cpu import activation, defaults
@@ -158,6 +159,27 @@ def test_each_kind_of_layer_gets_a_tree_unless_its_backend_would_ignore_the_mask
     assert fanouts == dict.fromkeys(trees, 4) | dict.fromkeys(chains, 1)
     by_default = {name: results[90, name, ""]["verify"] for name in families.FAMILIES}
     assert by_default == dict.fromkeys(families.FAMILIES, "fa3") | {"gemma4_text": "triton"}
+
+
+@pytest.mark.slow
+def test_a_quantised_drafter_stays_packed_where_sglang_has_kernels_for_it(models, tmp_path):
+    files = layouts.read(models / "drafter")
+    raw, tensors = layouts.fp8(*files)
+    whole = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+    kinds = {"nvfp4": layouts.nvfp4(*files), "fp8": (raw | whole, tensors), "odd": (raw, tensors)}
+    launches = {
+        ("nvfp4", "--dtype bfloat16"): True,
+        ("fp8", "--dtype bfloat16"): True,
+        ("nvfp4", "--dtype float32"): False,
+        ("nvfp4", "--dtype bfloat16 --speculative-draft-model-quantization unquant"): False,
+        ("odd", "--dtype bfloat16"): False,
+    }
+    for name, files in kinds.items():
+        layouts.write(tmp_path / name, *files)
+    lines = [(90, line(models / "llama", tmp_path / n, "LILICORR", x)) for n, x in launches]
+    staged = (Path(one["speculative_draft_model_path"]) for one in as_gpu.resolve(lines))
+    is_packed = ["quantization_config" in (one / "config.json").read_text() for one in staged]
+    assert is_packed == [*launches.values()]
 
 
 def test_a_subclass_of_a_backend_that_reads_masks_is_not_trusted_with_one():

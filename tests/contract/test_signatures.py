@@ -26,9 +26,12 @@ CALLED = {
         "__init__ forward_extend get_paged_mha_kv_cache prepare_paged_mha_query"
     ),
     "layers.attention.flashinfer_backend.FlashInferAttnBackend": "__init__ forward_extend",
+    "lora.lora_manager.LoRAManager": "prepare_lora_batch",
     "layers.sampler": "sampling_from_probs_torch",
     "mem_cache.kv_index_translator.KVIndexTranslator": "pack_read_stream plan",
-    "layers.sampler.Sampler": "forward _preprocess_logits _sample_from_probs",
+    "layers.sampler.Sampler": (
+        "forward _preprocess_logits _sample_from_probs _build_sampling_mask_output"
+    ),
     "managers.scheduler_components.output_streamer.SchedulerOutputStreamer": "stream_output",
     "managers.scheduler.Scheduler": "send_abort_output",
     "managers.tp_worker.TpModelWorker": "alloc_memory_pool init_cuda_graphs",

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import tiny
+from sglang_lilicorr.checkpoint.config import LAGUNA, MUSE
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.parse import parse_config
 from sglang_lilicorr.checkpoint.public import public_config
@@ -55,6 +56,8 @@ def test_a_missing_key_is_named(key):
         ("input_embedding_scale", -8.0),
         ("partial_rotary_factor", 0.33),
         ("hidden_act", "gelu"),
+        ("attention_mode", "mla"),
+        ("mlp_bias", True),
         ("draft_vocab_size", 100),
         ("is_causal", "no"),
     ],
@@ -62,6 +65,29 @@ def test_a_missing_key_is_named(key):
 def test_a_bad_value_is_named(key, value):
     with pytest.raises(LiLiCorrError, match=key):
         parse_config(edited(**{key: value}))
+
+
+@pytest.mark.parametrize("name", ["Lfm2DSparkDraftModel", "LingDSparkModel"])
+def test_other_names_for_dspark(name):
+    config = tiny.KINDS["DSpark"]
+    raw = public_config(config)
+    assert parse_config(raw | {"architectures": [name]}) == parse_config(raw)
+
+
+def test_muses_files_leave_out_the_vocabulary_and_that_its_windows_see_the_whole_block():
+    raw = public_config(tiny.drafter_config(head=None, sliding_layers=(0, 1), sliding_window=8))
+    del raw["vocab_size"]
+    config = parse_config(raw | {"architectures": [MUSE]})
+    assert (config.kind, config.vocab_size, config.is_causal) == ("DFlash", 202_048, False)
+    assert parse_config(public_config(config)) == config
+
+
+@pytest.mark.parametrize("gating", [None, "per-head", "per-element"])
+def test_laguna_is_written_as_it_is_read(gating, tmp_path):
+    config = tiny.drafter_config(head=None, family=LAGUNA, gating=gating, swiglu=(1.7, 7.0))
+    assert load_drafter(tiny.save_drafter(tmp_path, config))[0] == config
+    with pytest.raises(LiLiCorrError, match="`gating` is"):
+        parse_config(public_config(config) | {"gating": ["sigmoid"]})
 
 
 def test_convolutions_need_both_keys():

@@ -52,3 +52,11 @@ def test_the_widths_on_offer():
     assert resolve(width=32).widths(in_between=True) == (1, 2, 4, 6, 8, 12, 16, 24, 32)
     assert resolve(depth=1).widths(in_between=True) == (1, 2, 4, 6, 8, 9)
     assert resolve(fanout=1).widths(in_between=False) == (1, 2, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("width", "ranks", "kept"), [(16, 8, 16), (12, 8, 8), (6, 4, 4), (6, 12, 6)]
+)
+def test_padding_to_the_ranks_adds_whole_requests(width, ranks, kept):
+    shape = resolve(width=width).aligned(ranks)
+    assert (shape.width, shape.depth) == (kept, min(7, kept - 1))

@@ -16,8 +16,8 @@ from sglang_lilicorr.speculative.state import DraftState
 def keep_last_hidden(batch: ScheduleBatch, state: DraftState) -> None:
     """The copy has arrived when the scheduler reads the prefill's result."""
     rows = state.last_hidden(batch.req_pool_indices).to("cpu", non_blocking=True)
-    for req, row in zip(batch.reqs, rows, strict=True):
-        notes_of(req).last_hidden = row
+    for notes, row in zip(map(notes_of, batch.reqs), rows, strict=True):
+        notes.last_hidden = row
 
 
 @patch(
@@ -46,8 +46,8 @@ def _settle_prefill(
 
 def draft_input_of(batch: ScheduleBatch, *args: object) -> object:
     """For requests that join the running batch: new ones, and retracted ones."""
-    for req in batch.reqs:
-        notes_of(req).has_arrived = True
+    for notes in map(notes_of, batch.reqs):
+        notes.has_arrived = True
     return build_dflash_disagg_draft_input(batch, *args)
 
 
@@ -55,7 +55,8 @@ def adopt_arrivals(batch: ScheduleBatch, state: DraftState, has_head: bool) -> N
     if not (reqs := [req for req in batch.reqs if notes_of(req).has_arrived]):
         return
     for req in reqs:
-        notes_of(req).has_arrived = False
+        notes = notes_of(req)
+        notes.has_arrived = False
         state.adopt(req, req.kv.kv_committed_len, req.hidden_states_tensor if has_head else None)
     rows = upload([req.kv.req_pool_idx for req in reqs], batch.device)
     state.write_noise(rows, [*map(seeds.noise_of, reqs)])

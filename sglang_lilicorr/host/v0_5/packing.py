@@ -14,10 +14,6 @@ from sglang_lilicorr.checkpoint.packed import layer_of
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
-def has_kernels(device: str) -> bool:
-    return device == "cuda"
-
-
 class Packing:
     """A layer stays packed if all its parts are stored so, and SGLang has a method for it.
 

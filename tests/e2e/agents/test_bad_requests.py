@@ -52,6 +52,7 @@ def beside_a_good_request(ours, plain, adding):
         ("stop_regex took over", {"stop_regex": r"((.|\n)*)*\0"}),
         ("top_logprobs_num", {"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}),
         ("return_sampling_mask", {"extra": {"return_sampling_mask": True}, "temperature": 1}),
+        ("--enable-return-routed-experts", {"extra": {"return_routed_experts": True}}),
         ("custom_params.speculate", {"custom_params": {"speculate": "no"}}),
     ],
 )

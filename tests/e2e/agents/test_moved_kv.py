@@ -1,24 +1,20 @@
 """KV that has been in host memory or on another server gives the trees of a cold, single run."""
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import agent_model
+from harness import agent_model, disaggregated
 from harness.servers import tokens
 from harness.soak.orders import reads_the_answer
-from sglang_lilicorr.cli.server import free_port
 
 OWN = "harness.feature_probes:"
-DIRECT = "--hicache-io-backend direct --hicache-mem-layout layer_first"
-ROOMS = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
 def cached(launch):
     with launch(
-        f"--enable-hierarchical-cache {DIRECT} --max-total-tokens 512 --hicache-ratio 8",
+        f"--enable-hierarchical-cache {disaggregated.DIRECT} --max-total-tokens 512 --hicache-ratio 8",
         OWN + "host_memory",
     ) as server:
         (server.folder / "script.json").write_text("[16]")
@@ -54,29 +50,9 @@ def test_a_prefix_from_host_memory(cached, plain, adding, tokenizer):
 
 @pytest.fixture(scope="module")
 def pair(launch):
-    port, probes = free_port(), (OWN + "loopback", OWN + "host_memory")
-    flags = f"--disaggregation-bootstrap-port {port} --enable-custom-logit-processor {DIRECT}"
-    with (
-        ThreadPoolExecutor(8) as pool,  # First in, so that no request outlasts the servers.
-        launch(
-            f"--disaggregation-mode prefill --chunked-prefill-size 32 {flags}", *probes
-        ) as prefill,
-        launch(f"--disaggregation-mode decode {flags}", *probes) as decode,
-    ):
-
-        def ask(ids, count, extra=None, **options):
-            """As SGLang's router does: the same request to both."""
-            room = {
-                "bootstrap_host": "127.0.0.1",
-                "bootstrap_port": port,
-                "bootstrap_room": next(ROOMS),
-            }
-            first = pool.submit(prefill.generate, ids, count, room | (extra or {}), **options)
-            answer = decode.generate(ids, count, room | (extra or {}), **options)
-            first.result()
-            return answer
-
-        yield decode, ask
+    common = "--chunked-prefill-size 32 --enable-custom-logit-processor"
+    with disaggregated.pair(lambda flags, probes: launch(f"{common} {flags}", *probes)) as both:
+        yield both
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,21 @@ def test_sampling_masks(mode, ours, plain, prompts):
     assert len({*map(len, mine[0]["meta_info"]["output_token_sampling_mask"])}) > 1
 
 
+def test_a_stream_has_each_tokens_mask_and_state_in_its_own_event(ours, plain, adding):
+    params = {"temperature": 1, "top_k": 3, "sampling_seed": 2, "max_new_tokens": 25}
+    body = {"input_ids": adding, "sampling_params": params | {"stream_interval": 1}, "stream": True}
+    lines = ours.post(
+        "/generate", **body, return_sampling_mask=True, return_hidden_states=True
+    ).text
+    events = [json.loads(line[6:]) for line in lines.splitlines() if line.startswith("data: {")]
+    (right,) = together(plain, [adding], [params], return_sampling_mask=True)
+    masks = right["meta_info"]["output_token_sampling_mask"]
+    assert len(events) == len(masks) == 25
+    for count, event in enumerate(events, 1):
+        assert event["meta_info"]["output_token_sampling_mask"] == masks[:count]
+        assert len(event["meta_info"]["hidden_states"]) == count
+
+
 def test_an_unseeded_draw_is_inside_its_mask(ours, prompts):
     params = [{"temperature": 3, "top_k": 4, "min_p": 0.2}] * 3
     for answer in together(ours, prompts, params, return_sampling_mask=True):

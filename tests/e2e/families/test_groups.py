@@ -1,4 +1,4 @@
-"""DP attention and divided tokens, as real processes, and the experts of the accepted path."""
+"""Launches over several processes, on other kinds of target, and the accepted path's experts."""
 
 import base64
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from harness import disaggregated
 from harness.servers import tokens
 from harness.soak.traffic import held_slots
 
@@ -76,6 +77,27 @@ def test_other_launches_are_exact(name, flags, family):
     cases = family(name).cases
     with family(name).serve("LILICORR", flags, PROBES) as server, server.scripted(12, 1, 4, 1, 2):
         assert tokens(server.together(cases)) == [case.answer for case in cases]
+
+
+@MATRIX
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gpt_oss", "deepseek_v3"])
+def test_prefill_and_decode_apart_with_retractions(name, family):
+    _, cases, serve, _ = family(name)
+    own = [*PROBES[:2], "harness.family_probes:retracting"]
+    backup = "--disaggregation-decode-retraction-backup cpu_tensor"
+
+    def start(flags, probes):
+        return serve("LILICORR", f"{flags} {backup * flags.endswith('decode')}", [*own, *probes])
+
+    with (
+        ThreadPoolExecutor(5) as pool,
+        disaggregated.pair(start) as (decode, generate),
+        decode.scripted(12, 1, 4, 1) as steps,
+    ):
+        answers = list(pool.map(lambda case: generate(case.prompt, len(case.answer)), cases))
+    assert tokens(answers) == [case.answer for case in cases]
+    assert sum(answer["meta_info"]["num_retractions"] for answer in answers) > 0
+    assert max(len(step["path"]) for step in steps) > 3
 
 
 @MATRIX

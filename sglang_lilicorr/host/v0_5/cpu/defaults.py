@@ -69,7 +69,7 @@ def changed_defaults(args: ServerArgs) -> dict[str, object]:
 
 def check_kernels(args: ServerArgs) -> None:
     features = {
-        "LoRA": args.enable_lora or args.lora_paths,
+        "LoRA (--enable-lora)": args.enable_lora or args.lora_paths,
         "--enable-hierarchical-cache": args.enable_hierarchical_cache,
         "DP attention": (args.attn_dp_size or 1) > 1,
         "--moe-a2a-backend": args.moe_a2a_backend != "none",

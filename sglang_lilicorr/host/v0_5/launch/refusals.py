@@ -67,6 +67,7 @@ _CAUSES = {
     "--enable-hisparse": "it keeps KV in host memory, where a commit cannot move it",
     "--kv-cache-dtype": "a commit cannot move that type's scales",
     "--dcp-size": "a path's KV would have to move between ranks",
+    "--attn-cp-size": "no tree has been checked under context parallelism",
     "SGLANG_ENABLE_POST_CAPTURE": "it leaves no memory to sample a tree",
 }
 

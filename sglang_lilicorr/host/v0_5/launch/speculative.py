@@ -1,7 +1,9 @@
 """The launch arguments of a LILICORR server: defaults, the draft's shape and its backend."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from sglang.srt.arg_groups.overrides import (
@@ -22,10 +24,9 @@ from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import ALGORITHM
-from sglang_lilicorr.host.v0_5 import packing
 from sglang_lilicorr.host.v0_5.attention.choice import redirect_verify, why_no_mask
 from sglang_lilicorr.host.v0_5.config import config_of
-from sglang_lilicorr.host.v0_5.launch import staging, stock_flags
+from sglang_lilicorr.host.v0_5.launch import packing, staging, stock_flags
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.v0_5.launch.refusals import check_launch
 from sglang_lilicorr.host.v0_5.launch.targets import check_ranks, layer_kind, token_alignment
@@ -54,15 +55,7 @@ def plan(server_args: ServerArgs) -> None:
     check_fit(config, target.hf_text_config, target.model_path)
     config = fit_to(files, config, tensors).config
     _asked_shape(server_args, config)
-    method = server_args.speculative_draft_model_quantization  # SGLang would copy the target's.
-    is_packed = packing.has_kernels(args.device) and method != "unquant"
-    staged = staging.stage(source, config, files, target.dtype, is_packed)
-    _declare(
-        server_args,
-        speculative_draft_model_path=str(staged),
-        speculative_draft_model_quantization=method if is_packed else None,
-        speculative_draft_load_format="safetensors",
-    )
+    _stage(server_args, partial(staging.stage, source, config, files, target.dtype))
     if args.enable_memory_saver:  # Weight updates restore only the target after a release.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
     _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
@@ -93,6 +86,25 @@ def finish(server_args: ServerArgs) -> None:
         _declare(server_args, speculative_draft_attention_backend="triton")
         if wanted == "flashinfer":
             logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
+
+
+def _stage(server_args: ServerArgs, stage: Callable[[bool], Path]) -> None:
+    """Packed, where this device has SGLang's kernels for the drafter's quantisation."""
+
+    def declare(is_packed: bool) -> None:
+        _declare(
+            server_args,
+            speculative_draft_model_path=str(stage(is_packed)),
+            speculative_draft_model_quantization=method if is_packed else None,
+            speculative_draft_load_format="safetensors",
+        )
+
+    method = server_args.speculative_draft_model_quantization  # SGLang would copy the target's.
+    is_packed = packing.has_kernels(resolving_view(server_args).device) and method != "unquant"
+    declare(is_packed)
+    if is_packed and method is None and (reason := packing.why_not(server_args)):
+        logger.warning("%s expands the drafter's quantised weights: %s", ALGORITHM, reason)
+        declare(is_packed=False)
 
 
 def _drafter_source(args: ServerArgs) -> Path:

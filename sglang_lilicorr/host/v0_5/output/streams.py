@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 
+import numpy as np
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 
@@ -67,7 +68,30 @@ def _as_it_was(req: Req, length: int) -> Iterator[Req]:
     req.finished_reason = req.finished_len = None
     req.reasoning_tokens = min(req.reasoning_tokens, length)  # Reasoning comes first.
     try:
-        yield req
+        with _without_latest_rows(req, len(later)):
+            yield req
     finally:
         req.output_ids.extend(later)
         req.finished_reason, req.finished_len, req.reasoning_tokens = now
+
+
+@contextmanager
+def _without_latest_rows(req: Req, count: int) -> Iterator[None]:
+    """Of hidden states and sampling masks. The streamer takes the masks that it sends."""
+    states, masks = req.hidden_states, []
+    if req.return_hidden_states is True:
+        req.hidden_states = states[: len(states) - count]
+    if req.return_sampling_mask:
+        has_support = req.sampling_logprobs_mode == "support"
+        masks = [*zip(*req.sampling_mask_rows.take().to_lists(has_support), strict=True)]
+    _queue(req, masks[: len(masks) - count])
+    try:
+        yield
+    finally:
+        req.hidden_states = states
+        _queue(req, masks[len(masks) - count :])
+
+
+def _queue(req: Req, masks: list[tuple[list[int], list[float] | float]]) -> None:
+    for tokens, logprobs in masks:
+        req.sampling_mask_rows.append(np.array(tokens), np.atleast_1d(logprobs))

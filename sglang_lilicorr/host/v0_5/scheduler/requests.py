@@ -26,6 +26,9 @@ def why_refused(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | N
     names, params = [], req.sampling_params
     if not isinstance(switch := (params.custom_params or {}).get(KEY, True), bool):
         return f"custom_params.{KEY} must be true or false, not {switch!r:.40}."
+    for name in ("return_routed_experts", "return_indexer_topk"):  # SGLang would return none.
+        if getattr(req, name) and not getattr(get_exec().features, f"enable_{name}"):
+            return f"{name} needs a server with --enable-{name.replace('_', '-')}."
     if req.return_sampling_mask and params.top_k != 1 and has_other_filters(params):
         names.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
     has_grammar = params.json_schema or params.regex or params.ebnf or params.structural_tag
