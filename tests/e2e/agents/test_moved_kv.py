@@ -14,7 +14,8 @@ OWN = "harness.feature_probes:"
 @pytest.fixture(scope="module")
 def cached(launch):
     with launch(
-        f"--enable-hierarchical-cache {disaggregated.DIRECT} --max-total-tokens 512 --hicache-ratio 8",
+        f"--enable-hierarchical-cache {disaggregated.DIRECT} --max-total-tokens 512 "
+        "--hicache-ratio 8",
         OWN + "host_memory",
     ) as server:
         (server.folder / "script.json").write_text("[16]")
