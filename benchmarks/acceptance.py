@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.server import local_session, running_server
+from sglang_lilicorr.data.chat import load_tokenizer
 
 TREE = ["--speculative-num-draft-tokens", "16"]
 SHAPES = {

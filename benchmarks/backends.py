@@ -13,7 +13,8 @@ import typer
 
 from harness.servers import Folders, Zygote, rounds, tokens
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+from sglang_lilicorr.cli.bench.prompts import read_groups, sample
+from sglang_lilicorr.data.chat import load_tokenizer
 
 CLIENTS = 4
 COMMON = (

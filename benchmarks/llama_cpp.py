@@ -15,9 +15,10 @@ from gguf import GGMLQuantizationType
 from harness.retargeted import as_gguf
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.bench.measure import turn_size
-from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.cli.server import free_port, local_session
+from sglang_lilicorr.data.chat import load_tokenizer
 
 
 def speed(url: str, prompts: list[list[int]], concurrency: int, limit: int) -> float:

@@ -16,7 +16,8 @@ from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli.bench import report, systems
 from sglang_lilicorr.cli.bench.measure import Run, Workload, turn_size
-from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample, warm_ups
+from sglang_lilicorr.cli.bench.prompts import read_groups, sample, warm_ups
+from sglang_lilicorr.data.chat import load_tokenizer
 
 CATEGORIES = ["math_reasoning", "mt_bench", "qa"]
 

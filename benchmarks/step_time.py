@@ -14,9 +14,10 @@ import typer
 from harness.servers import Folders, Server, Zygote
 from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
 from sglang_lilicorr.cli.bench.load import take_turn
-from sglang_lilicorr.cli.bench.prompts import load_tokenizer, read_groups, sample
+from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.cli.server import local_session
+from sglang_lilicorr.data.chat import load_tokenizer
 
 STEPS = 10
 FLAGS = "--max-total-tokens 16384 --cuda-graph-bs-decode 1 4 --skip-server-warmup"

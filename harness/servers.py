@@ -122,12 +122,13 @@ class Zygote:
         self._process.wait()
 
     @contextmanager
-    def serve(self, *args, probes=()):
+    def serve(self, *args, probes=(), env=None):
         folder, port = self._folders.mktemp("server"), quiet_port()
         (folder / "server.log").touch()
         args = [word for arg in args for word in (arg.split() if isinstance(arg, str) else [arg])]
         order = {"args": [*map(str, args), "--port", str(port)], "probes": probes}
-        print(json.dumps(order | {"folder": str(folder)}), file=self._process.stdin, flush=True)
+        order |= {"folder": str(folder), "env": {k: str(v) for k, v in (env or {}).items()}}
+        print(json.dumps(order), file=self._process.stdin, flush=True)
         pid = int(self._process.stdout.readline())
         try:
             wait_until_ready(folder / "server.log", lambda: psutil.pid_exists(pid))

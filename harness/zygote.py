@@ -32,7 +32,7 @@ def install_probes():
         pkgutil.resolve_name(name if ":" in name else f"harness.probes:{name}")(folder)
 
 
-def serve(args, probes, folder, threads):
+def serve(args, probes, env, folder, threads):
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
 
@@ -45,6 +45,7 @@ def serve(args, probes, folder, threads):
         multiprocessing.set_start_method("fork", force=True)
         multiprocessing.set_start_method = lambda *args, **kwargs: None
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(threads))
+    os.environ |= env
     os.environ[_PROBES] = json.dumps([folder, probes])
     install_probes()
     run_server(prepare_server_args(args))

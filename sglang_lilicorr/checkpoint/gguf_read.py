@@ -34,6 +34,11 @@ def open_gguf(path: Path) -> Any:
         ) from None
 
 
+def holds_a_drafter(path: Path) -> bool:
+    field = open_gguf(path).fields.get("general.architecture")
+    return field is not None and _value(field) == names.ARCHITECTURE
+
+
 def dense(tensor: Any) -> Tensor:
     """A GGUF tensor's values. Quantised ones become float32."""
     if tensor.tensor_type == _Type.BF16:

@@ -9,15 +9,18 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, is_private: bool = False) -> Iterator[Path]:
     """Yield a scratch path, which becomes `path` once the block has written it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{path.name}.partial")
     scratch.unlink(missing_ok=True)
-    scratch.touch()
+    scratch.touch(0o600 if is_private else 0o666)
     mode = scratch.stat().st_mode
-    yield scratch
-    scratch.chmod(mode)  # safetensors makes files that only their owner can read.
-    with scratch.open("rb") as written:
-        os.fsync(written.fileno())
-    scratch.replace(path)
+    try:
+        yield scratch
+        scratch.chmod(mode)  # safetensors makes files that only their owner can read.
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

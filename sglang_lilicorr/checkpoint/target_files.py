@@ -53,4 +53,6 @@ class TargetFiles:
 
 
 def _shortest(names: list[str], suffix: str) -> str | None:
-    return min((name for name in names if name.endswith(suffix)), key=len, default=None)
+    """Of whole parts of a name, outside the layers."""
+    ending = (name for name in names if f".{name}".endswith(f".{suffix}") and "layers." not in name)
+    return min(ending, key=len, default=None)

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from sglang_lilicorr.cli.adapt import adapt
 from sglang_lilicorr.cli.bench import bench
 from sglang_lilicorr.cli.check import check
 from sglang_lilicorr.cli.convert import convert
@@ -12,13 +13,14 @@ from sglang_lilicorr.cli.train import train
 from sglang_lilicorr.errors import LiLiCorrError
 
 app = typer.Typer(
-    help="Train, check, convert and measure drafters for SGLang.",
+    help="Train, adapt, check, convert and measure drafters for SGLang.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 app.command()(demo)
 app.command()(train)
+app.command()(adapt)
 app.command()(check)
 app.command()(convert)
 app.command(context_settings={"allow_extra_args": True})(bench)

@@ -1,6 +1,9 @@
 """`lilicorr check`."""
 
 import json
+import sys
+from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sglang_lilicorr.bundled import bundled_drafter
+from sglang_lilicorr.cli.options import Encoding, PromptField, TrustRemoteCode
 from sglang_lilicorr.errors import LiLiCorrError
 
 
@@ -17,16 +21,18 @@ def check(
     model_path: Annotated[str, typer.Option(help="The target: a folder, a GGUF file or a Hub id.")],
     draft_model_path: Annotated[str | None, typer.Option(help="Default: the bundled one.")] = None,
     prompts: Annotated[str | None, typer.Option(help="Your own, as for `train`.")] = None,
-    prompt_field: Annotated[str | None, typer.Option(help="The prompt's key or column.")] = None,
+    prompt_field: PromptField = None,
+    encoding: Encoding = None,
+    compare: Annotated[
+        str | None, typer.Option(help="A second drafter, to measure on the same answers.")
+    ] = None,
     samples: Annotated[int, typer.Option(min=1, help="The first so many prompts are used.")] = 8,
     max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 64,
     write_repaired: Annotated[
         Path | None, typer.Option(help="A new folder for the drafter with its repairs.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the code in the target's repository.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Measure a drafter without a server, and find out why its acceptance is low.
 
@@ -41,13 +47,15 @@ def check(
         if write_repaired:
             check_unused(write_repaired)
         config, tensors = load_drafter(source)
+        second = load_drafter(compare) if compare else None
 
         from sglang_lilicorr.diagnosis import check as steps  # Slow, so after the drafter's errors.
 
-        asked = _read_prompts(prompts, prompt_field, samples)
+        asked = _read_prompts(prompts, prompt_field, encoding, samples)
         fitted = steps.check_statically(model_path, config, tensors, trust_remote_code)
+        other = second and steps.check_statically(model_path, *second, trust_remote_code)
         target = steps.load_target(model_path, trust_remote_code)
-        report = steps.check_acceptance(fitted, target, asked, max_new_tokens)
+        report = steps.check_acceptance(fitted, target, asked, max_new_tokens, other)
         report["written"] = str(write_repaired) if write_repaired and report["repairs"] else None
         if write_repaired and report["repairs"]:
             steps.write_repaired(write_repaired, config, tensors, report)
@@ -62,14 +70,20 @@ def check(
     raise typer.Exit(bool(report["faults"]))
 
 
-def _read_prompts(source: str | None, field: str | None, count: int) -> list[Any]:
-    from sglang_lilicorr.data import read_prompts
+def _read_prompts(
+    source: str | None, field: str | None, encoding: str | None, count: int
+) -> list[Any]:
+    from sglang_lilicorr.data import Reading, read_prompts
     from sglang_lilicorr.diagnosis.texts import QUESTIONS
 
     if source is not None:
-        return list(islice(read_prompts(source, field), count))
-    if field is not None:
-        raise LiLiCorrError("--prompt-field names a key of your own prompts. Add --prompts.")
+        reading = Reading(field, encoding, partial(print, file=sys.stderr))
+        with closing(read_prompts(source, reading)) as prompts:
+            return list(islice(prompts, count))
+    if field is not None or encoding is not None:
+        raise LiLiCorrError(
+            "--prompt-field and --encoding are for your own prompts. Add --prompts."
+        )
     return [[{"role": "user", "content": question}] for question in QUESTIONS[:count]]
 
 
@@ -82,13 +96,17 @@ def _show(report: dict[str, Any], console: Console) -> None:
     for number, slot in enumerate(now["slots"], 1):
         slots.add_row(str(number), *(f"{share:.0%}" for share in slot.values()))
     gains = Table("tokens per verify", "drafter alone", "with lookup", box=None)
-    for label, measured in (("", now), ("repaired: ", after))[: 2 if after else 1]:
+    rows = {"": now, "repaired: ": after, "compared: ": report["acceptance_compared"]}
+    for label, measured in ((label, one) for label, one in rows.items() if one):
         gains.add_row(f"{label}chain", f"{measured['chain']:.2f}", "")
         for one in measured["widths"]:
             figures = f"{one['tree']:.2f}", f"{one['with_lookup']:.2f}"
             gains.add_row(f"{label}tree of {one['width']}", *figures)
     console.print(slots, "", gains, "")
     console.print("Tokens per verify is the most speed-up that a width can give.\n")
+    if other := report["acceptance_compared"]:
+        ratio = other["widths"][1]["tree"] / now["widths"][1]["tree"]
+        console.print(f"In a tree of 8, the compared drafter accepts {ratio:.2f} times as much.\n")
     for line in [f"Fault: {fault}" for fault in report["faults"]] or ["No fault was found."]:
         console.print(line, soft_wrap=True)
     if report["written"]:

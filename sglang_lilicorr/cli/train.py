@@ -1,10 +1,14 @@
 """`lilicorr train`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from sglang_lilicorr.cli.options import AdminApiKey, ApiKey, Encoding, PromptField, TrustRemoteCode
+from sglang_lilicorr.training.online.client import Client
+from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DEFAULT_MINUTES, Settings
 
 
@@ -13,15 +17,21 @@ def _option(panel: str, text: str, *names: str) -> Any:
 
 
 def train(
-    model_path: Annotated[str, typer.Option(help="The target: a model folder or a Hub id.")],
     output: Annotated[Path, typer.Option(help="A new folder, or an earlier run's to resume it.")],
+    model_path: Annotated[
+        str | None, typer.Option(help="The target: a model folder or a Hub id.")
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(help="The URL of a server that records, to write the answers.")
+    ] = None,
+    api_key: ApiKey = None,
+    admin_api_key: AdminApiKey = None,
     prompts: Annotated[
         list[str] | None,
-        _option("Data", "A .jsonl, .json, .csv, .tsv or .txt file, or a data set. May repeat."),
+        _option("Data", "JSON, CSV, Parquet, text, a request log or a data set. May repeat."),
     ] = None,
-    prompt_field: Annotated[
-        str | None, _option("Data", "The key or column that holds the prompt.")
-    ] = None,
+    prompt_field: PromptField = None,
+    encoding: Encoding = None,
     self_written: Annotated[
         float | None,
         _option("Data", "The share of prompts that the target writes: 0 with --prompts, else 1."),
@@ -52,14 +62,21 @@ def train(
         float | None, _option("Drafter", "The peak. By default it follows the target's width.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Of prompts, weights and order.")] = Settings.seed,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the code in the target's repository.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Train a drafter on the target's own answers. Run the same command again to resume."""
     options: dict[str, Any] = locals() | {"prompts": tuple(prompts or ())}
+    keys = options.pop("api_key"), options.pop("admin_api_key")
     settings = Settings(**options)
+    with Report(quiet=os.getenv("RANK", "0") != "0").talking() as report:
+        if server is None:
+            from sglang_lilicorr.training import run
 
-    from sglang_lilicorr.training import run
+            run.train(settings, report)
+            return
+        client = Client(server, *keys)
+        client.served().recording()  # Before the slow imports.
 
-    run.train(settings)
+        from sglang_lilicorr.training.online.run import train
+
+        train(settings, client, report)

@@ -2,61 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import repeat
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 
-from sglang_lilicorr.data import files, tables
-from sglang_lilicorr.data.data_sets import read_data_set
-from sglang_lilicorr.data.records import (
-    BadRecord,
-    Conversation,
-    category_of,
-    to_conversation,
-)
+from sglang_lilicorr.data import files, request_logs, tables
+from sglang_lilicorr.data.data_sets import data_set_rows
+from sglang_lilicorr.data.messages import BadRecord, Conversation, Unusable
+from sglang_lilicorr.data.reading import Reading, Tally
+from sglang_lilicorr.data.records import category_of, to_conversation
 from sglang_lilicorr.errors import LiLiCorrError
 
-__all__ = ["Conversation", "read_categorised", "read_prompts"]
+__all__ = ["Conversation", "Reading", "read_categorised", "read_prompts"]
 
-_READERS: dict[str, Callable[[Path, str | None], Iterator[files.Located]]] = {
+_Reader = Callable[[Path, Reading], Iterator[files.Located]]
+_READERS: dict[str, _Reader] = {
     ".jsonl": files.json_lines,
     ".ndjson": files.json_lines,
     ".json": files.json_document,
     ".csv": tables.rows,
     ".tsv": tables.rows,
+    ".parquet": tables.parquet_rows,
     ".txt": files.text_lines,
+    ".log": request_logs.requests,
 }
 
 
-def read_prompts(source: str, field: str | None = None) -> Iterator[Conversation]:
-    """Each prompt of a file, a data set's folder or a Hub data set, up to its last user turn."""
-    return (conversation for _, conversation in read_categorised(source, field))
+def read_prompts(source: str, reading: Reading | None = None) -> Generator[Conversation]:
+    """Each prompt of a file, a data set's folder or a Hub data set, without its last answer."""
+    with closing(read_categorised(source, reading)) as prompts:
+        yield from (conversation for _, conversation in prompts)
 
 
-def read_categorised(source: str, field: str | None) -> Iterator[tuple[str | None, Conversation]]:
-    """Each prompt after its `category`, where a file's record has one."""
-    path = Path(source).expanduser()
-    is_file = path.is_file() or (path.suffix.lower() in _READERS and not path.is_dir())
-    found = False
-    prompts = (
-        _read_file(path, field) if is_file else zip(repeat(None), read_data_set(source, field))
-    )
-    for prompt in prompts:
-        found = True
-        yield prompt
+def read_categorised(
+    source: str, reading: Reading | None
+) -> Generator[tuple[str | None, Conversation]]:
+    """Each prompt after its `category`, where its record has one. What is left out is said."""
+    reading, path, tally, found = reading or Reading(), Path(source).expanduser(), Tally(), False
+    is_file = path.is_file() or (_suffix(path) in _READERS and not path.is_dir())
+    records = _reader(path, reading)(path, reading) if is_file else data_set_rows(source, reading)
+    unit = "line" if is_file and _suffix(path) != ".parquet" else "row"
+    try:
+        for number, record in records:
+            try:
+                conversation = to_conversation(record, reading.field, tally.unused)
+            except BadRecord as error:
+                if is_file and not isinstance(error, Unusable):  # No user can mend a data set.
+                    raise LiLiCorrError(f"{path}, {unit} {number}: {error}") from None
+                tally.skip(f"{unit} {number}", str(error))
+                continue
+            found = True
+            yield category_of(record), conversation
+    finally:
+        for note in tally.notes() if found else ():
+            reading.say(f"{source}: {note}")
     if not found:
-        raise LiLiCorrError(f"{source} holds no prompts. Add some, or name another source.")
+        why = "".join(f" We {note}" for note in tally.notes()[:1] if "left out" in note)
+        raise LiLiCorrError(f"{source} holds no prompts. Add some, or name another source.{why}")
 
 
-def _read_file(path: Path, field: str | None) -> Iterator[tuple[str | None, Conversation]]:
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
+def _suffix(path: Path) -> str:
+    """SGLang adds the hour to the name of a log that it has closed."""
+    name = Path(path.name.lower().removesuffix(".gz"))
+    return ".log" if ".log" in name.suffixes and name.suffix not in _READERS else name.suffix
+
+
+def _reader(path: Path, reading: Reading) -> _Reader:
+    if (reader := _READERS.get(_suffix(path))) is None:
         raise LiLiCorrError(
             f"{path}: the name does not tell the format. Save it as {', '.join(_READERS)}, or "
             "name the folder of a data set."
         )
-    for line, record in reader(path, field):
-        try:
-            yield category_of(record), to_conversation(record, field)
-        except BadRecord as error:
-            raise files.at_line(path, line, str(error)) from None
+    may_be_log = reader in (files.json_lines, files.json_document, files.text_lines)
+    return request_logs.requests if may_be_log and request_logs.is_log(path, reading) else reader

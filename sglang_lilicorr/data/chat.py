@@ -1,26 +1,62 @@
 """A conversation as the target reads it."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
-from sglang_lilicorr.data.records import Conversation
+from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
+from sglang_lilicorr.data.messages import ARGUMENTS, RAW, Conversation
 from sglang_lilicorr.errors import LiLiCorrError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def encode(tokenizer: Any, messages: Conversation) -> list[int]:
+
+def load_tokenizer(model_path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            **pretrained_arguments(model_path, trust_remote_code), mistral_format=False
+        )
+    except (OSError, ValueError) as error:
+        raise LiLiCorrError(
+            f"Cannot load a tokenizer from {model_path}. Give --model-path a model folder or a "
+            f"Hub id. transformers says: {error}"
+        ) from None
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> list[int]:
     """The tokens that a server would prefill for this conversation."""
+    if messages[0]["role"] == RAW:
+        return _encode_raw(tokenizer, messages[0]["content"])
     if not tokenizer.chat_template:
-        return list(tokenizer.encode("\n\n".join(m["content"] for m in messages)))
+        texts = (message["content"] for message in messages if message["role"] != ARGUMENTS)
+        return list(tokenizer.encode("\n\n".join(texts)))
     return list(tokenizer.encode(render(tokenizer, messages), add_special_tokens=False))
 
 
-def render(tokenizer: Any, messages: Conversation) -> str:
+def render(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> str:
+    arguments = messages[0]["content"] if messages[0]["role"] == ARGUMENTS else {}
+    turns = [message for message in messages if message["role"] != ARGUMENTS]
     try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
+        own = {"tokenize": False, "add_generation_prompt": True}
+        return str(tokenizer.apply_chat_template(turns, **arguments | own))
+    except (TemplateError, TypeError) as error:
         raise LiLiCorrError(
-            f"The target's chat template refuses the prompt {messages!r:.200} ({error}). "
+            f"The target's chat template refuses the prompt {turns!r:.200} ({error}). "
             "Change or remove that prompt."
         ) from None
-    return str(text)
+
+
+def _encode_raw(tokenizer: PreTrainedTokenizerBase, prompt: str | list[int]) -> list[int]:
+    if isinstance(prompt, str):
+        has_start = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+        return list(tokenizer.encode(prompt, add_special_tokens=not has_start))
+    if not 0 <= min(prompt) <= max(prompt) < len(tokenizer):
+        raise LiLiCorrError(
+            "A prompt has token ids outside the target's vocabulary. Use a log of this model."
+        )
+    return prompt

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.data.records import (
-    BadRecord,
-    Conversation,
-    choose_field,
-    to_conversation,
-)
+from sglang_lilicorr.data.files import Located
+from sglang_lilicorr.data.messages import BadRecord
+from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.records import choose_field
 from sglang_lilicorr.errors import LiLiCorrError
 
 MAX_ROWS = 1_000_000
-logger = logging.getLogger(__name__)
 
 
-def read_data_set(source: str, field: str | None) -> Iterator[Conversation]:
-    """Its user cannot mend a data set, so rows without a usable prompt are counted and left out."""
-    skipped, first = 0, ""
-    for number, row in enumerate(islice(_rows(source), MAX_ROWS), 1):
+def data_set_rows(source: str, reading: Reading) -> Iterator[Located]:
+    if reading.encoding is not None:
+        raise LiLiCorrError(f"{source} is no file, and --encoding is for files. Leave it out.")
+    for number, row in enumerate(islice(_rows(source), MAX_ROWS + 1), 1):
         try:
             if number == 1:
-                field = choose_field(list(row), field)
+                choose_field(list(row), reading.field)
         except BadRecord as error:
             raise LiLiCorrError(f"{source}: {error}") from None
-        try:
-            yield to_conversation(row, field)
-        except BadRecord as error:
-            skipped, first = skipped + 1, first or f"row {number}: {error}"
-    if skipped:
-        logger.warning("%s: left out %d rows. The first is %s", source, skipped, first)
+        if number > MAX_ROWS:
+            reading.say(f"{source}: only the first {MAX_ROWS:,} rows are read.")
+        else:
+            yield number, row
 
 
 def _rows(source: str) -> Iterator[dict[str, Any]]:

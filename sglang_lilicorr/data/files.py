@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import codecs
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.data.records import fold, is_message, prompt_fields
+from sglang_lilicorr.data.messages import fold, is_message
+from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.records import prompt_fields
 from sglang_lilicorr.errors import LiLiCorrError
 
 Located = tuple[int, Any]
@@ -26,42 +30,45 @@ def at_line(path: Path, line: int, message: str) -> LiLiCorrError:
     return LiLiCorrError(f"{path}, line {line}: {message}")
 
 
-def lines(path: Path) -> Iterator[str]:
-    """The lines of a Unicode file, each ending in a line feed whatever the file uses."""
-    number = 0
+def lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """The lines of a file, each ending in a line feed whatever the file uses."""
+    number, opener = 0, gzip.open if path.suffix.lower() == ".gz" else open
+    wrong = f"this is not {encoding or 'UTF-8'}. Save the file as UTF-8, or give --encoding."
     try:
-        with path.open("rb") as raw:
+        with opener(path, "rb") as raw:
             start = raw.read(4)
-        encoding = next((name for name, mark in _MARKS.items() if start.startswith(mark)), "utf-8")
-        with path.open(encoding=encoding, errors="surrogateescape") as text:
+        marked = next((name for name, mark in _MARKS.items() if start.startswith(mark)), "utf-8")
+        with opener(path, "rt", encoding=encoding or marked, errors="surrogateescape") as text:
             for number, line in enumerate(text, 1):
                 if _NOT_TEXT.search(line):
-                    raise at_line(path, number, "this is not UTF-8. Save the file as UTF-8.")
+                    raise at_line(path, number, wrong)
                 yield line.lstrip("\ufeff")  # Files that were joined have a mark on later lines.
-    except UnicodeError as error:
-        raise at_line(path, number + 1, f"{error}. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise LiLiCorrError(f"{path} cannot be read ({error.strerror}). Check --prompts.") from None
+    except UnicodeError:
+        raise at_line(path, number + 1, wrong) from None
+    except (OSError, EOFError, zlib.error) as error:
+        why = getattr(error, "strerror", None) or error
+        raise LiLiCorrError(f"{path} cannot be read ({why}). Check --prompts.") from None
 
 
-def text_lines(path: Path, field: str | None) -> Iterator[Located]:
-    for number, line in enumerate(lines(path), 1):
+def text_lines(path: Path, reading: Reading) -> Iterator[Located]:
+    for number, line in enumerate(lines(path, reading.encoding), 1):
         if line.lstrip().startswith('{"') and line.rstrip().endswith("}") and number == 1:
             raise at_line(path, number, "this is JSON, not a prompt. Rename the file to .jsonl.")
         if line.strip():
-            yield number, line
+            yield number, line.removesuffix("\n")
 
 
-def json_lines(path: Path, field: str | None) -> Iterator[Located]:
-    if next((line.strip() for line in lines(path) if line.strip()), "") in ("[", "{"):
-        yield from json_document(path, field)  # It is indented, so a record spans lines.
+def json_lines(path: Path, reading: Reading) -> Iterator[Located]:
+    filled = filter(None, map(str.strip, lines(path, reading.encoding)))
+    if next(filled, "") in ("[", "{"):
+        yield from json_document(path, reading)  # It is indented, so a record spans lines.
         return
-    for number, line in enumerate(lines(path), 1):
-        yield from _values(path, line.rstrip(), number, field)
+    for number, line in enumerate(lines(path, reading.encoding), 1):
+        yield from _values(path, line.rstrip(), number, reading.field)
 
 
-def json_document(path: Path, field: str | None) -> Iterator[Located]:
-    return _values(path, "".join(lines(path)).rstrip(), 1, field)
+def json_document(path: Path, reading: Reading) -> Iterator[Located]:
+    return _values(path, "".join(lines(path, reading.encoding)).rstrip(), 1, reading.field)
 
 
 def _values(path: Path, text: str, first_line: int, field: str | None) -> Iterator[Located]:

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-Conversation = list[dict[str, str]]
+from sglang_lilicorr.data.messages import (
+    ARGUMENTS,
+    EMPTY,
+    RAW,
+    BadRecord,
+    Conversation,
+    Unusable,
+    fold,
+    is_message,
+    member,
+    text_of,
+    to_messages,
+    to_tools,
+)
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _TEXT_FIELDS = ("prompt", "prompts", "instruction", "question", "problem", "query", "text", "input")
 _TURNS = ("turns",)  # Spec-Bench and MT-Bench: the user's turns, without answers.
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    "tool": "tool",
-}
-_EMPTY = "the prompt is empty. Fill it in, or remove the record."
-
-
-class BadRecord(Exception):
-    """Says what is wrong and how to mend it. The caller adds where."""
-
-
-def fold(name: object) -> str:
-    return str(name).strip().casefold()
+_SYSTEM_FIELDS = ("system", "system_prompt", "system prompt", "instructions")
+_TEMPLATED = re.compile(
+    r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<(s|bos|start_of_turn)>|\[INST\]|\[gMASK\]|\]~!b\[)"
+)
+"""How the chat templates of the common families begin."""
 
 
 def prompt_fields(names: Iterable[object], field: str | None) -> list[str]:
@@ -51,73 +55,67 @@ def choose_field(names: list[Any], field: str | None) -> str:
     return found[0]
 
 
-def category_of(record: Any) -> str | None:
-    category = _member(record, "category") if isinstance(record, Mapping) else None
+def category_of(record: object) -> str | None:
+    category = member(record, "category") if isinstance(record, Mapping) else None
     return None if category is None else fold(category)
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool({"role", "from"} & {fold(key) for key in value})
-
-
-def to_conversation(record: Any, field: str | None) -> Conversation:
+def to_conversation(record: object, field: str | None, unused: dict[str, None]) -> Conversation:
+    """`unused` gains the names of the record's other fields."""
+    if isinstance(record, Unusable):
+        raise record
     if not isinstance(record, Mapping):
-        return _turns(record)
-    filled = [key for key, value in record.items() if value is not None]
+        return _prompt(record)
+    body = member(record, "body")  # Of a request in a batch file or a log.
+    is_request = isinstance(body, Mapping) and not prompt_fields(record, field)
+    record = body if isinstance(body, Mapping) and is_request else record
+    filled = [key for key, value in record.items() if value not in (None, "")]
     if not record or (prompt_fields(record, field) and not prompt_fields(filled, field)):
-        raise BadRecord(_EMPTY)
+        raise Unusable(EMPTY)
     name = choose_field(filled if prompt_fields(filled, field) else list(record), field)
-    values = {fold(key): value for key, value in record.items() if value is not None}
-    value = values[name]
+    values = {fold(key): record[key] for key in filled}
+    value = values.pop(name)
     if name in _TURNS and isinstance(value, list) and not any(map(is_message, value)):
         value = value[0] if value else ""
-    turns = _turns(value)
-    if name == "instruction" and (extra := _text(values.get("input", ""))):
-        turns[-1]["content"] += f"\n\n{extra}"
-    if turns[0]["role"] != "system" and (system := _text(values.get("system", ""))):
+    turns = _raw(value) if is_request and name == "prompt" else _prompt(value)
+    if turns[0]["role"] != RAW:
+        _add_others(turns, name, values)
+    unused.update(dict.fromkeys(key for key in values if key != "category"))
+    return turns
+
+
+def _prompt(value: object) -> Conversation:
+    if value is None:
+        raise Unusable(EMPTY)
+    return _raw(value) if isinstance(value, str) and _TEMPLATED.match(value) else to_messages(value)
+
+
+def _raw(value: object) -> Conversation:
+    is_ids = isinstance(value, list) and all(isinstance(token, int) for token in value)
+    if not (value if is_ids else text_of(value)):
+        raise Unusable(EMPTY)
+    return [{"role": RAW, "content": value}]
+
+
+def _add_others(turns: Conversation, name: str, values: dict[str, Any]) -> None:
+    """It takes from `values` those that belong in the prompt."""
+    if name not in _CHAT_FIELDS:
+        if name == "instruction" and (extra := text_of(values.pop("input", ""))):
+            turns[-1]["content"] += f"\n\n{extra}"
+        if isinstance(values.get("context"), str) and (context := text_of(values.pop("context"))):
+            turns[-1]["content"] = f"{context}\n\n{turns[-1]['content']}"
+    key = next((key for key in _SYSTEM_FIELDS if key in values), None)
+    if key and turns[0]["role"] != "system" and (system := text_of(values.pop(key))):
         turns.insert(0, {"role": "system", "content": system})
-    return turns
-
-
-def _turns(value: Any) -> Conversation:
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    if not isinstance(value, list) or not all(map(is_message, value)):
-        raise BadRecord(f"a prompt must be text or a list of messages, not {value!r:.60}.")
-    roles = [_role(message) for message in value]
-    if "user" not in roles:
-        raise BadRecord("the conversation has no user message. Add one, or remove the record.")
-    # What follows the last user turn is another model's answer, and the target writes its own.
-    end = len(roles) - roles[::-1].index("user")
-    turns = [
-        {"role": role, "content": _text(_member(message, "content", "value") or "")}
-        for role, message in zip(roles[:end], value, strict=False)
-    ]
-    if not turns[-1]["content"]:
-        raise BadRecord(_EMPTY)
-    return turns
-
-
-def _role(message: Mapping[str, Any]) -> str:
-    role = _member(message, "role", "from")
-    if fold(role) not in _ROLES:
-        raise BadRecord(f"the role {role!r} is unknown. Use system, user, assistant or tool.")
-    return _ROLES[fold(role)]
-
-
-def _member(message: Mapping[str, Any], *names: str) -> Any:
-    return next((value for key, value in message.items() if fold(key) in names), None)
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        if any(part.get("text") is None for part in content):
-            raise BadRecord("a message has a part that is not text. Remove images and audio.")
-        return "\n".join(_text(part["text"]) for part in content)
-    if not isinstance(content, str):
-        raise BadRecord(f"expected text, not {content!r:.60}. Put it in quotes.")
-    try:
-        content.encode()
-    except UnicodeEncodeError:
-        raise BadRecord("the text holds half of a surrogate pair. Remove it.") from None
-    return content.replace("\r\n", "\n").strip()
+    arguments = {}
+    if (tools := values.pop("tools", None)) and (choice := values.pop("tool_choice", 0)) != "none":
+        chosen = choice.get("function", {}).get("name") if isinstance(choice, Mapping) else None
+        arguments["tools"] = [
+            x for x in to_tools(tools) if chosen in (None, x["function"].get("name"))
+        ]
+    if "reasoning_effort" in values:
+        arguments["reasoning_effort"] = values.pop("reasoning_effort")
+    if isinstance(values.get("chat_template_kwargs"), Mapping):
+        arguments |= values.pop("chat_template_kwargs")
+    if arguments:
+        turns.insert(0, {"role": ARGUMENTS, "content": arguments})

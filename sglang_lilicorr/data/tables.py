@@ -1,4 +1,4 @@
-"""CSV and TSV files. The header line gives the delimiter, so nothing is sniffed from prose."""
+"""CSV, TSV and Parquet. The header line gives the delimiter, so nothing is sniffed from prose."""
 
 from __future__ import annotations
 
@@ -11,19 +11,34 @@ from pathlib import Path
 from typing import Any
 
 from sglang_lilicorr.data.files import Located, at_line, lines
-from sglang_lilicorr.data.records import BadRecord, choose_field, fold, prompt_fields
+from sglang_lilicorr.data.messages import BadRecord, fold
+from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.records import choose_field, prompt_fields
+from sglang_lilicorr.errors import LiLiCorrError
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"
 _TITLE_LINES = 10
 
 
-def rows(path: Path, field: str | None) -> Iterator[Located]:
-    if not any(line.strip() for line in lines(path)):
+def parquet_rows(path: Path, reading: Reading) -> Iterator[Located]:
+    import pyarrow.parquet  # Slow to import, and most runs read text.
+
+    if reading.encoding is not None:
+        raise LiLiCorrError(f"{path} is Parquet, which is always UTF-8. Leave out --encoding.")
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise LiLiCorrError(f"{path} cannot be read as Parquet ({error}). Check it.") from None
+
+
+def rows(path: Path, reading: Reading) -> Iterator[Located]:
+    if not any(line.strip() for line in lines(path, reading.encoding)):
         return
-    header_line, delimiter, header = _header(path, field)
+    header_line, delimiter, header = _header(path, reading)
     csv.field_size_limit(1 << 30)
-    rest = islice(lines(path), header_line, None)
+    rest = islice(lines(path, reading.encoding), header_line, None)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     names = [fold(name) for name in header]
     while True:
@@ -49,20 +64,24 @@ def rows(path: Path, field: str | None) -> Iterator[Located]:
         yield line, {name: _value(cell) for name, cell in zip(names, cells, strict=False)}
 
 
-def _header(path: Path, field: str | None) -> tuple[int, str, list[str]]:
+def _header(path: Path, reading: Reading) -> tuple[int, str, list[str]]:
     """The first line that names a prompt column. A title or Excel's `sep=` may stand above it."""
-    filled = ((n, line) for n, line in enumerate(lines(path), 1) if line.strip())
-    top = list(islice(filled, _TITLE_LINES))
+    numbered = enumerate(lines(path, reading.encoding), 1)
+    filled = ((n, line) for n, line in numbered if line.strip().strip(_DELIMITERS))
+    top, field, found = list(islice(filled, _TITLE_LINES)), reading.field, None
     for number, line in top:
-        for delimiter in (*(d for d in _DELIMITERS if d in line), _ONE_COLUMN):
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if prompt_fields(header, field):
-                try:
-                    choose_field(header, field)
-                except BadRecord as error:
-                    raise at_line(path, number, str(error)) from None
-                return number, delimiter, header
-    number, line = top[0]
+        if split := _as_header(line, field):
+            found = number, *split
+        # A title may read "Prompts". It is the header only if the next line is none.
+        if found and (not split or sum(bool(cell.strip()) for cell in split[1]) > 1):
+            break
+    if found:
+        try:
+            choose_field(found[2], field)
+        except BadRecord as error:
+            raise at_line(path, found[0], str(error)) from None
+        return found
+    number, line = top[0] if top else (1, "")
     raise at_line(
         path,
         number,
@@ -71,9 +90,17 @@ def _header(path: Path, field: str | None) -> tuple[int, str, list[str]]:
     )
 
 
+def _as_header(line: str, field: str | None) -> tuple[str, list[str]] | None:
+    for delimiter in (*(d for d in _DELIMITERS if d in line), _ONE_COLUMN):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if prompt_fields(cells, field):
+            return delimiter, cells
+    return None
+
+
 def _value(cell: str) -> Any:
-    """A cell may hold a list of messages as JSON."""
-    if re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"', cell):
+    """A cell may hold a list of messages or tools as JSON."""
+    if re.match(r'\s*\[\s*\{\s*"(role|from|content|value|type|function)"', cell):
         try:
             return json.loads(cell)
         except ValueError:

@@ -12,6 +12,7 @@ from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.export import export_drafter, lossless_dtype
 from sglang_lilicorr.checkpoint.fit import check_fit
+from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.data import Conversation
@@ -20,7 +21,7 @@ from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.search import find_repairs, repaired
 from sglang_lilicorr.diagnosis.texts import Text, write_texts
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.model import Target, pretrained_arguments
+from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.target.servable import is_servable
 
 Report = dict[str, Any]
@@ -47,9 +48,14 @@ def check_statically(
 
 
 def check_acceptance(
-    fitted: Fitted, target: Target, prompts: Sequence[Conversation], max_new_tokens: int
+    fitted: Fitted,
+    target: Target,
+    prompts: Sequence[Conversation],
+    max_new_tokens: int,
+    other: Fitted | None = None,
 ) -> Report:
-    texts = write_texts(target, prompts, fitted.config.target_layer_ids, max_new_tokens)
+    layers = [*fitted.config.target_layer_ids, *(other.config.target_layer_ids if other else ())]
+    texts = write_texts(target, prompts, layers, max_new_tokens)
     repairs = find_repairs(fitted, target, texts)
     now = _measure(fitted, target, texts)
     after = _measure(repaired(fitted, repairs), target, texts) if repairs else None
@@ -70,6 +76,7 @@ def check_acceptance(
         "acceptance": now,
         "repairs": [repair._asdict() for repair in repairs],
         "acceptance_repaired": after,
+        "acceptance_compared": other and _measure(other, target, texts),
         "faults": faults,
     }
 

@@ -13,7 +13,7 @@ from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.kernels.top_k import top_k_torch
 from sglang_lilicorr.model.backbone import Backbone
 from sglang_lilicorr.model.embedding import scale_logits, slot_rows
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.target.ends import Ends
 from sglang_lilicorr.training.drafter import embedder_of, rope_of
 
 _BLOCKS_AT_ONCE = 32
@@ -33,7 +33,7 @@ class Drafts(NamedTuple):
 
 
 class OfflineDrafter:
-    def __init__(self, fitted: Fitted, target: Target) -> None:
+    def __init__(self, fitted: Fitted, target: Ends) -> None:
         self.config, tensors, rotation = fitted
         with torch.device("meta"):
             self._backbone = Backbone(self.config, torch.empty(0))
@@ -42,7 +42,7 @@ class OfflineDrafter:
         self._backbone.set_rope(*rope_of(self.config))
         self._backbone.to(target.device)
         self._embedder = embedder_of(self.config, target, tensors, rotation)
-        shared = target.model.get_output_embeddings().weight
+        shared = target.lm_head
         self._lm_head = tensors.get("lm_head.weight", shared).to(shared)
         self._scorer = Scorer(self.config).to(target.device)
         self._scorer.load(tensors)

@@ -9,7 +9,7 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.drafting.lattice import Lattice, from_marginals, from_scores
 from sglang_lilicorr.kernels.top_k import TopK
 from sglang_lilicorr.model.head import LiLiCorrHead
-from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead
+from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead, tokens_before
 
 
 class Scorer(nn.Module):
@@ -34,6 +34,13 @@ class Scorer(nn.Module):
         if self.lilicorr is not None:
             self._prepared = [self.lilicorr.places(n + 1) for n in range(slots)], head_tokens
 
+    def refresh(self) -> None:
+        """After another `load`. A graph keeps reading what `prepare` made."""
+        if self.lilicorr is not None:
+            for slots, places in enumerate(self._prepared[0], 1):
+                for old, new in zip(places, self.lilicorr.places(slots), strict=True):
+                    old.copy_(new)
+
     def forward(
         self, best: TopK, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
     ) -> Lattice:
@@ -48,13 +55,11 @@ class Scorer(nn.Module):
             scores = self.lilicorr.score(embeds, marginals, slot_hidden, last_hidden, places)
             return from_scores(tokens, marginals, scores)
         if self.candidate_selector is not None:
-            bonus = self.candidate_selector(_before(tokens, bonus_tokens), tokens, slot_hidden)
+            bonus = self.candidate_selector(
+                tokens_before(tokens, bonus_tokens), tokens, slot_hidden
+            )
         elif self.markov_head is not None:
-            bonus = self.markov_head(_before(tokens, bonus_tokens), rows)
+            bonus = self.markov_head(tokens_before(tokens, bonus_tokens), rows)
         else:
             return from_marginals(tokens, marginals)
         return from_scores(tokens, marginals, marginals.unsqueeze(2) + bonus)
-
-
-def _before(tokens: Tensor, bonus_tokens: Tensor) -> Tensor:
-    return torch.cat([bonus_tokens[:, None, None].expand_as(tokens[:, :1]), tokens[:, :-1]], dim=1)

@@ -45,6 +45,7 @@ class Images(Protocol):
 
 
 class Request(Protocol):
+    rid: str
     origin_input_ids: Sequence[int]
     output_ids: MutableSequence[int]
     """Under overlap scheduling, it lacks the tokens of the step before."""
@@ -53,7 +54,10 @@ class Request(Protocol):
     eos_token_ids: set[int] | None
     tokenizer: Tokenizer | None
     multimodal_inputs: Images | None
+    input_embeds: object | None
+    lora_id: str | None
     kv: RequestKV
+    is_retracted: bool
     grammar: object | None
     to_finish: object | None
     """Set if the request is to be aborted."""

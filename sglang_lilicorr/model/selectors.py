@@ -31,3 +31,7 @@ class MarkovHead(nn.Module):
     def forward(self, before: Tensor, candidates: Tensor) -> Tensor:
         """`before` are the target's tokens, and `candidates` rows of the drafter's LM head."""
         return self.markov_w1(before) @ self.markov_w2(candidates).mT
+
+
+def tokens_before(tokens: Tensor, bonus_tokens: Tensor) -> Tensor:
+    return torch.cat([bonus_tokens[:, None, None].expand_as(tokens[:, :1]), tokens[:, :-1]], dim=1)

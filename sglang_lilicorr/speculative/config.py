@@ -1,10 +1,19 @@
 """All that a scheduler process's decode steps depend on. It is made once, and never changes."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.speculative.shape import DraftShape
+
+
+class RecordingConfig(NamedTuple):
+    folder: Path
+    cap: int
+    """In bytes."""
+    writers: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class SpeculativeConfig:
     log_interval: int
     check_command: str
     """The `lilicorr check` for this target and drafter."""
+    recording: RecordingConfig | None = None
 
     @property
     def draft_tokens(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sglang_lilicorr.drafting.chunks import ROWS
+from sglang_lilicorr.speculative.recorder import ROWS_AT_ONCE
 from sglang_lilicorr.speculative.state import BACKLOG
 
 MIB = 1 << 20
@@ -32,6 +33,8 @@ class Demand(NamedTuple):
     is_tree: bool
     traced: int
     """The bytes that a verify keeps of recurrent layers."""
+    recorded_prefill: int = 0
+    """The most tokens of a prefill, if the server records."""
 
     def extra_bytes(self) -> int:
         widest, captured = max(self.widths), max(self.graph_sizes, default=0)
@@ -47,5 +50,8 @@ class Demand(NamedTuple):
         if not self.is_tree:  # SGLang's own backends keep these for each token of a graph.
             others += 9 * tokens * self.context if self.backend == "triton" else 0
             others += 4 * tokens * self.context if self.backend == "dsa" else 0
+        if self.recorded_prefill:  # The nodes' buffer, and rows on their way to 8 bits.
+            rows = 12 * max(ROWS_AT_ONCE, (self.requests + 1) * widest) + 3 * self.recorded_prefill
+            others += rows * self.hidden * self.aux_layers
         backlog = 2 * 2 * self.hidden * self.aux_layers * (BACKLOG + self.requests)
         return logits + sampling + inputs + others + backlog * (1 in self.widths) + self.traced

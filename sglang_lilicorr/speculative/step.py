@@ -11,6 +11,7 @@ from sglang_lilicorr.host.api import (
     Barrier,
     Batch,
     DraftRunner,
+    ForwardInputs,
     LogitsOutput,
     Ranks,
     Sampler,
@@ -21,6 +22,7 @@ from sglang_lilicorr.host.api import (
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.drafter import Drafter
 from sglang_lilicorr.speculative.monitor import AcceptanceMonitor
+from sglang_lilicorr.speculative.recorder import Recorder
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import BACKLOG, DraftState
@@ -56,7 +58,10 @@ class DecodeStep:
         self.sampler = TreeSampler(sampler, self.state, ranks)
         self.widths = WidthController(config, ranks, draft.device, target.graph_limit())
         self.monitor = AcceptanceMonitor(config, ranks, draft.device)
-        target.on_forward(self.state.write_draft_kv)
+        self.recorder = None
+        if config.recording is not None and ranks.is_leader:
+            self.recorder = Recorder(config, config.recording, draft)
+        target.on_forward(self._after_verify)
 
     def run(self, batch: Batch, publish: Publish, barrier: Barrier | None) -> StepResult:
         width = self.widths.choose(batch)
@@ -79,6 +84,8 @@ class DecodeStep:
         grammars = self.sampler.start_grammars(batch, tree.first(width), barrier)
         with self.strategy.lay_out(slots, tree) as nodes:
             verified = self.target.verify(batch, slots, nodes)
+        logits = verified.logits_output.next_token_logits
+        record = self.recorder and self.recorder.verify(batch, slots, logits)
         tokens, is_dead = self.sampler.sample(batch, slots, tree, verified, grammars)
         accepted = accept(acceptable(tree, batch.reqs), tokens, slots.ids, slots.lengths)
         publish(accepted.ends)
@@ -86,8 +93,16 @@ class DecodeStep:
         self.strategy.commit(batch, slots, verified.other_slots, accepted)
         self.state.commit(slots, verified.hidden, accepted)
         self.sampler.add_logprobs(batch, verified, accepted)
+        if record:
+            record(accepted)
         on_path = None if is_dead is None else is_dead.gather(1, accepted.nodes)
         return edges, StepResult(verified, slots, accepted, on_path)
+
+    def _after_verify(self, verify: ForwardInputs, aux_hidden: Tensor) -> Tensor:
+        """Inside its graph."""
+        if self.recorder is not None:
+            self.recorder.keep_nodes(aux_hidden[: len(verify.input_ids)])
+        return self.state.write_draft_kv(verify, aux_hidden)
 
     def idle(self, batch: Batch) -> int:
         """Under DP attention, the step of a group without requests. Return its width."""

@@ -30,6 +30,7 @@ class Answer:
     aux_hidden: torch.Tensor  # [T, layers * H]; the last row is zero
     top_ids: torch.Tensor  # [T, k]; zero inside the prompt
     top_log_probs: torch.Tensor  # [T, k]
+    positions: torch.Tensor | None = None  # [T], if some of the prompt is left out
 
 
 class _Row:

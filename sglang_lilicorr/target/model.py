@@ -5,26 +5,26 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
-from sglang_lilicorr.checkpoint.gguf_read import is_gguf
+from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.data import Conversation, chat
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.target.ends import Ends
 
 
-class Target:
+class Target(Ends):
     """A model and its tokenizer, which hands out its aux hidden states."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model = model.eval().requires_grad_(False)
         self.tokenizer = tokenizer
         self.config = model.config.get_text_config()
-        self.device: torch.device = model.device
+        super().__init__(model.get_input_embeddings(), model.get_output_embeddings().weight)
         self.layers = _decoder_layers(model, self.config.num_hidden_layers)
         self.max_length: int = getattr(self.config, "max_position_embeddings", None) or 1 << 30
         self._arguments = inspect.signature(model.forward).parameters
@@ -69,9 +69,6 @@ class Target:
     def encode(self, messages: Conversation) -> list[int]:
         return chat.encode(self.tokenizer, messages)
 
-    def render(self, messages: Conversation) -> str:
-        return chat.render(self.tokenizer, messages)
-
     @torch.no_grad()
     def forward(
         self, tokens: torch.Tensor, layer_ids: Sequence[int], cache: Any = None
@@ -105,14 +102,6 @@ class Target:
             torch.cat(aux_hidden, dim=-1) if aux_hidden else tokens.new_empty(*tokens.shape, 0),
             output.get(self._cache_name) if self._cache_name else None,
         )
-
-
-def pretrained_arguments(path: str, trust_remote_code: bool) -> dict[str, Any]:
-    """transformers wants a GGUF file's folder and its name apart."""
-    file = Path(path).expanduser()
-    where: dict[str, Any] = {"gguf_file": file.name} if is_gguf(file) else {}
-    source = str(file.parent) if where else path
-    return where | {"pretrained_model_name_or_path": source, "trust_remote_code": trust_remote_code}
 
 
 def _decoder_layers(model: Any, count: int) -> nn.ModuleList:

@@ -54,14 +54,19 @@ class Samples:
             self._epoch, self._order = epoch, self._random(0, epoch).permutation(self.per_epoch)
         index = int(self._ends.searchsorted(self._order[place], side="right"))
         entry, part = self._entries[index], self._ends[index] - 1 - self._order[place]
-        every = self._random(1, epoch, index).permutation(np.arange(entry.start, entry.length - 1))
-        anchors = torch.from_numpy(every[part :: self._parts[index]].copy())
+        answer = entry.read()  # Another's, if a recording's cap has taken the entry's own.
+        every = np.arange(answer.start, len(answer.tokens) - 1)
+        parts = -(-len(every) // ANCHORS)
+        every = self._random(1, epoch, index).permutation(every)
+        anchors = torch.from_numpy(every[part % parts :: parts].copy())
+        positions = torch.arange(int(anchors.max()))
+        if answer.positions is not None:
+            positions = answer.positions[positions]
 
         # Now and then a gap opens inside the prompt, to show distances that short data lacks.
-        positions, random = torch.arange(int(anchors.max())), self._random(2, number)
-        if random.random() < _GAP_CHANCE:
-            positions[random.integers(entry.start) :] += int(2 ** random.uniform(*_GAP_OCTAVES))
-        return Sample(entry.read(), anchors, positions)
+        if (random := self._random(2, number)).random() < _GAP_CHANCE:
+            positions[random.integers(answer.start) :] += int(2 ** random.uniform(*_GAP_OCTAVES))
+        return Sample(answer, anchors, positions)
 
     def _random(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, *stream])

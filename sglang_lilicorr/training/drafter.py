@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,12 +15,19 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice, from_scores
 from sglang_lilicorr.model.backbone import Backbone, Context
-from sglang_lilicorr.model.embedding import Embedder, scale_of
+from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of, slot_rows
 from sglang_lilicorr.model.head import LiLiCorrHead
+from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead, tokens_before
+from sglang_lilicorr.target.ends import Ends
 from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.shortlist import Shortlist
 
 _OWN_EMBEDDING, _OWN_LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+_HEADS: dict[str, tuple[str, Callable[[DrafterConfig], nn.Module]]] = {
+    "LiLiCorr": (HEAD_PREFIX, LiLiCorrHead),
+    "DFlash2": ("candidate_selector.", CandidateSelector),
+    "DSpark": ("markov_head.", MarkovHead),
+}
 
 
 class Draft(NamedTuple):
@@ -31,17 +38,24 @@ class Draft(NamedTuple):
 
 
 class Drafter(nn.Module):
+    """Of any kind that we serve."""
+
     tap_scale: Tensor
     """Evens out the aux hidden states' channels. Stored by this name, and exported inside `fc`."""
 
     def __init__(
-        self, config: DrafterConfig, target: Target, tensors: Mapping[str, Tensor] | None = None
+        self,
+        config: DrafterConfig,
+        target: Ends,
+        tensors: Mapping[str, Tensor] | None = None,
+        rotation: Tensor | None = None,
     ) -> None:
         """`tensors`, under their public names, may lack the head and the convolutions."""
         super().__init__()
         self.config = config
         self.backbone = Backbone(config, *rope_of(config))
-        self.head = LiLiCorrHead(config)
+        self._prefix, kind = _HEADS.get(config.kind, ("", nn.Identity))
+        self.head = kind(config)
         self.register_buffer("tap_scale", torch.ones(self.backbone.fc.in_features))
         for name, parameter in self.backbone.named_parameters():
             if name.endswith("kernel_projection.weight"):  # New convolutions change nothing.
@@ -53,16 +67,20 @@ class Drafter(nn.Module):
         self.to(target.device)
         # Frozen, so they are kept out of the module's parameters and its state.
         self._own = {
-            name: tensors[name].to(target.device, target.model.dtype)
-            for name in (_OWN_EMBEDDING, _OWN_LM_HEAD, MASK_VECTOR)
-            if name in tensors
+            name: tensor.to(target.lm_head) if tensor.is_floating_point() else tensor
+            for name, tensor in tensors.items()
+            if is_frozen(name)
         }
-        self._embedder = embedder_of(config, target, self._own)
-        lm_head = target.model.get_output_embeddings().weight
-        self._lm_head: Tensor = self._own.get(_OWN_LM_HEAD, lm_head).detach()
+        self._embedder = embedder_of(config, target, self._own, rotation)
+        self._lm_head: Tensor = self._own.get(_OWN_LM_HEAD, target.lm_head).detach()
+        rows = torch.arange(config.logits_size)
+        self._tokens = (rows + tensors.get("d2t", 0)).to(target.device)
+        self.columns = torch.full((config.vocab_size,), -1, device=target.device)
+        """Each token's row of the LM head, or -1."""
+        self.columns[self._tokens] = rows.to(target.device)
 
     def public_parameters(self) -> dict[str, nn.Parameter]:
-        head = {HEAD_PREFIX + name: value for name, value in self.head.named_parameters()}
+        head = {self._prefix + name: value for name, value in self.head.named_parameters()}
         return dict(self.backbone.named_parameters()) | head
 
     def public_tensors(self) -> dict[str, Tensor]:
@@ -83,27 +101,42 @@ class Drafter(nn.Module):
         shortlist: Shortlist | None = None,
     ) -> Draft:
         """Draft after each bonus token [N]. `anchors[i]` are their positions in sequence i."""
-        block = F.pad(bonus_tokens[:, None], (0, slots), value=self.config.mask_token_id)
+        config = self.config
+        masks = slots - config.sample_from_anchor
+        block = F.pad(bonus_tokens[:, None], (0, masks), value=config.mask_token_id)
         embeds = self._embedder.block(block)
         pairs = list(zip(contexts, anchors, strict=True))
         starts = [context.positions[at - 1] + 1 for context, at in pairs]
-        hidden = self.backbone(embeds.float(), contexts, starts)[:, 1:].contiguous()
+        hidden = slot_rows(self.backbone(embeds.float(), contexts, starts), config).contiguous()
 
-        topk = self.head.config.candidate_topk
         if shortlist is None:
-            logits = F.linear(hidden.to(self._lm_head.dtype), self._lm_head)
+            logits = scale_logits(F.linear(hidden.to(self._lm_head.dtype), self._lm_head), config)
             log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            marginals, tokens = log_probs.topk(topk)
+            marginals, rows = log_probs.topk(config.topk)
         else:
-            weights = shortlist.log_weights
-            logits = F.linear(hidden, self._lm_head[shortlist.tokens].float(), weights)
+            weights, words = shortlist.log_weights, self._lm_head[shortlist.tokens].float()
+            logits = scale_logits(F.linear(hidden, words), config) + weights
             log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            places = (log_probs.detach() - weights).topk(topk).indices
+            places = (log_probs.detach() - weights).topk(config.topk).indices
             marginals = log_probs.gather(-1, places) - weights[places]
-            tokens = shortlist.tokens[places]
-        last_rows = torch.cat([context.rows[at - 1] for context, at in pairs])
-        scores = self.head(self._embedder.candidates(tokens).float(), marginals, hidden, last_rows)
+            rows = shortlist.tokens[places]
+        tokens = self._tokens[rows]
+        scores = marginals.unsqueeze(2).expand(-1, -1, config.topk, -1)
+        if isinstance(self.head, LiLiCorrHead):
+            last_rows = torch.cat([context.rows[at - 1] for context, at in pairs])
+            candidates = self._embedder.candidates(tokens).float()
+            scores = self.head(candidates, marginals, hidden, last_rows)
+        elif isinstance(self.head, CandidateSelector):
+            scores = scores + self.head(tokens_before(tokens, bonus_tokens), tokens, hidden)
+        elif isinstance(self.head, MarkovHead):
+            scores = scores + self.head(tokens_before(tokens, bonus_tokens), rows)
         return Draft(log_probs, tokens, marginals, scores)
+
+
+def is_frozen(name: str) -> bool:
+    """Whether no training changes this tensor."""
+    own = (_OWN_EMBEDDING, _OWN_LM_HEAD, MASK_VECTOR, "d2t")
+    return name in own or name.startswith("confidence_head.")
 
 
 @torch.no_grad()
@@ -120,13 +153,13 @@ def training_lattice(
 
 def embedder_of(
     config: DrafterConfig,
-    target: Target,
+    target: Ends,
     tensors: Mapping[str, Tensor],
     rotation: Tensor | None = None,
 ) -> Embedder:
-    shared = target.model.get_input_embeddings()
+    shared = target.embedding
     table, mask_vector, rotation = (
-        None if tensor is None else tensor.to(shared.weight)
+        None if tensor is None else tensor.to(target.lm_head)
         for tensor in (tensors.get(_OWN_EMBEDDING), tensors.get(MASK_VECTOR), rotation)
     )
     own = None if table is None else nn.Embedding.from_pretrained(table)

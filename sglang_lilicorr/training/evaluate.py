@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,13 +12,15 @@ from sglang_lilicorr.training.drafter import Draft, Drafter
 
 
 @torch.no_grad()
-def replay(drafter: Drafter, answers: Sequence[Answer]) -> tuple[int, int]:
+def replay(drafter: Drafter, answers: Iterable[Answer]) -> tuple[int, int]:
     """The tokens after each answer's first, and the verify steps that a server needs for them."""
     device = drafter.tap_scale.device
-    contexts = [drafter.context(answer.aux_hidden) for answer in answers]
-    texts = [answer.tokens.tolist() for answer in answers]
-    anchors = [answer.start for answer in answers]
-    steps = 0
+    contexts, texts, anchors = [], [], []
+    for answer in answers:  # One at a time, as the aux hidden states of all may be large.
+        contexts.append(drafter.context(answer.aux_hidden, answer.positions))
+        texts.append(answer.tokens.tolist())
+        anchors.append(answer.start)
+    tokens, steps = sum(map(len, texts)) - sum(anchors) - len(texts), 0
     while live := [i for i, text in enumerate(texts) if anchors[i] < len(text) - 1]:
         draft = drafter(
             [contexts[i] for i in live],
@@ -33,7 +35,7 @@ def replay(drafter: Drafter, answers: Sequence[Answer]) -> tuple[int, int]:
                 if drafted != true:
                     break
                 anchors[i] += 1
-    return sum(len(answer.tokens) - 1 - answer.start for answer in answers), steps
+    return tokens, steps
 
 
 def _greedy_chain(draft: Draft) -> Tensor:

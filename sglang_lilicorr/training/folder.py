@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.public import public_config
-from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.marked import MarkedFolder
 from sglang_lilicorr.training.settings import Settings, option
 
 FORMAT = 1
@@ -25,41 +20,18 @@ _MARKER = "lilicorr-run.json"
 _MAY_CHANGE = ("output", "minutes", "tokens", "epochs", "learning_rate", "trust_remote_code")
 
 
-class RunFolder:
+class RunFolder(MarkedFolder):
     def __init__(self, path: Path) -> None:
-        self.path, self.work = path, path / "run"
+        super().__init__(path, "train", _MARKER, FORMAT)
         self.spool = self.work / "prompts.jsonl"
         self.shards = self.work / "shards"
         self.state = self.work / "state.pt"
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder, which must be new, empty or an earlier run's."""
-        if (self.path / _MARKER).exists():
-            self._read_marker()
-        elif self.path.is_file() or any(p.stem != _MARKER for p in self.path.glob("*")):
-            raise LiLiCorrError(
-                f"{self.path} exists and was not made by `lilicorr train`, so it is left alone. "
-                "Give --output a new or empty folder."
-            )
-        else:
-            self._write_marker({})
-        self.work.mkdir(exist_ok=True)
-        lock = FileLock(self.work / "lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise LiLiCorrError(
-                f"Another `lilicorr train` is running in {self.path}. Wait for it or stop it."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        self.asked = self.work / "asked.json"
+        """How far a server has answered."""
 
     def continues(self, settings: Settings) -> bool:
         """Whether there is work to resume. Refuses settings under which it would be wrong."""
-        if not any(self.shards.glob("*.safetensors")):
+        if not any(self.shards.glob("*.safetensors")) and not self.asked.exists():
             if (self.path / "model.safetensors").exists():
                 raise LiLiCorrError(
                     f"{self.path} holds a finished drafter whose run/ folder is gone, so it cannot "
@@ -91,30 +63,10 @@ class RunFolder:
             )
         self._write_marker(marker)
 
-    def _read_marker(self) -> dict[str, Any]:
-        try:
-            marker = dict(json.loads((self.path / _MARKER).read_bytes()))
-        except (ValueError, TypeError):
-            marker = {}
-        if marker.get("format") != FORMAT:
-            raise LiLiCorrError(
-                f"{self.path / _MARKER} gives format {marker.get('format')}, and this version "
-                f"resumes format {FORMAT}. Use the version that began it, or another --output."
-            )
-        return marker
-
-    def _write_marker(self, facts: dict[str, Any]) -> None:
-        try:
-            with replacing(self.path / _MARKER) as scratch:
-                scratch.write_text(json.dumps({"format": FORMAT} | facts, indent=2) + "\n")
-        except OSError as error:
-            raise LiLiCorrError(
-                f"{self.path} cannot be written ({error.strerror}). Give another --output."
-            ) from None
-
 
 def _binding(settings: Settings) -> dict[str, Any]:
     facts = {name: value for name, value in asdict(settings).items() if name not in _MAY_CHANGE}
+    facts["server"] = settings.server and "URL"  # It may have moved.
     return facts | {"prompts": [_fingerprint(source) for source in settings.prompts]}
 
 

@@ -80,7 +80,8 @@ class Trainer:
     def _measure(self) -> None:
         world, start = self._group.num_processes, time.monotonic()
         mine = self._held_out[self._group.process_index :: world]
-        counts = replay(self._stepper.drafter, [entry.read() for entry in mine])
+        self._report.doing("Measuring on held-out answers")
+        counts = replay(self._stepper.drafter, (entry.read() for entry in mine))
         tokens, verifies, seconds = self._sum(*counts, (time.monotonic() - start) / world)
         if seconds > _QUICK_SECONDS:
             self._measure_at = self.history.seconds + _STEPPING_PER_MEASURING * seconds

@@ -29,7 +29,7 @@ def slot_decay(block_size: int) -> float:
 def drafter_loss(
     draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None = None
 ) -> Tensor:
-    """`distill` 0 is the paper's loss. `columns` maps tokens into a shortlist's `log_probs`.
+    """`distill` 0 is the paper's loss. `columns` maps tokens into `log_probs`, or to -1.
 
     With no `decay`, a slot weighs what it adds to the accepted length (D-PACE, arXiv 2605.18810).
     """
@@ -43,7 +43,7 @@ def _backbone_loss(
     ids = torch.cat([labels.tokens[..., None], labels.top_ids], dim=-1)
     places = ids if columns is None else columns[ids]
     soft = labels.top_log_probs.masked_fill(places[..., 1:] < 0, -1e4).softmax(-1)
-    wanted = F.pad(distill * soft, (1, 0), value=1 - distill)
+    wanted = F.pad(distill * soft, (1, 0), value=1 - distill) * (places >= 0)
     log_probs = draft.log_probs.gather(-1, places.clamp(min=0))
     losses = -(wanted * log_probs).sum(-1)
     if decay is None:

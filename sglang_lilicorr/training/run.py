@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from contextlib import nullcontext
 from datetime import timedelta
 from itertools import chain
@@ -12,38 +13,41 @@ from accelerate import PartialState
 
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.data import read_prompts
+from sglang_lilicorr.data import Reading, read_prompts
+from sglang_lilicorr.target.geometry import Outline, choose_config
 from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.target.servable import is_servable
 from sglang_lilicorr.training.answers import AnswerWriter, skipped_prompts, stage_cost
 from sglang_lilicorr.training.batches import hold_out
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.folder import RunFolder
-from sglang_lilicorr.training.geometry import choose_config
 from sglang_lilicorr.training.initialise import initialise
 from sglang_lilicorr.training.loop import Trainer
-from sglang_lilicorr.training.report import Report, plot
+from sglang_lilicorr.training.plot import plot
+from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DATA_SHARE, Settings
-from sglang_lilicorr.training.shards import Cost, list_entries
+from sglang_lilicorr.training.shards import Cost, Entry, list_entries
 from sglang_lilicorr.training.spool import Spool
 from sglang_lilicorr.training.state import History
-from sglang_lilicorr.training.step import Stepper
+from sglang_lilicorr.training.step import Stepper, learning_rate
 
 # A process with no prompts left waits for the others to finish their pools.
 _PATIENCE = timedelta(days=1)
 
 
-def train(settings: Settings) -> History:
+def train(settings: Settings, report: Report | None = None) -> History:
     """Run or resume. Under torchrun or `accelerate launch`, every process calls this."""
+    assert settings.model_path is not None
     group = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
-    report, folder = Report(quiet=not group.is_main_process), RunFolder(settings.output)
+    report, folder = report or Report(quiet=not group.is_main_process), RunFolder(settings.output)
     with folder.claimed() if group.is_main_process else nullcontext():
-        if group.is_main_process and not folder.continues(settings):
-            sources = (read_prompts(source, settings.prompt_field) for source in settings.prompts)
-            Spool.write(folder.spool, chain.from_iterable(sources))
+        if group.is_main_process:
+            spool_prompts(settings, folder, report)
+        report.doing("Loading the target")
         init_config, tensors = load_drafter(settings.init) if settings.init else (None, None)
         target = Target.load(settings.model_path, group.device, settings.trust_remote_code)
-        config = choose_config(target, init_config, settings.block_size, settings.convolutions)
+        shape = settings.block_size, settings.convolutions
+        config = choose_config(Outline.of(target), init_config, *shape)
         if group.is_main_process:
             folder.bind_models(config, target.fingerprint())
         if not is_servable(target.architecture):
@@ -53,48 +57,91 @@ def train(settings: Settings) -> History:
             )
         group.wait_for_everyone()
 
+        spool = Spool(folder.spool, settings.seed)
+        for first in spool.read(0, 1):
+            report.show_prompt(target.tokenizer.decode(target.encode(first)))
         if not folder.state.exists():  # The data is closed once training has been saved.
-            _write_answers(settings, target, config.target_layer_ids, folder, report)
+            _write_answers(settings, target, spool, config.target_layer_ids, folder, report)
         group.wait_for_everyone()
         data = stage_cost(folder.work)
         report.say(f"The target has written {data.tokens:,} answer tokens.")
         if skipped := skipped_prompts(folder.work):
             report.say(f"{skipped:,} prompts were too long and were left out.")
+        report.doing("Preparing the drafter")
         entries, held_out = hold_out(list_entries(folder.shards))
+        if not len(spool):
+            answer = entries[0].read()
+            report.show_prompt(target.tokenizer.decode(answer.tokens[: answer.start]))
 
         torch.manual_seed(settings.seed)
         drafter = Drafter(config, target, tensors)
         initialise(drafter, target, entries[:: len(entries) // 64 + 1], fresh=init_config is None)
         del target, tensors  # The drafter keeps only the embedding and the LM head.
-        rate = settings.learning_rate or _learning_rate(config.hidden_size, bool(settings.init))
-        stepper = Stepper(drafter, entries, rate, settings.seed)
-        trainer = Trainer(stepper, held_out, folder.state, report)
-        seconds = settings.seconds - min(data.seconds, DATA_SHARE * settings.seconds)
-        trainer.run(seconds, settings.epochs, measure_first=bool(init_config and init_config.head))
-
-        history = trainer.history
-        if group.is_main_process:
-            export_drafter(folder.path, config, drafter.public_tensors())
-            plot(history, folder.path / "training.png")
-        report.say(
-            f"Wrote {folder.path}: {history.acceptance[-1][1]:.3f} tokens per verify after "
-            f"{history.steps:,} steps ({history.samples / stepper.samples.per_epoch:.2f} epochs). "
-            f"CPU time: {data.cpu_seconds:,.0f} s on answers, {history.cpu_seconds:,.0f} s on "
-            "training."
-        )
+        was_trained = bool(init_config and init_config.head)
+        history = fit(drafter, (entries, held_out), data, settings, report, was_trained)
+        say_how_to_serve(settings.model_path, folder, report)
         group.wait_for_everyone()
     group.destroy_process_group()
     return history
 
 
+def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None:
+    report.doing("Reading the prompts")
+    if not folder.continues(settings):
+        reading = Reading(settings.prompt_field, settings.encoding, report.say)
+        sources = (read_prompts(source, reading) for source in settings.prompts)
+        Spool.write(folder.spool, chain.from_iterable(sources))
+    count = len(Spool(folder.spool, settings.seed))
+    report.say(f"Read {count:,} prompts." if count else "The target writes its own prompts.")
+
+
+def fit(
+    drafter: Drafter,
+    answers: tuple[list[Entry], list[Entry]],
+    data: Cost,
+    settings: Settings,
+    report: Report,
+    was_trained: bool,
+) -> History:
+    """Train on the first of `answers` with what `data` has left of the budget, and export."""
+    (entries, held_out), folder, config = answers, RunFolder(settings.output), drafter.config
+    rate = settings.learning_rate or learning_rate(config.hidden_size, bool(settings.init))
+    stepper = Stepper(drafter, entries, rate, settings.seed)
+    trainer = Trainer(stepper, held_out, folder.state, report)
+    seconds = settings.seconds - min(data.seconds, DATA_SHARE * settings.seconds)
+    trainer.run(seconds, settings.epochs, measure_first=was_trained)
+
+    history = trainer.history
+    report.doing("Writing the drafter")
+    if PartialState().is_main_process:
+        export_drafter(folder.path, config, drafter.public_tensors())
+        plot(history, folder.path / "training.png")
+    steps, first = history.acceptance[0]
+    before = "1 without a drafter" if steps else f"{first:.3f} before"
+    report.say(
+        f"Wrote {folder.path}: {history.acceptance[-1][1]:.3f} tokens per verify after "
+        f"{history.steps:,} steps ({history.samples / stepper.samples.per_epoch:.2f} epochs), "
+        f"against {before}. CPU time: {data.cpu_seconds:,.0f} s on answers, "
+        f"{history.cpu_seconds:,.0f} s on training."
+    )
+    return history
+
+
+def say_how_to_serve(model_path: str, folder: RunFolder, report: Report) -> None:
+    flags = ["--model-path", model_path, "--speculative-algorithm", "LILICORR"]
+    flags += ["--speculative-draft-model-path", str(folder.path)]
+    report.say(f"Serve it with: python -m sglang.launch_server {shlex.join(flags)}")
+
+
 def _write_answers(
     settings: Settings,
     target: Target,
+    spool: Spool,
     layer_ids: tuple[int, ...],
     folder: RunFolder,
     report: Report,
 ) -> None:
-    group, spool = PartialState(), Spool(folder.spool, settings.seed)
+    group = PartialState()
     rank, world = group.process_index, group.num_processes
     seconds, tokens = DATA_SHARE * settings.seconds, settings.tokens or math.inf
     with report.bar("Writing answers") as update:
@@ -105,8 +152,3 @@ def _write_answers(
             return done < 1
 
         AnswerWriter(target, spool, settings, layer_ids, folder.work, rank, world).run(keep_going)
-
-
-def _learning_rate(width: int, adapting: bool) -> float:
-    """2e-3 at a width of 576, falling with the width; less for weights that are already good."""
-    return min(2e-3 * (576 / width) ** 0.75, 5e-3) * (0.5 if adapting else 1)

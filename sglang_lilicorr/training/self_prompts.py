@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
+from sglang_lilicorr.data import chat
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.target.generate import generate
 from sglang_lilicorr.target.model import Target
@@ -20,7 +22,7 @@ _MARK = "<<the user's words>>"
 
 def write_prompts(target: Target, count: int, generator: torch.Generator) -> list[str]:
     """Sample up to `count` prompts. A target with no chat template writes openings of texts."""
-    opening = _opening(target)
+    opening = opening_of(target.tokenizer)
     logits, _, _ = target.forward(torch.tensor([opening], device=target.device), ())
     top = logits[0].cpu().topk(min(FIRST_TOP_K, logits.shape[-1]))
     odds = (top.values / FIRST_TEMPERATURE).softmax(-1)
@@ -32,18 +34,19 @@ def write_prompts(target: Target, count: int, generator: torch.Generator) -> lis
         target, openings, (), limit, temperature=1.0, top_k=TOP_K, generator=generator
     ):
         tokens = turn.tokens[len(opening) :].tolist()
-        text = target.tokenizer.decode(tokens, skip_special_tokens=True).strip()
-        if tokens[-1] not in target.stop_tokens:
-            text = _whole_sentences(text)
-        if text:
+        if text := text_of(target.tokenizer, tokens, tokens[-1] in target.stop_tokens):
             prompts.append(text)
     return prompts
 
 
-def _opening(target: Target) -> list[int]:
-    tokenizer = target.tokenizer
+def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], is_whole: bool) -> str:
+    text = tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    return text if is_whole else _whole_sentences(text)
+
+
+def opening_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if tokenizer.chat_template:
-        before = target.render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
+        before = chat.render(tokenizer, [{"role": "user", "content": _MARK}]).partition(_MARK)[0]
         if tokens := tokenizer.encode(before, add_special_tokens=False):
             return list(tokens)
     for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):

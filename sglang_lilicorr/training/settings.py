@@ -15,10 +15,12 @@ DATA_SHARE = 0.45
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model_path: str
+    model_path: str | None = None
+    server: str | None = None
     output: Path
     prompts: tuple[str, ...] = ()
     prompt_field: str | None = None
+    encoding: str | None = None
     self_written: float | None = None
     init: str | None = None
     convolutions: bool = False
@@ -34,9 +36,15 @@ class Settings:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("minutes", "tokens", "epochs", "batch_size", "learning_rate"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise LiLiCorrError(f"{option(name)} must be above 0, not {value}.")
+        if self.model_path is None and self.server is None:
+            raise LiLiCorrError("Name the target with --model-path, or a server with --server.")
+        for name in ("init", "convolutions", "block_size") if self.server else ():
+            if getattr(self, name):
+                raise LiLiCorrError(
+                    f"With --server, the new drafter has the shape of the server's. Leave out "
+                    f"{option(name)}; `lilicorr adapt` trains the server's own drafter further."
+                )
+        check_positive(self, "minutes", "tokens", "epochs", "batch_size", "learning_rate")
         least_values = {"block_size": 2, "max_new_tokens": 2, "temperature": 0, "seed": 0}
         for name, least in least_values.items():
             if (value := getattr(self, name)) is not None and not least <= value < 1 << 31:
@@ -56,6 +64,32 @@ class Settings:
     @property
     def seconds(self) -> float:
         return 60 * (self.minutes or (math.inf if self.tokens else DEFAULT_MINUTES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptSettings:
+    """Each field is the `lilicorr adapt` option of the same name."""
+
+    server: str
+    output: Path
+    minutes: float = 10.0
+    epochs: float = 12.0
+    learning_rate: float | None = None
+    watch: bool = False
+    rollback: bool = False
+    model_path: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive(self, "minutes", "epochs", "learning_rate")
+        if self.watch and self.rollback:
+            raise LiLiCorrError("--watch would train again after --rollback. Give one of them.")
+
+
+def check_positive(settings: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(settings, name)) is not None and not 0 < value < math.inf:
+            raise LiLiCorrError(f"{option(name)} must be above 0, not {value}.")
 
 
 def option(field: str) -> str:

@@ -48,8 +48,12 @@ class Entry:
     key: int
 
     def read(self) -> Answer:
-        tokens, *rest = (self.field(name) for name in _FIELDS)
-        return Answer(tokens.long(), self.start, *rest)
+        tokens, aux_hidden, top_ids, top_log_probs = map(self.field, _FIELDS)
+        return Answer(tokens.long(), self.start, aux_hidden, top_ids, top_log_probs)
+
+    def teacher(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The answer's own rows of `top_ids` and `top_log_probs`."""
+        return self.field("top_ids")[self.start :], self.field("top_log_probs")[self.start :]
 
     def field(self, name: str) -> torch.Tensor:
         with safe_open(self.path, "pt") as shard:

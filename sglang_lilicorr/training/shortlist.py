@@ -26,7 +26,7 @@ class ShortlistSampler:
     def __init__(self, entries: Iterable[Entry], vocab_size: int, size: int) -> None:
         counts = torch.full((vocab_size,), 0.5, dtype=torch.float64)
         for entry in entries:
-            ids, log_probs = (entry.field(n)[entry.start :] for n in ("top_ids", "top_log_probs"))
+            ids, log_probs = entry.teacher()
             counts.index_add_(0, ids.flatten(), log_probs.double().exp().flatten())
         chances = counts.pow(0.75)
         for _ in range(20):  # Those that reach 1 leave their excess to the rest.

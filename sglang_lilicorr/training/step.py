@@ -52,7 +52,8 @@ class Stepper:
         self.samples_per_step = self._world * math.ceil(SAMPLES_PER_STEP / self._world)
         config = drafter.config
         self._sampler = None
-        if self._device.type == "cpu" and config.vocab_size > 2 * SHORTLIST_SIZE:
+        is_large = config.vocab_size > 2 * SHORTLIST_SIZE and not config.draft_vocab_size
+        if self._device.type == "cpu" and is_large:
             some = entries[:: len(entries) // 4096 + 1]
             self._sampler = ShortlistSampler(some, config.vocab_size, SHORTLIST_SIZE)
         # Each process keeps the optimiser's state for a share of the tensors.
@@ -118,7 +119,7 @@ class Stepper:
         labels = Labels(*(field.to(device) for field in labels))
         config = self.drafter.config
         decay = slot_decay(config.block_size) if slots == config.num_slots else None
-        return drafter_loss(draft, labels, decay, DISTILL, shortlist.columns if shortlist else None)
+        return drafter_loss(draft, labels, decay, DISTILL, (shortlist or self.drafter).columns)
 
     def _shortlist(self, labels: Labels, stream: int) -> Shortlist | None:
         if self._sampler is None:
@@ -126,6 +127,11 @@ class Stepper:
         likely = labels.top_ids[labels.top_log_probs > TEACHER_FLOOR]
         generator = torch.Generator().manual_seed(self._seed * 1_000_003 + stream)
         return self._sampler.draw(torch.cat([labels.tokens.flatten(), likely]), generator)
+
+
+def learning_rate(width: int, adapting: bool) -> float:
+    """2e-3 at a width of 576, falling with the width; less for weights that are already good."""
+    return min(2e-3 * (576 / width) ** 0.75, 5e-3) * (0.5 if adapting else 1)
 
 
 def _paces(drafter: Drafter) -> dict[Tensor, float]:

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from sglang_lilicorr.bundled import bundled_drafter
+from sglang_lilicorr.cli.options import Encoding, PromptField
 from sglang_lilicorr.errors import LiLiCorrError
 
 _SLOWEST_RATE = 0.001
@@ -20,7 +21,8 @@ def bench(
     prompts: Annotated[str, typer.Option(help="As for `train`; Spec-Bench's file too.")],
     output: Annotated[Path, typer.Option(help="A folder for results.json and results.png.")],
     draft_model_path: Annotated[str | None, typer.Option(help="Default: the bundled one.")] = None,
-    prompt_field: Annotated[str | None, typer.Option(help="The prompt's key or column.")] = None,
+    prompt_field: PromptField = None,
+    encoding: Encoding = None,
     category: Annotated[
         list[str] | None,
         typer.Option(help="Measure this `category` alone; mt_bench is its eight. May repeat."),
@@ -53,12 +55,13 @@ def bench(
     from sglang_lilicorr.cli.bench import report, systems
     from sglang_lilicorr.cli.bench.measure import Run, Workload, turn_size
     from sglang_lilicorr.cli.bench.prompts import (
-        load_tokenizer,
         read_groups,
         sample,
         trained_on,
         warm_ups,
     )
+    from sglang_lilicorr.data import Reading
+    from sglang_lilicorr.data.chat import load_tokenizer
 
     rates, temperatures = sorted({*(request_rate or ())}), sorted({*(temperature or (0.0, 1.0))})
     concurrencies = sorted({*(concurrency or (() if rates else (1, 4, 16)))})
@@ -67,7 +70,7 @@ def bench(
     if drafter is None:
         raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
     config = load_drafter(drafter)[0]
-    groups = read_groups(prompts, prompt_field, category or [])
+    groups = read_groups(prompts, Reading(prompt_field, encoding, print), category or [])
     tokenizer = load_tokenizer(model_path, "--trust-remote-code" in context.args)
     workloads = []
     for group, requests, heat in product(groups, concurrencies, temperatures):

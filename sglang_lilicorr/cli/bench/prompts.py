@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.data import Conversation, chat, read_categorised
+from sglang_lilicorr.data import Conversation, Reading, chat, read_categorised
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.folder import RunFolder
 
@@ -24,9 +24,9 @@ _MT_BENCH = (
 
 
 def read_groups(
-    source: str, field: str | None, categories: list[str]
+    source: str, reading: Reading | None, categories: list[str]
 ) -> dict[str, list[Conversation]]:
-    prompts = list(read_categorised(source, field))
+    prompts = list(read_categorised(source, reading))
     if not categories:
         return {ALL: [conversation for _, conversation in prompts]}
     groups = {}
@@ -68,19 +68,3 @@ def trained_on(
     with spool.open(encoding="utf-8") as lines:
         known = {*map(json.dumps, prompts)}.intersection(map(str.rstrip, lines))
     return sum(chat.encode(tokenizer, json.loads(line)) in used for line in known)
-
-
-def load_tokenizer(model_path: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    from sglang_lilicorr.target.model import pretrained_arguments
-
-    try:
-        return AutoTokenizer.from_pretrained(
-            **pretrained_arguments(model_path, trust_remote_code), mistral_format=False
-        )
-    except (OSError, ValueError) as error:
-        raise LiLiCorrError(
-            f"Cannot load a tokenizer from {model_path}. Give --model-path a model folder or a "
-            f"Hub id. transformers says: {error}"
-        ) from None

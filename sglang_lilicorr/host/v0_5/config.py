@@ -10,7 +10,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang_lilicorr.host.v0_5.launch import staging
 from sglang_lilicorr.host.v0_5.launch.targets import layer_kind, token_alignment
 from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.speculative.envs import Envs
+from sglang_lilicorr.speculative.envs import Envs, read_recording
 from sglang_lilicorr.speculative.shape import DraftShape, divides
 
 _KV_STORES = "enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_flexkv"
@@ -59,4 +59,5 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         uses_mrope=target.model_is_mrope,
         log_interval=args.decode_log_interval,
         check_command=command,
+        recording=read_recording(args.dp_size * (args.attn_dp_size or 1)),
     )

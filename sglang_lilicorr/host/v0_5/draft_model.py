@@ -50,7 +50,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
     ) -> None:
         staged, self.packing = Path(get_spec().speculative_draft_model_path), None
         with torch.device("cpu"):
-            drafter, tensors, rotation = staging.load(staged)
+            loaded = staging.load(staged)
+            drafter, tensors, rotation = loaded.fitted
             if quant_config is not None:
                 stored = staging.packed_tensors(staged)
                 is_at_load = not stored and not hasattr(config, "quantization_config")
@@ -61,7 +62,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
             self.decoder_layer_cls = DFlashLagunaDecoderLayer
         super().__init__(config, self.packing and self.packing.config, prefix)
         self.aux_hidden_norms = AuxNorms(drafter)
-        self.drafter_config, self._tensors = drafter, tensors
+        self.drafter_config, self._tensors, self.is_packed = drafter, tensors, False
+        _, self._path, self._fingerprint, self.kv_fingerprint = loaded
         has_head = process_config().uses_head
         self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
         width = drafter.hidden_size
@@ -79,8 +81,33 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         if self.packing is not None:
             tensors = self.packing.for_loading(tensors)
             logger.info("LILICORR keeps %d linear layers quantised.", len(self.packing.layers))
+            self.is_packed = bool(self.packing.layers)
         super().load_weights(tensors.items())
         self.packing = None
+
+    @torch.no_grad()
+    def swap(self, loaded: staging.Loaded) -> None:
+        """For a drafter of the same configuration. All is written in place, so graphs hold."""
+        tensors = dict(loaded.fitted.tensors)
+        if self.own_table is not None:
+            tensors["own_table.weight"] = tensors.pop("embed_tokens.weight")
+        if self.mask_vector is not None:
+            self.mask_vector.copy_(tensors[MASK_VECTOR])
+        self._tensors = tensors
+        self.load_weights(())
+        self.scorer.refresh()
+        self._project_tokens()
+        if self.shortlist is not None:
+            self.shortlist.forget()
+        _, self._path, self._fingerprint, self.kv_fingerprint = loaded
+
+    def report(self) -> dict[str, object]:
+        return {
+            "path": self._path,
+            "fingerprint": self._fingerprint,
+            "is_packed": self.is_packed,
+            "embedding_scale": self._embedder.target_scale,
+        }
 
     def borrow_from(self, target: nn.Module, slots: int) -> None:
         if not hasattr(target, "lm_head"):
@@ -104,17 +131,21 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         """With this method present, SGLang embeds the block inside the graph."""
         return self._embedder.block(input_ids)
 
-    @torch.no_grad()
     def _head_tokens(self) -> Callable[[Tensor], Tensor]:
         """Project once what the head would project in every step."""
-        projection = getattr(self.scorer.lilicorr, "token_proj", None)
+        projection, self._projected = getattr(self.scorer.lilicorr, "token_proj", None), None
         if not isinstance(projection, nn.Linear):
             return self._embedder.candidates
-        ids = torch.arange(self.drafter_config.vocab_size, device=projection.weight.device)
-        table = projection.weight.new_empty(len(ids), projection.out_features)
-        for some in ids.split(_TOKENS_AT_ONCE):
-            table[some] = projection(self._embedder.candidates(some))
-        return nn.Embedding.from_pretrained(table)
+        size = self.drafter_config.vocab_size, projection.out_features
+        table = self._projected = projection.weight.new_empty(size)
+        self._project_tokens()
+        return lambda tokens: F.embedding(tokens, table)
+
+    @torch.no_grad()
+    def _project_tokens(self) -> None:
+        if (table := self._projected) is not None and self.scorer.lilicorr is not None:
+            for some in torch.arange(len(table), device=table.device).split(_TOKENS_AT_ONCE):
+                table[some] = self.scorer.lilicorr.token_proj(self._embedder.candidates(some))
 
     def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
         if self.shortlist is not None:  # All other new tokens came from it, or from lookup.

@@ -29,6 +29,7 @@ from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5 import draft_model
 from sglang_lilicorr.host.v0_5.block_forward import BlockForward, kv_buffers
 from sglang_lilicorr.host.v0_5.draft_window import DraftWindow
+from sglang_lilicorr.host.v0_5.launch.staging import Loaded
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 
@@ -49,10 +50,10 @@ class DraftRunner:
         self.runner: ModelRunner = self.worker.model_runner
         self.device: str = self.runner.device
         self.dtype: torch.dtype = self.runner.dtype
-        self._model: draft_model.LiLiCorrTreeDraftModel = self.runner.model
-        self._model.set_block_size(self._width)
-        self._model.borrow_from(target.model, config.shape.depth)
-        self.shortlist = self._model.shortlist
+        self.model: draft_model.LiLiCorrTreeDraftModel = self.runner.model
+        self.model.set_block_size(self._width)
+        self.model.borrow_from(target.model, config.shape.depth)
+        self.shortlist = self.model.shortlist
         self.block_forward = BlockForward(self.runner)
         self._spec_info = make_draft_block_spec_info(
             draft_token_num=self._width, device=self.device
@@ -114,7 +115,15 @@ class DraftRunner:
             self.block_forward(forward_batch)
 
     def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
-        return self._model.lattice(slot_hidden, last_hidden, bonus_tokens)
+        return self.model.lattice(slot_hidden, last_hidden, bonus_tokens)
+
+    def swap(self, loaded: Loaded) -> None:
+        """Under overlap scheduling, another stream may still be drafting."""
+        device = torch.get_device_module(self.device)
+        device.synchronize()
+        with draft_tp_context(self.layout):
+            self.model.swap(loaded)
+        device.synchronize()
 
     def see(self, tokens: Tensor) -> None:
         if self.shortlist is not None:
@@ -122,7 +131,7 @@ class DraftRunner:
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         with draft_tp_context(self.layout):
-            return self._model.write_kv(aux_hidden, positions, slots, self.runner.token_to_kv_pool)
+            return self.model.write_kv(aux_hidden, positions, slots, self.runner.token_to_kv_pool)
 
     @contextmanager
     def _as_a_plain_block(self) -> Iterator[None]:

@@ -13,7 +13,6 @@ import msgspec
 import torch
 import triton
 from sglang.srt.arg_groups.overrides import resolving_view
-from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_parallel, get_server_args
@@ -24,6 +23,7 @@ from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.drafting.costs import Load, Timing
 from sglang_lilicorr.drafting.profile import profile
 from sglang_lilicorr.host.v0_5.attention.choice import step_backends
+from sglang_lilicorr.host.v0_5.launch.staging import cache_folder
 from sglang_lilicorr.host.v0_5.ranks import Ranks
 from sglang_lilicorr.host.v0_5.rehearsal import padding_batch, within_memory
 from sglang_lilicorr.kernels.hardware import processor_name
@@ -101,4 +101,4 @@ def _path_of(runner: ModelRunner, step: DecodeStep) -> Path:
         [config.window, args.enable_lora, args.attn_dp_size, args.moe_a2a_backend],
     )
     name = f"steps-v{_FORMAT}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
-    return Path(envs.SGLANG_CACHE_DIR.get()).expanduser() / "lilicorr" / name
+    return cache_folder() / name

@@ -19,6 +19,13 @@ class Ranks:
             self._group.broadcast(values, src=0)
         return values
 
+    def gather(self, note: str | None) -> list[str | None]:
+        """Of each rank that shares this batch."""
+        notes = [note] * self._group.world_size
+        if len(notes) > 1:
+            torch.distributed.all_gather_object(notes, note, self._group.cpu_group)
+        return notes
+
     def from_the_first(self, number: int) -> int:
         """Of all ranks, in any DP group."""
         return self.agree(number, votes=int(self._all.rank_in_group == 0))

@@ -27,6 +27,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
         graph_sizes(server_args),
     )
     nodes, is_traced = (requests + 1) * config.shape.width, config.layer_kind is LayerKind.RECURRENT
+    prefill = max(args.chunked_prefill_size or 0, 0) or args.max_prefill_tokens
     return Demand(
         widths=config.widths,
         block=config.shape.block,
@@ -41,6 +42,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
         backend=step_backends(server_args).verify,
         is_tree=config.shape.is_tree,
         traced=traced_bytes(target, nodes) if is_traced else 0,
+        recorded_prefill=prefill if config.recording else 0,
     )
 
 

@@ -51,11 +51,11 @@ class LiLiCorrWorker(BaseSpecWorker):
         self._ranks, self._is_flushed = Ranks(), False
         self._role = get_disagg().disaggregation_mode
         self._has_head = config.drafter.head is not None
-        self._draft = DraftRunner(
+        self.draft = DraftRunner(
             config, self.model_runner, server_args=server_args, gpu_id=gpu_id, nccl_port=nccl_port
         )
         self._target = TargetRunner(config, target_worker)
-        self._draft_worker, self.draft_parallel_layout = self._draft.worker, self._draft.layout
+        self._draft_worker, self.draft_parallel_layout = self.draft.worker, self.draft.layout
         logger.info(
             "LILICORR verifies a %s of %s tokens, from %d drafted slots%s.",
             "tree" if config.shape.is_tree else "chain",
@@ -69,22 +69,22 @@ class LiLiCorrWorker(BaseSpecWorker):
         columns = runner.req_to_token_pool.req_to_token.shape[1]
         if columns < runner.model_config.context_len + spare_columns():
             raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
-        self._draft.alloc_memory_pool(**pools)
-        self.step = DecodeStep(self.config, self._draft, self._target, Sampler(runner), self._ranks)
+        self.draft.alloc_memory_pool(**pools)
+        self.step = DecodeStep(self.config, self.draft, self._target, Sampler(runner), self._ranks)
 
     def init_attention_backends(self) -> None:
         self._target.prepare_masks()
-        self._draft.init_attention_backends()
+        self.draft.init_attention_backends()
 
     def init_cuda_graphs(self) -> None:
         self._target.capture(self._backends)
-        self._draft.capture()
+        self.draft.capture()
 
     def prewarm_sampling(self) -> SamplingPrewarmResult:
         rehearse(self.model_runner, self.step)
         fit_costs(self.model_runner, self.step, self._ranks)
         self.clear_cache_pool()
-        for runner in (self._draft, self._target):
+        for runner in (self.draft, self._target):
             runner.block_forward.counts.update(replayed=0, eager=0)
         return super().prewarm_sampling()
 
@@ -100,8 +100,8 @@ class LiLiCorrWorker(BaseSpecWorker):
         pp_proxy_tensors: None = None,
         grammar_barrier: Barrier | None = None,
     ) -> GenerationBatchResult:
-        if self._is_flushed and self._draft.shortlist is not None:
-            self._draft.shortlist.forget()
+        if self._is_flushed and self.draft.shortlist is not None:
+            self.draft.shortlist.forget()
         self._is_flushed = False
         self.step.before_forward(batch)
         publish = on_publish or (lambda _lengths: None)
@@ -134,6 +134,8 @@ class LiLiCorrWorker(BaseSpecWorker):
             state.write_text(batch.reqs[row], batch.prefix_lens[row])
         state.write_prompt(batch, tokens, positions, batch.out_cache_loc, aux_hidden, ends)
         state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
+        if self.step.recorder is not None:
+            self.step.recorder.prefill(batch, mixed_chunk.prompts_in(batch), aux_hidden)
         if self._role == "prefill" and self._has_head:
             disaggregation.keep_last_hidden(batch, state)
         internals.of_prompts(batch, result.logits_output, ends)
@@ -192,7 +194,7 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     @property
     def spec_v2_attn_backends(self) -> tuple[AttentionBackend, ...]:
-        return self.model_runner.attn_backend, self._draft.runner.attn_backend
+        return self.model_runner.attn_backend, self.draft.runner.attn_backend
 
     @property
     def speculative_num_draft_tokens(self) -> int:
@@ -206,10 +208,12 @@ class LiLiCorrWorker(BaseSpecWorker):
     def report(self) -> dict[str, object]:
         return asdict(self.config.shape) | {
             "lookup": self.config.uses_lookup,
-            "shortlist": self._draft.shortlist is not None,
+            "shortlist": self.draft.shortlist is not None,
             "dtype": str(self.model_runner.dtype).removeprefix("torch."),
             "widths": list(self.config.widths),
+            "drafter": self.draft.model.report(),
+            "recording": self.step.recorder and self.step.recorder.report(),
             "steps": {str(width): count for width, count in sorted(self.step.widths.steps.items())},
-            "draft_forwards": dict(self._draft.block_forward.counts),
+            "draft_forwards": dict(self.draft.block_forward.counts),
             "verify_forwards": dict(self._target.block_forward.counts),
         }

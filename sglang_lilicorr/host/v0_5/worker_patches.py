@@ -6,12 +6,12 @@ from sglang_lilicorr.host.v0_5 import aux_hidden, disaggregation, draft_runner, 
 from sglang_lilicorr.host.v0_5.attention import mask
 from sglang_lilicorr.host.v0_5.output import figures, internals, runs, sessions, stop_regex, streams
 from sglang_lilicorr.host.v0_5.sampling import first_token, grammar
-from sglang_lilicorr.host.v0_5.scheduler import admission, gate, server_info, weights
+from sglang_lilicorr.host.v0_5.scheduler import admission, gate, recording, server_info, weights
 
 
 def install(kind: LayerKind) -> None:
     models = aux_hidden, draft_runner, reserve, mask, first_token, grammar
-    scheduler = admission, gate, server_info, weights, disaggregation
+    scheduler = admission, gate, recording, server_info, weights, disaggregation
     output = figures, internals, runs, sessions, stop_regex, streams
     patching.install(patching.patches_in(*models, *scheduler, *output))
     if kind is LayerKind.RECURRENT:

@@ -32,7 +32,10 @@ def train_small_model(folder: Path, steps: int = STEPS, seed: int = 0) -> None:
     torch.manual_seed(seed)
     model, source = _new_model(), random.Random(seed)
     optimizer = Soap(model.parameters(), _RATE, weight_decay=0.05, max_side=4 * _WIDTH)
-    with Report(quiet=False).bar("Training a small diffusion model") as update:
+    with (
+        Report(quiet=False).talking() as report,
+        report.bar("Training a small diffusion model") as update,
+    ):
         for step in range(steps):
             loss = _loss(model, tasks.problems(_BATCH, source))
             loss.backward()

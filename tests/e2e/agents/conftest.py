@@ -21,12 +21,12 @@ def models(tmp_path_factory, pytestconfig):
 def launch(zygote, models):
     """A server with few graphs, whose steps `scripted` can choose and `recording` can see."""
 
-    def start(flags, *probes, algorithm="LILICORR", drafter=models[1]):
+    def start(flags, *probes, algorithm="LILICORR", drafter=models[1], **env):
         paths = "--model-path", models[0], "--speculative-draft-model-path", drafter
         common = f"--speculative-algorithm {algorithm} --dtype float32 --skip-server-warmup"
         common += " --cuda-graph-bs-decode 2 --max-running-requests 4 --max-total-tokens 1024"
         probes = ["steps", "scripted_widths", "unlearning", *probes]
-        return zygote.serve(*paths, common, flags, probes=probes)
+        return zygote.serve(*paths, common, flags, probes=probes, env=env)
 
     return start
 

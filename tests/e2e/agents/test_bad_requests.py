@@ -120,12 +120,10 @@ def test_a_session_whose_turns_are_all_replaced(ours, adding):
     assert again["output_ids"] == first["output_ids"]
 
 
-def test_a_drafters_folder_is_no_weight_update(strict, models):
-    ours = strict  # An update renames the model, which the chats on the other server would notice.
-    refusal = ours.post("/update_weights_from_disk", model_path=str(models[1])).json()
-    assert not refusal["success"]
-    assert "--speculative-draft-model-path" in refusal["message"]
-    assert ours.post("/update_weights_from_disk", model_path=str(models[0])).json()["success"]
+def test_a_targets_folder_is_still_a_weight_update(strict, models):
+    """It renames the model, which the chats on the other server would notice."""
+    update = strict.post("/update_weights_from_disk", model_path=str(models[0])).json()
+    assert update["success"] and "drafter" not in update["message"]
 
 
 def test_fuzzed_requests(ours, models, tokenizer):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness import disaggregated
-from harness.servers import tokens
+from harness.servers import logprobs, tokens
 from harness.soak.traffic import held_slots
 
 MATRIX = pytest.mark.matrix
@@ -79,10 +79,11 @@ def test_other_launches_are_exact(name, flags, family):
         assert tokens(server.together(cases)) == [case.answer for case in cases]
 
 
-@MATRIX
-@pytest.mark.parametrize("name", ["qwen3_5_text", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", *(pytest.param(x, marks=MATRIX) for x in ("gpt_oss", "deepseek_v3"))]
+)
 def test_prefill_and_decode_apart_with_retractions(name, family):
-    _, cases, serve, _ = family(name)
+    model, cases, serve, _ = family(name)
     own = [*PROBES[:2], "harness.family_probes:retracting"]
     backup = "--disaggregation-decode-retraction-backup cpu_tensor"
 
@@ -94,8 +95,14 @@ def test_prefill_and_decode_apart_with_retractions(name, family):
         disaggregated.pair(start) as (decode, generate),
         decode.scripted(12, 1, 4, 1) as steps,
     ):
-        answers = list(pool.map(lambda case: generate(case.prompt, len(case.answer)), cases))
-    assert tokens(answers) == [case.answer for case in cases]
+        asked = [(case.prompt, len(case.answer), {"return_logprob": True}) for case in cases] * 3
+        answers = list(pool.map(generate, *zip(*asked, strict=True)))
+    assert tokens(answers) == [case.answer for case in cases] * 3
+    for case, answer in zip(cases * 3, answers, strict=True):  # A wrong state shows here first.
+        with torch.no_grad():
+            logits = model(torch.tensor([case.prompt + case.answer])).logits[0]
+        wanted = logits[len(case.prompt) - 1 : -1].log_softmax(-1).amax(-1)
+        assert logprobs(answer) == pytest.approx(wanted.tolist(), abs=5e-3)
     assert sum(answer["meta_info"]["num_retractions"] for answer in answers) > 0
     assert max(len(step["path"]) for step in steps) > 3
 

@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.compat import is_ours
 from sglang_lilicorr.host.patching import Original, patch
-from sglang_lilicorr.host.v0_5.frontend import checks, streams
+from sglang_lilicorr.host.v0_5.frontend import checks, streams, swap
 
 _APP = "sglang_lilicorr.host.v0_5.frontend.patches:app"
 _WRAPPED_APP = "SGLANG_LILICORR_INTERNAL_APP"
@@ -93,7 +93,7 @@ def _count_proposed_drafts(
 def install() -> None:
     """A process may host a plain `sglang.Engine` after one of ours."""
     patching.install(
-        patching.patches_in(sys.modules[__name__], streams),
+        patching.patches_in(sys.modules[__name__], streams, swap),
         only_while=lambda: is_ours(
             get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm
         ),

@@ -30,9 +30,13 @@ from sglang_lilicorr.host.v0_5.launch import packing, staging, stock_flags
 from sglang_lilicorr.host.v0_5.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.v0_5.launch.refusals import check_launch
 from sglang_lilicorr.host.v0_5.launch.targets import check_ranks, layer_kind, token_alignment
+from sglang_lilicorr.host.v0_5.launch.untrained import untrained_drafter
+from sglang_lilicorr.recording.format import claim
+from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.envs import Envs
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 from sglang_lilicorr.speculative.targets import STRATEGIES
+from sglang_lilicorr.target.geometry import UNTRAINED
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +53,7 @@ def plan(server_args: ServerArgs) -> None:
     stock_flags.install()
     _declare(server_args, **stock_flags.without_effect(server_args))
     declare_rope(server_args)
-    source = _drafter_source(args)
+    source = _drafter_source(server_args)
     config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
     target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
     check_fit(config, target.hf_text_config, target.model_path)
@@ -72,7 +76,7 @@ def finish(server_args: ServerArgs) -> None:
     if (window := args.speculative_draft_window_size) is not None and window <= 0:
         raise LiLiCorrError(f"--speculative-draft-window-size is {window}. Give 1 or more.")
     _declare(server_args, speculative_draft_window_size=None)  # SGLang would call it idle.
-    config_of(server_args)  # Refuse a bad variable now.
+    _claim_recording(server_args, config_of(server_args))  # It also refuses a bad variable now.
     if Envs.read().sampled_chain:
         logger.warning(
             "SGLANG_LILICORR_SAMPLED_CHAIN has no effect: drafts see the target's noise."
@@ -107,13 +111,35 @@ def _stage(server_args: ServerArgs, stage: Callable[[bool], Path]) -> None:
         declare(is_packed=False)
 
 
-def _drafter_source(args: ServerArgs) -> Path:
+def _claim_recording(server_args: ServerArgs, config: SpeculativeConfig) -> None:
+    if config.recording is None:
+        return
+    if resolving_view(server_args).disaggregation_mode != "null":
+        raise LiLiCorrError(
+            "SGLANG_LILICORR_RECORD needs a request's prompt and answer on one server. Record on "
+            "one without --disaggregation-mode, or leave it out."
+        )
+    target = Path(server_args.model_path).expanduser()
+    facts: dict[str, object] = {
+        "target": str(target.resolve()) if target.exists() else server_args.model_path,
+        "target_layer_ids": list(config.drafter.target_layer_ids),
+        "hidden_size": config.drafter.hidden_size,
+    }
+    claim(config.recording.folder, facts)
+    logger.info("%s records users' requests in %s.", ALGORITHM, config.recording.folder)
+
+
+def _drafter_source(server_args: ServerArgs) -> Path:
+    args = resolving_view(server_args)
+    if args.speculative_draft_model_path == UNTRAINED and not Path(UNTRAINED).exists():
+        return untrained_drafter(server_args)
     if args.speculative_draft_model_path is not None:
         return locate(args.speculative_draft_model_path, args.speculative_draft_model_revision)
     if (folder := bundled_drafter(args.model_path)) is None:
         raise LiLiCorrError(
             f"{ALGORITHM} has no bundled drafter for {args.model_path}. Name one with "
-            "--speculative-draft-model-path; `lilicorr train` makes one."
+            "--speculative-draft-model-path; `lilicorr train` makes one. To record for "
+            f"`lilicorr train --server`, give it the value {UNTRAINED}."
         )
     return folder
 

@@ -8,6 +8,7 @@ import hashlib
 import json
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -15,6 +16,7 @@ from sglang.srt.environ import envs
 
 from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.identity import fingerprint, kv_fingerprint
 from sglang_lilicorr.checkpoint.load import load_drafter, read_json
 from sglang_lilicorr.checkpoint.packed import packing_of, read_packed
 from sglang_lilicorr.checkpoint.parse import parse_config
@@ -39,7 +41,7 @@ def stage(
     for name, keys in (packing_of(drafter) if is_packed else {}).items():
         files[name] = files.get(name, {}) | keys
     digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
-    root = Path(envs.SGLANG_CACHE_DIR.get()).expanduser().resolve() / "lilicorr"
+    root = cache_folder()
     staged = root / digest
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -60,6 +62,10 @@ def stage(
     return staged
 
 
+def cache_folder() -> Path:
+    return Path(envs.SGLANG_CACHE_DIR.get()).expanduser().resolve() / "lilicorr"
+
+
 def settings(staged: str) -> DrafterConfig:
     """The configuration, without the parts that only the tensors tell."""
     kind = read_json(Path(staged, _NOTE))[_KIND]
@@ -70,6 +76,17 @@ def packed_tensors(staged: Path) -> Tensors:
     return read_packed(Path(read_json(staged / _NOTE)["drafter"]))
 
 
-def load(staged: Path) -> Fitted:
+class Loaded(NamedTuple):
+    fitted: Fitted
+    path: str
+    fingerprint: str
+    kv_fingerprint: str
+
+
+def load(staged: Path, drafter: str | None = None) -> Loaded:
+    """The staged drafter, or another `drafter` for the same target."""
     note = read_json(staged / _NOTE)
-    return fit_to(TargetFiles(*note["target"]), *load_drafter(note["drafter"]))
+    path = str(Path(drafter or note["drafter"]).resolve())
+    stored = load_drafter(path)
+    fitted = fit_to(TargetFiles(*note["target"]), *stored)
+    return Loaded(fitted, path, fingerprint(stored[1]), kv_fingerprint(*stored))

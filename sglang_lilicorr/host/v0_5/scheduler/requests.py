@@ -7,7 +7,7 @@ from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from sglang_lilicorr.host.compat import ALGORITHM
 from sglang_lilicorr.host.v0_5.sampling.seeds import has_other_filters
-from sglang_lilicorr.speculative.switch import KEY
+from sglang_lilicorr.speculative import recorder, switch
 
 _OPTIONS = (
     "return_hidden_states",
@@ -24,8 +24,9 @@ def refused_options(req: TokenizedGenerateReqInput) -> list[str]:
 
 def why_refused(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
     names, params = [], req.sampling_params
-    if not isinstance(switch := (params.custom_params or {}).get(KEY, True), bool):
-        return f"custom_params.{KEY} must be true or false, not {switch!r:.40}."
+    for key in (switch.KEY, recorder.KEY):
+        if not isinstance(value := (params.custom_params or {}).get(key, True), bool):
+            return f"custom_params.{key} must be true or false, not {value!r:.40}."
     for name in ("return_routed_experts", "return_indexer_topk"):  # SGLang would return none.
         if getattr(req, name) and not getattr(get_exec().features, f"enable_{name}"):
             return f"{name} needs a server with --enable-{name.replace('_', '-')}."

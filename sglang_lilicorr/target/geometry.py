@@ -6,7 +6,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
 from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.checkpoint.fit import count_layers
+from sglang_lilicorr.data import chat
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.target.model import Target
 
@@ -29,19 +33,47 @@ _SIZES = {
     3e9: _Size(16, 5, 5, 128, 8, 3, 1024, 2),
 }
 _MAX_SHARDS = 8
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+UNTRAINED = "untrained"
+"""As a drafter's path, it asks for one with this shape and random weights."""
+
+
+class Outline(NamedTuple):
+    """What a drafter's shape follows."""
+
+    config: PretrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    vocab: int
+    depth: int
+    parameters: float
+    stop_tokens: frozenset[int]
+
+    @classmethod
+    def of(cls, target: Target) -> Outline:
+        vocab, width = target.lm_head.shape
+        if width != target.config.hidden_size:
+            raise LiLiCorrError(
+                f"The target's LM head is {width} wide and its layers {target.config.hidden_size}. "
+                "The DFlash format has one width for both, so it cannot draft for this target."
+            )
+        parameters = sum(parameter.numel() for parameter in target.model.parameters())
+        sizes = vocab, len(target.layers), parameters
+        return cls(target.config, target.tokenizer, *sizes, target.stop_tokens)
+
+    @classmethod
+    def estimated(cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Outline:
+        """Without the weights."""
+        width, vocab, depth = config.hidden_size, config.vocab_size, count_layers(config)
+        experts = max(getattr(config, name, None) or 1 for name in _EXPERTS)
+        parameters = vocab * width + depth * width**2 * (3 + 8 * max(1, experts / 8))
+        return cls(config, tokenizer, vocab, depth, parameters, frozenset({tokenizer.eos_token_id}))
 
 
 def choose_config(
-    target: Target, init: DrafterConfig | None, block_size: int | None, convolutions: bool
+    target: Outline, init: DrafterConfig | None, block_size: int | None, convolutions: bool
 ) -> DrafterConfig:
-    parameters = sum(parameter.numel() for parameter in target.model.parameters())
-    size = _SIZES[max(least for least in _SIZES if least <= parameters)]
-    vocab, width = target.model.get_output_embeddings().weight.shape
-    if width != target.config.hidden_size:
-        raise LiLiCorrError(
-            f"The target's LM head is {width} wide and its layers {target.config.hidden_size}. "
-            "The DFlash format has one width for both, so it cannot draft for this target."
-        )
+    size = _SIZES[max(least for least in _SIZES if least <= target.parameters)]
+    vocab, width = target.vocab, target.config.hidden_size
     config = init or _backbone(target, size, vocab)
     _check_fit(config, target, vocab)
     _check_trainable(config)
@@ -57,8 +89,8 @@ def choose_config(
     return config if config.head else replace(config, head=_head(min(size.head_width, width), size))
 
 
-def _backbone(target: Target, size: _Size, vocab: int) -> DrafterConfig:
-    width, depth = target.config.hidden_size, len(target.layers)
+def _backbone(target: Outline, size: _Size, vocab: int) -> DrafterConfig:
+    width, depth = target.config.hidden_size, target.depth
     target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_SHARDS
     heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
     # Stock SGLang reads a layer's output on its way into the next one, so never the last's.
@@ -107,18 +139,18 @@ def _head(width: int, size: _Size) -> HeadConfig:
     )
 
 
-def _mask_token(target: Target, vocab: int) -> int:
+def _mask_token(target: Outline, vocab: int) -> int:
     """A token that answers do not contain: a spare special one, else the vocabulary's last."""
     tokenizer = target.tokenizer
     named = tokenizer.get_vocab().get("<|MASK|>")  # Stock insists on this one where it exists.
-    used = {*target.encode([{"role": "user", "content": "a"}]), *target.stop_tokens}
+    used = {*chat.encode(tokenizer, [{"role": "user", "content": "a"}]), *target.stop_tokens}
     spare = [i for i, t in tokenizer.added_tokens_decoder.items() if t.special and i not in used]
     choices = [named, *sorted(spare, reverse=True), len(tokenizer) - 1, vocab - 1]
     return next(token for token in choices if token is not None and token < vocab)
 
 
-def _check_fit(config: DrafterConfig, target: Target, vocab: int) -> None:
-    depth = len(target.layers)
+def _check_fit(config: DrafterConfig, target: Outline, vocab: int) -> None:
+    depth = target.depth
     needed_depth = config.num_target_layers or max(depth, config.target_layer_ids[-1] + 1)
     for what, wanted, found in (
         ("hidden size", config.hidden_size, target.config.hidden_size),
@@ -136,7 +168,7 @@ def _check_trainable(config: DrafterConfig) -> None:
     if config.kind in ("DFlash2", "DSpark"):
         raise LiLiCorrError(
             f"Training would drop the --init drafter's {config.kind} head. If you want that, run "
-            "`lilicorr convert --backbone-only` on it first."
+            "`lilicorr convert --backbone-only` on it first. `lilicorr adapt` keeps the head."
         )
     for name, neutral in (
         ("sample_from_anchor", False),
@@ -146,5 +178,6 @@ def _check_trainable(config: DrafterConfig) -> None:
     ):
         if getattr(config, name) != neutral:
             raise LiLiCorrError(
-                f"A drafter with `{name}` can be served, but not trained further. Leave out --init."
+                f"A drafter with `{name}` is trained further only by `lilicorr adapt`. Leave "
+                "out --init."
             )

@@ -1,0 +1,59 @@
+"""`lilicorr adapt`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sglang_lilicorr.cli.options import AdminApiKey, ApiKey, TrustRemoteCode
+from sglang_lilicorr.training.online.client import Client
+from sglang_lilicorr.training.report import Report
+from sglang_lilicorr.training.settings import AdaptSettings
+
+
+def adapt(
+    server: Annotated[str, typer.Option(help="The URL of a server that records.")],
+    output: Annotated[Path, typer.Option(help="A new folder, or an earlier run's.")],
+    minutes: Annotated[float, typer.Option(help="Of training, in each round.")] = (
+        AdaptSettings.minutes
+    ),
+    epochs: Annotated[float, typer.Option(help="The most passes over the recording.")] = (
+        AdaptSettings.epochs
+    ),
+    learning_rate: Annotated[
+        float | None, typer.Option(help="The peak. By default it follows the target's width.")
+    ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Run a round whenever enough new requests have come.")
+    ] = False,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Give the server the drafter before the last swap.")
+    ] = False,
+    model_path: Annotated[
+        str | None, typer.Option(help="The target's files, if not at the server's own path.")
+    ] = None,
+    api_key: ApiKey = None,
+    admin_api_key: AdminApiKey = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Train a server's drafter on the traffic that it has recorded, and swap it in if it gains."""
+    settings = AdaptSettings(
+        server=server,
+        output=output,
+        minutes=minutes,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        watch=watch,
+        rollback=rollback,
+        model_path=model_path,
+        trust_remote_code=trust_remote_code,
+    )
+    client = Client(server, api_key, admin_api_key)
+    with Report(quiet=False).talking() as report:
+        served = client.served()  # Before the slow imports.
+        if not rollback:
+            served.recording()
+
+        from sglang_lilicorr.training.online.adapt import adapt
+
+        adapt(settings, client, report)

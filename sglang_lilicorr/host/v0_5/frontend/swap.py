@@ -1,0 +1,76 @@
+"""A drafter on its way through SGLang's weight update."""
+
+import asyncio
+from contextlib import nullcontext
+from pathlib import Path
+
+from fastapi import Request
+from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.runtime_context import get_spec
+from transformers.utils import cached_file
+
+from sglang_lilicorr.checkpoint.gguf_read import holds_a_drafter, is_gguf
+from sglang_lilicorr.checkpoint.load import read_json
+from sglang_lilicorr.checkpoint.locate import locate
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.patching import Original, patch
+
+BUSY = "The new one needs other KV than the running requests have. Let them end, or retract them."
+_SIGNS = ("dflash", "dspark", "lilicorr", "museglimmerassistant")
+_TRIES = 20
+Outcome = tuple[bool, str, object]
+
+
+def is_drafter(source: str) -> bool:
+    """A broken one too. Anything else is SGLang's to load, or to refuse."""
+    path = Path(source).expanduser()
+    try:
+        if is_gguf(path):
+            return holds_a_drafter(path)
+        folder = path.parent if path.is_file() else path if path.exists() else source
+        raw = dict(read_json(Path(cached_file(folder, "config.json"))))
+    except (OSError, ValueError, TypeError):
+        return False
+    kind = f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
+    return any(sign in kind for sign in _SIGNS)
+
+
+@patch(
+    "managers.tokenizer_manager.TokenizerManager.update_weights_from_disk",
+    remove_when="SGLang can update a drafter alone.",
+)
+async def _swap_while_serving(
+    original: Original,
+    manager: TokenizerManager,
+    order: UpdateWeightFromDiskReqInput,
+    request: Request | None = None,
+) -> Outcome:
+    """SGLang would hold back all requests, and then name the served model after the drafter."""
+    drafts = get_spec().speculative_algorithm is not None
+    async with vars(manager).setdefault("lilicorr_update_lock", asyncio.Lock()):
+        if not (drafts and await asyncio.to_thread(is_drafter, order.model_path)):
+            return await original(manager, order, request)
+        try:
+            order.model_path = str(await asyncio.to_thread(locate, order.model_path))
+        except LiLiCorrError as error:
+            return False, str(error), 0
+        manager.auto_create_handle_loop()
+        if order.abort_all_requests:
+            manager.abort_request(abort_all=True)
+        outcome = await _send(manager, order)
+        if BUSY in outcome[1]:
+            async with nullcontext() if manager.is_pause else manager.model_update_lock.writer_lock:
+                for _ in range(_TRIES):  # The scheduler may still be reading its last step.
+                    if BUSY not in (outcome := await _send(manager, order))[1]:
+                        break
+                    await asyncio.sleep(0.1)
+        return outcome
+
+
+async def _send(manager: TokenizerManager, order: UpdateWeightFromDiskReqInput) -> Outcome:
+    names = manager.served_model_name, manager.model_path
+    order.load_format = manager.config_value("load_format")
+    outcome: Outcome = await manager._wait_for_model_update_from_disk(order)
+    manager.served_model_name, manager.model_path = names
+    return outcome

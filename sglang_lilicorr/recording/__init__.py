@@ -1,0 +1,1 @@
+"""What a server keeps of its requests, for training a drafter."""

@@ -1,0 +1,1 @@
+"""Training on what a running server has recorded."""

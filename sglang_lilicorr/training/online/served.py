@@ -1,0 +1,45 @@
+"""The models of a running server, read from its files."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from accelerate import PartialState
+
+from sglang_lilicorr.checkpoint.canonical import Tensors
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.identity import fingerprint
+from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.checkpoint.target_files import TargetFiles
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.target.ends import Ends, read_ends
+from sglang_lilicorr.training.online.client import Served
+
+
+class Stored(NamedTuple):
+    config: DrafterConfig
+    tensors: Tensors
+
+
+def drafter_of(served: Served) -> Stored:
+    stored = Stored(*load_drafter(served.drafter.path))
+    if fingerprint(stored.tensors) != served.drafter.fingerprint:
+        raise LiLiCorrError(
+            f"{served.drafter.path} has changed since the server loaded it. Start the server "
+            "again, or send that folder to /update_weights_from_disk."
+        )
+    return stored
+
+
+def files_of(served: Served, model_path: str | None) -> TargetFiles:
+    return (
+        TargetFiles(model_path) if model_path else TargetFiles(served.model_path, served.revision)
+    )
+
+
+def ends_of(served: Served, files: TargetFiles, config: DrafterConfig) -> Ends:
+    group = PartialState(cpu=not torch.cuda.is_available())
+    if group.num_processes > 1:
+        raise LiLiCorrError("Training on a recording takes one process. Leave out torchrun.")
+    return read_ends(files, config, served.drafter.embedding_scale, group.device)

@@ -1,0 +1,144 @@
+"""From a server without a drafter to an adapted one, by the commands."""
+
+import json
+import random
+import re
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from harness import agent_model
+from harness.servers import rounds, tokens
+from sglang_lilicorr.cli import app
+from sglang_lilicorr.errors import LiLiCorrError
+
+KEY = "--admin-api-key secret"
+FLAGS = "--speculative-num-draft-tokens 8 --max-running-requests 16 --max-total-tokens 4096"
+
+
+def lilicorr(line):
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False).output
+
+
+def questions(tokenizer, seed, count):
+    rng = random.Random(seed)
+    texts = (f"{rng.randrange(999)}. {agent_model.question(rng)}" for _ in range(count))
+    return [agent_model.prompt(tokenizer, text) for text in texts]
+
+
+def answers(server, prompts, **params):
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda x: server.generate(x, 48, custom_params=params), prompts))
+
+
+def drafter_of(server):
+    return server.state()["lilicorr"]["drafter"]["fingerprint"]
+
+
+@pytest.fixture(scope="module")
+def ends_only(models, tmp_path_factory):
+    """The target without a single layer."""
+    folder = shutil.copytree(models[0], tmp_path_factory.mktemp("ends") / "target")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({n: t for n, t in tensors.items() if "layers" not in n}, folder / "model.safetensors")
+    return folder
+
+
+def test_train_then_adapt_then_roll_back(launch, models, ends_only, tokenizer, tmp_path):
+    unseen, env = questions(tokenizer, 1, 12), {"SGLANG_LILICORR_RECORD": tmp_path / "recording"}
+    with launch(f"{FLAGS} {KEY}", "without_lookup", drafter="untrained", **env) as server:
+        common = f"--server {server.url} --model-path {ends_only} --output {tmp_path}"
+        with pytest.raises(LiLiCorrError, match="has 0 requests"):
+            lilicorr(f"adapt {common}/early")
+        untrained = answers(server, unseen, record=False)
+
+        prompts = models[0].parent / "prompts.jsonl"
+        budget = "--tokens 3000 --epochs 4 --max-new-tokens 48 --batch-size 16 --self-written 0.1"
+        said = lilicorr(f"train {common}/first --prompts {prompts} {budget} {KEY}")
+        assert "Read 200 prompts" in said and "sees it: '<|im_start|>user" in said
+        assert "against 1 without a drafter" in said and "lilicorr adapt --server" in said
+        first, trained = drafter_of(server), answers(server, unseen, record=False)
+        assert sum(rounds(trained)) < 0.9 * sum(rounds(untrained))
+
+        adapt = f"adapt {common}/adapted --epochs 8"
+        with pytest.raises(LiLiCorrError, match="--admin-api-key"):
+            lilicorr(adapt)
+        said = lilicorr(f"{adapt} {KEY}")
+        assert "Resuming" in said and "sees it: '<|im_start|>user" in said and "--rollback" in said
+        before, after = map(float, re.search(r"(\S+) before, (\S+) after", said).groups())
+        second, adapted = drafter_of(server), answers(server, unseen, record=False)
+        assert after > before and sum(rounds(adapted)) < 0.9 * sum(rounds(trained))
+        assert tokens(adapted) == tokens(trained) == tokens(untrained)
+        assert all(answer["meta_info"]["cached_tokens"] > 8 for answer in adapted)
+
+        said = lilicorr(f"adapt {common}/adapted --epochs 1 --learning-rate 9 {KEY}")
+        assert "The old drafter goes on" in said and drafter_of(server) == second
+        lilicorr(f"adapt {common}/adapted --rollback {KEY}")
+        assert drafter_of(server) == first != second
+        with pytest.raises(LiLiCorrError, match="no drafter from before a swap"):
+            lilicorr(f"adapt {common}/adapted --rollback {KEY}")
+    assert (tmp_path / "adapted" / "acceptance.png").stat().st_size
+    weights = (load_file(tmp_path / x / "model.safetensors") for x in ("first", "adapted"))
+    assert next(weights)["norm.weight"].equal(next(weights)["norm.weight"])
+
+
+def test_a_server_that_is_absent_or_records_nothing(plain, ours, tmp_path):
+    for url, cause in (
+        (plain.url, "does not run this version of LILICORR"),
+        (ours.url, "SGLANG_LILICORR_RECORD"),
+        ("no url", "does not answer"),
+    ):
+        for command in ("adapt", "train"):
+            result = CliRunner().invoke(
+                app, [command, "--server", url, "--output", f"{tmp_path}/a"]
+            )
+            assert cause in str(result.exception)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.matrix
+def test_kills_at_random_points_lose_nothing(launch, models, tokenizer, tmp_path):
+    rng, env, output = (
+        random.Random(0),
+        {"SGLANG_LILICORR_RECORD": tmp_path / "r"},
+        tmp_path / "out",
+    )
+    files, kept, said = set(), [], tmp_path / "said"
+
+    def ledger():
+        path = output / "lilicorr-adapt.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    for turn in range(7):
+        with ExitStack() as stack:
+            server = stack.enter_context(launch(FLAGS, **env))
+            answers(server, questions(tokenizer, turn, 40))
+            line = f"adapt --server {server.url} --output {output} --watch --minutes 0.05"
+            log = stack.enter_context(said.open("w"))
+            command = [sys.executable, "-u", "-m", "sglang_lilicorr.cli", *line.split()]
+            watcher = subprocess.Popen(command, stdout=log, stderr=log)
+            stack.callback(watcher.wait)
+            stack.callback(watcher.kill)
+            begun = len(ledger().get("rounds", ()))
+            while "Read " not in said.read_text():
+                assert watcher.poll() is None, said.read_text()
+                time.sleep(0.1)
+            assert drafter_of(server) == ledger()["kept"][-1]
+            stack.callback((pool := ThreadPoolExecutor(1)).shutdown, wait=False)
+            pool.submit(answers, server, questions(tokenizer, 99 + turn, 200))
+            time.sleep(rng.uniform(0, 10))
+            while turn % 3 == 0 and len(ledger()["rounds"]) == begun:
+                assert watcher.poll() is None, said.read_text()
+                time.sleep(0.1)
+            assert watcher.poll() is None, said.read_text()
+        assert files <= (files := {*(tmp_path / "r").glob("*/*.safetensors")})
+        assert all(map(load_file, files)) and {*kept} <= {*(kept := ledger()["known"])}
+        assert load_file(output / "model.safetensors")
+    assert len(kept) > 1
