@@ -53,6 +53,8 @@ FEATURES = [
     "--speculative-draft-load-format fastsafetensors",
     "--enable-linear-replayssm-spec",
     "--enable-lmcache",
+    "--kv-cache-dtype fp4_mx_block16",
+    "--kv-cache-dtype nvfp4",
     "--enable-kv-cache-sharding",
     "--enable-watermark",
     "--enable-hisparse",
@@ -68,7 +70,6 @@ ONLY_STOCK = {
     "--use-ray": "load no plugin",
     f"{GROUPS} --moe-a2a-backend deepep --enable-two-batch-overlap": "not its tree mask",
     "--enable-unified-memory": "its slots are virtual",
-    "--kv-cache-dtype fp4_mx_block16": "that type's scales",
     "--tp-size 4 --dcp-size 2": "between ranks",
     "--tp-size 2 --attn-cp-size 2": "checked under context parallelism",
 }

@@ -52,11 +52,20 @@ def test_the_command_writes_a_repaired_copy(trained_drafter, smollm, tmp_path):
     broken = tiny.save_drafter(tmp_path / "in", config, tensors, rope_is_neox_style=False)
     (tmp_path / "prompts.txt").write_text("Explain why the sky is blue.\nHow do I boil an egg?\n")
     common = "--model-path", smollm, "--prompts", tmp_path / "prompts.txt", "--draft-model-path"
-    result = run(*common, broken, "--json", "--write-repaired", tmp_path / "out")
+    result = run(
+        *common,
+        broken,
+        "--json",
+        "--write-repaired",
+        tmp_path / "out",
+        "--compare",
+        trained_drafter,
+    )
     report = json.loads(result.stdout)
     assert (result.exit_code, report["prompts"]) == (1, 2)
     assert [one["name"] for one in report["repairs"]] == ["RoPE style"]
     assert report["acceptance_repaired"]["chain"] > report["acceptance"]["chain"]
+    assert report["acceptance_compared"] == report["acceptance_repaired"]
     assert load_drafter(tmp_path / "out")[0] == config
     torch.testing.assert_close(load_drafter(tmp_path / "out")[1], tensors)
 
