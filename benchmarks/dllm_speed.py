@@ -1,13 +1,15 @@
 """low_confidence against stock's LowConfidence on the small model: same prompts, same tokens.
 
-Both servers are up throughout and take turns, each on an empty prefix cache. A ratio is the median
-over the rounds.
+The three servers are up throughout and take turns, each on an empty prefix cache. A ratio is the
+median over the rounds.
 """
 
 import random
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 
 import typer
@@ -15,7 +17,6 @@ import typer
 from sglang_lilicorr.cli.server import local_session, running_server
 from sglang_lilicorr.training.small_diffusion.tasks import problems
 
-ALGORITHMS = ("LowConfidence", "low_confidence")
 NEW_TOKENS = 16
 
 
@@ -39,7 +40,7 @@ def timed(url: str, prompts: list[list[int]], concurrency: int, cached: bool) ->
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - started), outputs
 
 
-def main(model_path: str, rounds: int = 3) -> None:
+def main(model_path: str, rounds: int = 5) -> None:
     prompts = [problem.prompt_ids for problem in problems(96, random.Random(1))]
     settings = {
         "one at a time": (prompts[:24], 1, False),
@@ -48,23 +49,30 @@ def main(model_path: str, rounds: int = 3) -> None:
     }
     args = ["--model-path", model_path, "--dtype", "float32", "--max-running-requests", "16"]
     with ExitStack() as stack:
+        without = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rule.yaml")
+        without.write_text("lookahead: 0")
+        ours = ["low_confidence"]
         urls = [
-            stack.enter_context(running_server([*args, "--dllm-algorithm", algorithm]))
-            for algorithm in ALGORITHMS
+            stack.enter_context(running_server([*args, "--dllm-algorithm", *own]))
+            for own in (["LowConfidence"], ours, [*ours, "--dllm-algorithm-config", str(without)])
         ]
         for url in urls:
             answers(url, prompts[:16], 16, NEW_TOKENS)
         for name, setting in settings.items():
-            runs = [[timed(url, *setting) for url in urls] for _ in range(rounds)]
-            stock, ours = (median(run[side][0] for run in runs) for side in (0, 1))
-            ratios = sorted(run[1][0] / run[0][0] for run in runs)
-            differ = sum(a != b for run in runs for a, b in zip(run[0][1], run[1][1], strict=True))
-            print(
-                f"{name:30} stock {stock:.0f}, ours {ours:.0f} tokens a second: "
-                f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
-                f"{differ} answers differ",
-                flush=True,
-            )
+            runs = []
+            for number in range(rounds):
+                turns = {url: timed(url, *setting) for url in urls[:: (-1) ** number]}
+                runs.append([turns[url] for url in urls])
+            speeds = (f"{median(run[side][0] for run in runs):.0f}" for side in range(3))
+            print(f"{name}: stock, ours and ours without lookahead:", *speeds, "tokens a second")
+            for side, rival in ((0, "stock"), (2, "no lookahead")):
+                ratios = sorted(run[1][0] / run[side][0] for run in runs)
+                differ = sum(sum(map(list.__ne__, run[1][1], run[side][1])) for run in runs)
+                print(
+                    f"  over {rival}: {median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
+                    f"{differ} answers differ",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

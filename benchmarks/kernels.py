@@ -11,8 +11,11 @@ from itertools import product
 import torch
 from triton.testing import do_bench
 
+import dllm_algorithms
 from harness import recurrent_cases
 from harness.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
+from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
+from sglang_lilicorr.diffusion.step import advance
 from sglang_lilicorr.drafting.chunks import ROWS
 from sglang_lilicorr.kernels import commit, filters, near_attention, noise
 from sglang_lilicorr.kernels.logit_stats import logit_stats
@@ -141,6 +144,19 @@ def diffusion() -> None:
     for rows in (4, 32, 256, 1024):
         logits = torch.randn(rows, Sizes.vocab, device="cuda")
         compare(f"{rows:5} rows", {name: partial(way, logits) for name, way in ways.items()})
+    print("A whole diffusion step after the LM head, with its sync")
+    samplings = {"greedy": None, "seeded": Sampling(1, top_p=0.9)}
+    samplings["unseeded"] = samplings["seeded"]._replace(is_secret=True)
+    for requests, size in product((1, 16), (4, 32)):
+        logits = torch.randn(requests, size, Sizes.vocab, device="cuda") * 3
+        steps = {name: partial(diffusion_step, logits, how) for name, how in samplings.items()}
+        compare(f"{requests:2} blocks of {size:2}", steps)
+
+
+def diffusion_step(logits: torch.Tensor, sampling: Sampling | None) -> None:
+    choices = Choices(dllm_algorithms.create("low_confidence"), sampling)
+    blocks = [Block.after([], logits.shape[1], MASK, choices) for _ in logits]
+    advance(blocks, logits, MASK, hints=True)
 
 
 if __name__ == "__main__":

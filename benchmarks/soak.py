@@ -4,7 +4,7 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,7 @@ import psutil
 import typer
 from transformers import AutoConfig, AutoTokenizer
 
-from harness import agent_model
+from harness import agent_model, tiny
 from harness.diffusion import Reference
 from harness.servers import Folders, Zygote
 from harness.soak import agents, diffusion, fuzz, speculative
@@ -97,6 +97,22 @@ def on_the_tiny_target(
     return total
 
 
+@contextmanager
+def diffusion_pair(model, tokens, context, more=""):
+    """A cramped server with three guesses, and a roomy one without lookahead."""
+    flags = f"--dllm-algorithm low_confidence --context-length {context} {more}"
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
+        servers = []
+        for guesses, room in ((3, tokens), (0, 4096)):
+            (rule := Path(scratch, f"{guesses}.yaml")).write_text(f"lookahead: {guesses}")
+            own = f"--max-total-tokens {room} --dllm-algorithm-config {rule}"
+            servers.append(stack.enter_context(launch(model, f"{flags} {own}")))
+        print(model, flags)
+        for server in servers:
+            server.wait()
+        yield servers
+
+
 def main(
     requests: Annotated[int, typer.Option(help="For LILICORR, over its two servers.")] = 1000,
     diffusion_model: Annotated[Path | None, typer.Option(help="From dllm_train.py.")] = None,
@@ -116,6 +132,9 @@ def main(
     def unmask(count: int) -> tuple:
         return diffusion.soak(server.url, reference, rng, count, CLIENTS)
 
+    def sample(count: int) -> tuple:
+        return diffusion.soak_beside(server.url, plain.url, prompts, rng, count, CLIENTS)
+
     if requests:
         tokenizer = AutoTokenizer.from_pretrained(DEMO_TARGET)
         with launch(DEMO_TARGET, speculative.PLAIN_FLAGS) as plain:
@@ -127,13 +146,16 @@ def main(
                     total.update(in_rounds(server, requests // len(SERVERS), speculate))
     if diffusion_model:
         reference = Reference(diffusion_model)
-        flags = "--dllm-algorithm low_confidence --max-total-tokens 160 --context-length 64"
-        print(flags)
-        with launch(diffusion_model, flags) as server:
-            server.wait()
+        prompts = [problem.prompt_ids for problem in tasks.problems(12, rng)]
+        with diffusion_pair(diffusion_model, tokens=160, context=64) as (server, plain):
             total.update(in_rounds(server, diffusion_requests, unmask))
-            prompts = [problem.prompt_ids for problem in tasks.problems(12, rng)]
+            total.update(in_rounds(server, diffusion_requests, sample))
             total.update(fuzzed(server, diffusion_model, prompts, rng, diffusion_fuzz))
+        prompts = [[rng.randrange(999) for _ in range(70)] for _ in range(12)]
+        with TemporaryDirectory() as llada2:
+            tiny.save_llada2(Path(llada2))
+            with diffusion_pair(llada2, 640, 160, "--skip-tokenizer-init") as (server, plain):
+                total.update(in_rounds(server, diffusion_requests // 4, sample))
     if agent_requests or fuzz_requests:
         with TemporaryDirectory() as scratch:
             models = agent_model.build(agent_folder or Path(scratch))

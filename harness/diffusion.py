@@ -61,3 +61,7 @@ def steps(answer):
 
 def forwards(server):
     return server.state()["lilicorr"]["forwards"]
+
+
+def hits(server):
+    return server.state()["lilicorr"]["hits"]

@@ -337,7 +337,8 @@ def forwards(folder):
 
 
 def dllm_syncs(folder):
-    """Each diffusion step's host syncs, from the rows to the written tokens."""
+    """Each diffusion forward's host syncs and launches, from the rows to the written tokens."""
+    from sglang_lilicorr.diffusion.step import advance
     from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
     from sglang_lilicorr.host.v0_5.dllm.runner import forward_batch_of
 
@@ -350,15 +351,49 @@ def dllm_syncs(folder):
 
     def hook(original, denoiser, reqs):
         nonlocal step
-        step = Step([denoiser.runner.block_forward.graphs.buffers.seq_lens_cpu])
+        step = Step(_host_buffers())
+        step.steps = 0
         with Transfers(step), step:
             replayed = original(denoiser, reqs)
-        note(folder, "dllm_syncs", {"replayed": replayed, "syncs": step.syncs})
+        seen = {"syncs": step.syncs, "launches": step.launches, "steps": step.steps}
+        note(folder, "dllm_syncs", seen | {"replayed": replayed})
         return replayed
 
+    def count(original, *args, **kwargs):
+        step.steps += 1
+        return original(*args, **kwargs)
+
+    around(advance, count)
     around(Denoiser.step, hook)
     around(forward_batch_of, note_host_lengths)
     around(ReplayBackend.replay, _as_one_launch)
+
+
+def stock_dllm_syncs(folder):
+    """The same of stock's algorithms."""
+    from sglang.srt.managers.tp_worker import TpModelWorker
+
+    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+
+    def hook(original, worker, batch, **kwargs):
+        step = Step([batch.seq_lens_cpu, *_host_buffers()])
+        with Transfers(step), step:
+            result = original(worker, batch, **kwargs)
+        note(folder, "dllm_syncs", {"syncs": step.syncs, "launches": step.launches})
+        return result
+
+    around(TpModelWorker.forward_batch_generation, hook)
+    around(ReplayBackend.replay, _as_one_launch)
+
+
+def guesses_in_place(_folder):
+    """Guessed rows then overwrite the real block's KV."""
+    from sglang_lilicorr.host.v0_5.dllm.runner import forward_batch_of
+
+    def hook(original, rows, _table_rows, runner):
+        return original(rows, [row.req.kv.req_pool_idx for row in rows], runner)
+
+    around(forward_batch_of, hook)
 
 
 def no_reserve(_folder):

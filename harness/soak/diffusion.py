@@ -2,9 +2,13 @@
 
 import random
 from collections import Counter
+from functools import partial
 
-from harness.diffusion import Reference
+import numpy as np
+
+from harness.diffusion import Reference, together
 from harness.soak.traffic import Order, send_all
+from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.training.small_diffusion import tasks
 
 RULES = {
@@ -53,3 +57,48 @@ def soak(
         if not is_equal:
             lines.append(f"faults: {got} for {order.body}")
     return seen, lines
+
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 20},
+    {"temperature": 1.5, "top_p": 0.9, "min_p": 0.05},
+    {"temperature": 1},
+]
+
+
+def soak_beside(
+    url: str, plain_url: str, prompts: list[list[int]], rng: random.Random, count: int, clients: int
+) -> tuple[Counter, list[str]]:
+    """Any model, greedy and sampled, against a server without lookahead."""
+    bodies = []
+    for _ in range(count):
+        prompt, rule = rng.choice(prompts), rng.choice(list(RULES))
+        params = rng.choice(SAMPLINGS) | {"max_new_tokens": rng.randint(1, 18), "ignore_eos": True}
+        params["custom_params"] = {"dllm_algorithm": rule, "return_dllm_steps": True, **RULES[rule]}
+        params["sampling_seed"] = rng.randrange(2**62) if rng.random() < 0.8 else None
+        prompt = prompt[: rng.randint(len(prompt) // 2, len(prompt))]
+        bodies.append({"input_ids": prompt, "sampling_params": params, "return_logprob": True})
+    seen, lines = Counter(requests=count), []
+    ours = send_all(url, [Order.of(body, rng) for body in bodies], clients)
+    for order, plain in zip(ours, together(partial(_post, plain_url), zip(bodies)), strict=True):
+        (answer,), params = order.answers, order.body["sampling_params"]
+        length = len(answer["output_ids"]) if order.leave else params["max_new_tokens"]
+        got, right = _facts(answer, None), _facts(plain, length)
+        is_equal = len(answer["output_ids"]) == length
+        if is_known := params["temperature"] == 0 or params["sampling_seed"] is not None:
+            is_equal = got[:2] == right[:2] and np.allclose(got[2], right[2], 0, 1e-3)
+        seen["faults" if not is_equal else "equal" if is_known else "without a seed"] += 1
+        if not is_equal:
+            lines.append(f"faults: {got}, not {right}, for {order.body}")
+    return seen, lines
+
+
+def _post(url: str, body: dict) -> dict:
+    return local_session().post(f"{url}/generate", json=body).json()
+
+
+def _facts(answer: dict, length: int | None) -> tuple[list, list, list]:
+    info = answer["meta_info"]
+    logprobs = [entry[0] for entry in info["output_token_logprobs"]]
+    return answer["output_ids"][:length], info.get("dllm_steps", [])[:length], logprobs[:length]

@@ -46,7 +46,7 @@ def send(url: str, order: Order) -> Order:
         for line in got.iter_lines(chunk_size=None):
             if line.startswith(b"data: {"):
                 order.answers = [json.loads(line.removeprefix(b"data: "))]
-                order.chunks.append(order.answers[0]["text"])
+                order.chunks.append(order.answers[0].get("text", ""))
                 if order.leave == "disconnect":
                     break
                 if order.leave == "abort" and len(order.chunks) == 1:

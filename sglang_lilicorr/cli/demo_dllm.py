@@ -36,7 +36,7 @@ def show_unmasking(
     tokens, seconds = 0, 0.0
     with running_server(["--model-path", model, "--dllm-algorithm", rule]) as url:
         tokenizer, before = AutoTokenizer.from_pretrained(model), _report(url)
-        console.print(f"Each line is one forward. {_MASK} is a mask, and [green]green[/] is new.")
+        console.print(f"Each line is one step. {_MASK} is a mask, and [green]green[/] is new.")
         for prompt in prompts or [problem.prompt for problem in problems(2, random.Random(1))]:
             console.print(f"\n> {prompt}", style="bold", markup=False)
             chat = tokenizer.apply_chat_template(
@@ -52,9 +52,14 @@ def show_unmasking(
                     console.print(line)
                 shown = len(event["output_ids"])
             tokens, seconds = tokens + shown, seconds + time.perf_counter() - started
-        forwards = sum(_report(url)["forwards"].values()) - sum(before["forwards"].values())
+        after = _report(url)
+    forwards = sum(after["forwards"].values()) - sum(before["forwards"].values())
+    guesses, hits = (after[name] - before[name] for name in ("guesses", "hits"))
     console.print(
-        f"\n[bold]{tokens / forwards:.2f}[/] tokens a forward, "
+        f"\nLookahead guessed {guesses} states. {hits} were reached, and cost no forward."
+    )
+    console.print(
+        f"[bold]{tokens / forwards:.2f}[/] tokens a forward, "
         f"[bold]{tokens / seconds:.1f}[/] tokens a second"
     )
 

@@ -15,6 +15,8 @@ class Sampling(NamedTuple):
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+    is_secret: bool = False
+    """The request gave no seed, so no text is promised for this one."""
 
 
 class WantedLogprobs(NamedTuple):
@@ -58,6 +60,8 @@ class Block:
     steps_without_masks: int = 0
     changed: bool = True
     """Whether the last step wrote a token, so that its forward's KV is not the block's."""
+    hint: list[tuple[int, float]] | None = None
+    """Each position's likeliest token at the last step, and its probability."""
 
     @classmethod
     def after(cls, known: Sequence[int], size: int, mask_id: int, choices: Choices) -> "Block":
@@ -65,6 +69,10 @@ class Block:
         given = len(known) % size
         start = len(known) - given
         return cls(choices, start, given, [*known[start:]] + [mask_id] * (size - given), [0] * size)
+
+    def following(self, mask_id: int) -> "Block":
+        size = len(self.tokens)
+        return Block(self.choices, self.end, 0, [mask_id] * size, [0] * size)
 
     @property
     def end(self) -> int:

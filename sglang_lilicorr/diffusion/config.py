@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+FAMILIES = {
+    "SDARForCausalLM": {"block_size": 4, "mask_id": 151669},
+    "SDARMoeForCausalLM": {"block_size": 4, "mask_id": 151669},
+    "LLaDA2MoeModelLM": {"block_size": 32, "mask_id": 156895},
+}
+"""With the values that stock SGLang fixes for each. They are our last resort."""
+
 
 @dataclass(frozen=True)
 class DiffusionConfig:
@@ -12,3 +19,5 @@ class DiffusionConfig:
     is_fused: bool
     """The attention backend lets a row read the KV of another row of its forward."""
     first_done_first_out: bool
+    lookahead: int | None = 0
+    """Guesses for each block. None leaves that to the load."""

@@ -13,9 +13,10 @@ from sglang_lilicorr.host.api import Request, Row
 _TOKENS_A_FORWARD = 512
 
 
-def most_rows(requests: int, block_size: int) -> int:
-    """Enough for each request's step and commit, and for a long stretch of a prompt."""
-    return max(2 * requests, _TOKENS_A_FORWARD // block_size)
+def most_rows(requests: int, block_size: int, lookahead: int | None) -> int:
+    """Enough for each request's step, commit and fixed guesses, and for a stretch of a prompt."""
+    guessed = lookahead + 1 if lookahead else 0
+    return max((2 + guessed) * requests, _TOKENS_A_FORWARD // block_size)
 
 
 def schedule_rows(

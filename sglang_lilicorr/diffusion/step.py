@@ -9,14 +9,14 @@ from torch import Tensor
 from dllm_algorithms import Rule, Step
 from sglang_lilicorr.diffusion import logprobs
 from sglang_lilicorr.diffusion.block import Block
-from sglang_lilicorr.diffusion.sampling import draw
+from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.kernels.logit_stats import logit_stats
 from sglang_lilicorr.kernels.transfer import upload
 
 _GIVEN, _MASKED, _REVEALED = range(3)
 
 
-def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int) -> None:
+def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int, hints: bool = False) -> None:
     """Write into `blocks` what their rules choose. `logits` [N, B, V] is changed too.
 
     Neighbours with equal rules share their launches.
@@ -26,17 +26,20 @@ def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int) -> None:
         group = list(equal)
         results.append(_decide(rule, group, logits[first : first + len(group)], mask_id))
         first += len(group)
-    written = torch.cat(results)
+    written, tops, chances = (torch.cat(part) for part in zip(*results, strict=True))
     packs = [
         logprobs.pack(logits[row], written[row].clamp(min=0), mask_id, wanted)
         for row, block in enumerate(blocks)
         if (wanted := block.choices.logprobs) is not None
     ]
-    values = iter(torch.cat([part.flatten() for part in (written.float(), *packs)]).tolist())
+    hinted = [torch.stack([tops.float(), chances], dim=2)] if hints else []
+    values = iter(torch.cat([x.flatten() for x in (written.float(), *hinted, *packs)]).tolist())
 
     size, widths = written.shape[1], (pack.shape[1] for pack in packs)
     for block in blocks:
         block.write({at: int(token) for at, token in enumerate(islice(values, size)) if token >= 0})
+    for block in blocks if hints else ():
+        block.hint = [(int(next(values)), next(values)) for _ in range(size)]
     for block in blocks:
         if (wanted := block.choices.logprobs) is not None:
             width = next(widths)
@@ -46,8 +49,10 @@ def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int) -> None:
                     block.logprobs[place] = logprobs.unpack(row, wanted)
 
 
-def _decide(rule: Rule, blocks: Sequence[Block], logits: Tensor, mask_id: int) -> Tensor:
-    """[N, B]: the token to write at each position, or -1."""
+def _decide(
+    rule: Rule, blocks: Sequence[Block], logits: Tensor, mask_id: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each [N, B]: the token to write, or -1; the likeliest token; and its probability."""
     tokens, states, sampled = upload([_describe(b) for b in blocks], logits.device).unbind(1)
     for own, block in zip(logits, blocks, strict=True):
         if block.choices.bias is not None:
@@ -61,12 +66,9 @@ def _decide(rule: Rule, blocks: Sequence[Block], logits: Tensor, mask_id: int) -
     def probability(ids: Tensor) -> Tensor:
         return (logits.gather(2, ids) - peak.unsqueeze(2)).exp() / total.unsqueeze(2)
 
-    picks = top
+    picks, chances = top, confidence
     if any(block.choices.sampling for block in blocks):
-        picks = top.clone()
-        for row, block in enumerate(blocks):
-            if sampling := block.choices.sampling:
-                picks[row] = draw(logits[row], mask_id, sampling, (block.start, block.steps))
+        picks = draw_blocks(blocks, logits, mask_id, top)
         drawn = probability(picks.unsqueeze(2)).squeeze(2)
         confidence = torch.where(sampled.bool(), drawn, confidence)
 
@@ -92,7 +94,7 @@ def _decide(rule: Rule, blocks: Sequence[Block], logits: Tensor, mask_id: int) -
     if memory.numel():
         for block, own in zip(blocks, memory, strict=True):
             block.memory = own
-    return torch.where(writes, torch.where(chosen == mask_id, picks, chosen), -1)
+    return torch.where(writes, torch.where(chosen == mask_id, picks, chosen), -1), top, chances
 
 
 def _describe(block: Block) -> list[list[int]]:

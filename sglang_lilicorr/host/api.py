@@ -208,6 +208,10 @@ class Row(NamedTuple):
     req: Request
     start: int
     tokens: Sequence[int]
+    is_guess: bool = False
+    """Its KV goes to slots that outlast no forward."""
+    follows: int | None = None
+    """The row that holds the block before it, if that is a guess too."""
 
 
 Span: TypeAlias = "slice[int | None, int | None, None]"
@@ -302,5 +306,8 @@ class Sampler(Protocol):
 class DiffusionRunner(Protocol):
     def forward(self, rows: Sequence[Row]) -> tuple[Tensor, bool]:
         """The hidden states before the LM head, and whether a graph was replayed."""
+
+    def room_for_guesses(self, rows: int) -> int:
+        """How many of so many guessed rows the next forward has slots for."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.kernels.launch import kernel
+
 _CELLS_AT_ONCE = 1 << 18
 
 
@@ -20,6 +22,7 @@ class LogitStats(NamedTuple):
     """A token's probability is exp(logit - peak) / total."""
 
 
+@kernel
 def logit_stats(logits: Tensor, excluded: int) -> LogitStats:
     """Of float32 logits [rows, V]. Ties go to the lowest token."""
     if not logits.is_cuda:

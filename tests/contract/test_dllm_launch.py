@@ -6,13 +6,14 @@ import pytest
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.dllm.config import DllmConfig
 from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import prepare_server_args
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
+from sglang_lilicorr.diffusion.config import FAMILIES
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.dllm import launch, selection
-from sglang_lilicorr.host.v0_5.dllm.config import FAMILIES
 
 
 @pytest.fixture
@@ -72,14 +73,14 @@ def test_every_rule_gets_the_cpus_backend_with_no_further_flags(rule, resolve):
     assert resolve(rule)[0].attention_backend == "portable"
 
 
-@pytest.mark.parametrize("backend", ["portable", "triton", "flashinfer"])
+@pytest.mark.parametrize("backend", ["portable", "triton", "flashinfer", "fa3", "torch_native"])
 def test_a_chosen_backend_is_kept_and_one_that_costs_forwards_is_named(
     backend, resolve, capfd, caplog
 ):
     args, _ = resolve(f"credit --attention-backend {backend}")
     assert args.attention_backend == backend
     log = caplog.text + capfd.readouterr().err
-    assert ("costs a forward" in log) == (backend == "flashinfer")
+    assert ("costs a forward" in log) == (backend == "torch_native")
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,12 @@ def test_a_chosen_backend_is_kept_and_one_that_costs_forwards_is_named(
     [
         ({"flags": "lowconfidence"}, "low_confidence, top_k; or stock SGLang's .*LowConfidence"),
         ({"yaml": "treshold: 0.5"}, "no option 'treshold'.*: threshold.*block_size and mask_id"),
+        ({"yaml": "lookahead: 17"}, "lookahead must be a whole number from 0 to 16"),
+        ({"yaml": "lookahead: true"}, "lookahead must be a whole number"),
+        (
+            {"flags": "top_k --attention-backend torch_native", "yaml": "lookahead: 1"},
+            "lookahead needs",
+        ),
         ({"yaml": "threshold: 95"}, "threshold must be a number from 0 to 1"),
         ({"yaml": "block_size: 0"}, "block_size must be a whole number from 1 to 1024"),
         ({"vocab_size": 100}, r"from 0 to 99, not 151669 \(the default for SDAR"),
@@ -113,6 +120,16 @@ def test_a_bad_launch_is_refused_with_the_valid_choices(given, message, resolve)
         ("--cuda-graph-max-bs-decode 8", 4, 8),
     ],
 )
-def test_a_gpu_gets_triton_and_graphs_for_all_rows(flags, block, rows, resolve):
+def test_a_gpu_gets_graphs_for_all_rows(flags, block, rows, resolve):
     args, _ = resolve(f"credit --device cuda {flags}", mask_id=1, block_size=block)
-    assert (args.attention_backend, args.cuda_graph_max_bs_decode) == ("triton", rows)
+    assert args.cuda_graph_max_bs_decode == rows
+
+
+@pytest.mark.parametrize(
+    ("is_hopper", "has_flashinfer", "backend"),
+    [(True, True, "fa3"), (False, True, "flashinfer"), (False, False, "triton")],
+)
+def test_a_gpu_gets_a_backend_that_splits_the_prefix(is_hopper, has_flashinfer, backend, resolve):
+    with override_platform(is_hopper_with_cuda_12_3=is_hopper, has_flashinfer=has_flashinfer):
+        args, _ = resolve("credit --device cuda", "lookahead: 3", mask_id=1, block_size=32)
+    assert (args.attention_backend, args.cuda_graph_max_bs_decode) == (backend, 16 * 6)

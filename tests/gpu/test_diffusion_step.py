@@ -24,15 +24,17 @@ def test_the_statistics_kernel_is_right(vocab, excluded):
 def test_a_step_waits_once_and_writes_what_a_cpu_writes(name):
     rule = dllm_algorithms.create(name)
     rich = Choices(rule, Sampling(1, 1.0, 50, 0.9, 0.01), logprobs=WantedLogprobs(2, [3]))
-    here, there, sampled = (Block.after([], 8, 0, c) for c in (Choices(rule), Choices(rule), rich))
-    logits = torch.randn(2, 8, 5000, generator=torch.Generator().manual_seed(0)) * 12
+    unseeded = Choices(rule, rich.sampling._replace(is_secret=True))
+    each = Choices(rule), Choices(rule), rich, unseeded
+    here, there, *sampled = (Block.after([], 8, 0, choices) for choices in each)
+    logits = torch.randn(3, 8, 5000, generator=torch.Generator().manual_seed(0)) * 12
     on_device = logits.cuda()
     advance([here], logits[:1], 0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            advance([there, sampled], on_device, 0)
+            advance([there, *sampled], on_device, 0, hints=True)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1

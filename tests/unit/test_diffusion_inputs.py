@@ -54,6 +54,23 @@ def test_filters_keep_the_right_tokens(filters, kept):
     assert (filtered(LOGITS, 1, Sampling(0, **filters))[0] > 0).nonzero().flatten().tolist() == kept
 
 
+def test_a_seeded_text_stays_as_released():
+    assert draw(LOGITS.expand(12, -1), 1, Sampling(3, top_p=0.9), (8, 2)).tolist() == [
+        0,
+        2,
+        4,
+        2,
+        2,
+        2,
+        4,
+        2,
+        4,
+        4,
+        4,
+        4,
+    ]
+
+
 def test_draws_have_the_tokens_probabilities_and_each_moment_its_own():
     first, second = (draw(LOGITS.expand(20_000, -1), 1, Sampling(3), (0, step)) for step in (0, 1))
     assert (first.bincount() / 20_000).tolist() == pytest.approx(

@@ -77,7 +77,9 @@ def test_a_rule_equals_its_definition(name, data, size, seed):
 
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("value", [0, torch.nan, -torch.inf, torch.inf])
-@pytest.mark.parametrize("sampling", [None, Sampling(1, top_p=0.5)])
+@pytest.mark.parametrize(
+    "sampling", [None, *(Sampling(1, top_p=0.5, is_secret=x) for x in (False, True))]
+)
 def test_a_block_ends_without_masks_whatever_the_logits(name, value, sampling):
     block = Block.after([], 4, MASK, Choices(create(name), sampling))
     for _ in range(4):

@@ -1,4 +1,4 @@
-"""`lilicorr bench`: plain decoding, stock DFLASH and LILICORR, side by side."""
+"""`lilicorr bench`: plain decoding, stock DFLASH and LILICORR side by side; or unmasking rules."""
 
 import math
 from itertools import product
@@ -42,6 +42,10 @@ def bench(
     max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
     ablation: Annotated[bool, typer.Option(help="Also measure what each part adds.")] = True,
     stock: Annotated[bool, typer.Option(help="Also measure stock DFLASH.")] = True,
+    dllm_algorithm: Annotated[
+        list[str] | None,
+        typer.Option(help="For a diffusion model: a rule. May repeat. Default: low_confidence."),
+    ] = None,
     at_once: Annotated[
         int | None,
         typer.Option(min=1, help="Servers up together, taking turns. Default: 1, or 3 on a CPU."),
@@ -66,10 +70,11 @@ def bench(
     rates, temperatures = sorted({*(request_rate or ())}), sorted({*(temperature or (0.0, 1.0))})
     concurrencies = sorted({*(concurrency or (() if rates else (1, 4, 16)))})
     _check(context.args, temperatures, rates, output)
+    rules = _rules(model_path, dllm_algorithm, draft_model_path)
     drafter = locate(draft_model_path) if draft_model_path else bundled_drafter(model_path)
-    if drafter is None:
+    if drafter is None and not rules:
         raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
-    config = load_drafter(drafter)[0]
+    config = None if drafter is None or rules else load_drafter(drafter)[0]
     groups = read_groups(prompts, Reading(prompt_field, encoding, print), category or [])
     tokenizer = load_tokenizer(model_path, "--trust-remote-code" in context.args)
     workloads = []
@@ -81,6 +86,20 @@ def bench(
         ids = sample(tokenizer, groups[group], samples)
         workloads.append(Workload(group, samples, heat, ids, max_new_tokens, False, rate))
 
+    console = Console(highlight=False, markup=False)
+    used = [ids for workload in workloads for ids in workload.prompts]
+    given = tokenizer, [one for group in groups.values() for one in group], used
+    flags = ["--model-path", model_path, *context.args]
+    at_once = at_once or (1 if torch.cuda.is_available() else 3)
+    if drafter is None or config is None:
+        from sglang_lilicorr.cli.bench.diffusion import DiffusionRun
+
+        unmasking = DiffusionRun(flags, rules, workloads, repeats)
+        unmasking.measure(stock, at_once, warm_ups(*given), console)
+        unmasking.report(output, console)
+        console.print(f"Saved results.json and results.png in {output}")
+        return
+
     chosen = [
         systems.System(systems.PLAIN),
         *[systems.stock(drafter)] * stock,
@@ -88,20 +107,39 @@ def bench(
     ]
     if ablation and concurrencies:
         chosen += systems.ablation(drafter, config)
-    console = Console(highlight=False, markup=False)
-    used = [ids for workload in workloads for ids in workload.prompts]
-    given = tokenizer, [one for group in groups.values() for one in group], used
-    flags = ["--model-path", model_path, *context.args]
     run = Run(flags, workloads, console.print, warm_ups(*given), repeats)
     if count := trained_on(drafter, *given):
         run.warnings.append(f"The drafter's training had {count} of these prompts. Use others.")
         console.print(f"Warning: {run.warnings[-1]}")
-    at_once = at_once or (1 if torch.cuda.is_available() else 3)
     for start in range(0, len(chosen), at_once):
         run.measure(chosen[start : start + at_once])
         report.save(run, output)
     report.show(run, console)
     console.print(f"Saved results.json and results.png in {output}")
+
+
+def _rules(model_path: str, named: list[str] | None, drafter: str | None) -> list[str]:
+    """None, unless the model is a diffusion model."""
+    import dllm_algorithms
+    from sglang_lilicorr.checkpoint.load import read_json
+    from sglang_lilicorr.checkpoint.target_files import TargetFiles
+    from sglang_lilicorr.diffusion.config import FAMILIES
+
+    if not named:
+        file = TargetFiles(model_path).find("config.json")
+        match file and read_json(file):
+            case {"architectures": [str(family), *_]} if family in FAMILIES:
+                named = ["low_confidence"]
+            case _:
+                return []
+    if drafter:
+        raise LiLiCorrError("A diffusion model takes no drafter. Leave out --draft-model-path.")
+    try:
+        for name in named:
+            dllm_algorithms.create(name)
+    except dllm_algorithms.RuleError as error:
+        raise LiLiCorrError(str(error)) from None
+    return [*dict.fromkeys(named)]
 
 
 def _check(

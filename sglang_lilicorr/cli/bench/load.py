@@ -55,10 +55,11 @@ def call(url: str, body: dict[str, Any] | None = None) -> bytes:
         return response.content
 
 
-def ask(url: str, prompt: list[int], limit: int, temperature: float) -> Reply:
+def ask(url: str, prompt: list[int], limit: int, temperature: float, rule: str | None) -> Reply:
     """It streams the first token and then all others, since events would cost the server time."""
     sampling = {"temperature": temperature, "max_new_tokens": limit, "stream_interval": limit + 1}
-    body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
+    own = {"custom_params": {"dllm_algorithm": rule}} if rule else {}
+    body = {"input_ids": prompt, "sampling_params": sampling | own, "stream": True}
     answer: list[int] = []
     times = [time.perf_counter()]
     with _opened(f"{url}/generate", body) as response:
@@ -80,15 +81,16 @@ def take_turn(
     concurrency: int,
     temperature: float,
     arrivals: Sequence[float] | None = None,
+    rule: str | None = None,
 ) -> Turn:
     """From an empty prefix cache, keep `concurrency` requests in flight until all are answered.
 
-    None is sent before its time in `arrivals`, in seconds.
+    None is sent before its time in `arrivals`, in seconds. `rule` is for a diffusion model.
     """
 
     def answer(prompt: list[int], limit: int, arrival: float) -> Reply:
         time.sleep(max(0, started + arrival - time.perf_counter()))
-        return ask(url, prompt, limit, temperature)
+        return ask(url, prompt, limit, temperature, rule)
 
     wait_until_idle(url)
     started = time.perf_counter()

@@ -83,7 +83,7 @@ class Run:
                 launch = [*self.common_args, *system.args], inherited | dict(system.env)
                 up[system.name] = stack.enter_context(launched_server(*launch))
                 up[system.name].wait()
-                self._describe(system, _state(up[system.name].url))
+                self._describe(system, state_of(up[system.name].url))
             for index, workload in enumerate(self.workloads):
                 urls = {s.name: up[s.name].url for s in systems if self._takes(s, workload)}
                 self._warm_up(index, urls)
@@ -91,7 +91,7 @@ class Run:
             for name, server in up.items():
                 facts = self.servers[name]
                 facts["peak_memory_bytes"] = machine.peak_memory(server.pid, facts["device"])
-                facts["lilicorr"] = _state(server.url).get("lilicorr")
+                facts["lilicorr"] = state_of(server.url).get("lilicorr")
 
     def results(self) -> list[tuple[Workload, list[dict[str, Any]]]]:
         return [
@@ -191,9 +191,9 @@ def _result(workload: Workload, name: str, measured: dict[str, _Measured]) -> di
     }
 
 
-def _state(url: str) -> dict[str, Any]:
+def state_of(url: str) -> dict[str, Any]:
     return json.loads(call(f"{url}/server_info"))["internal_states"][0]
 
 
 def _steps(url: str) -> Counter[str]:
-    return Counter(_state(url).get("lilicorr", {}).get("steps"))
+    return Counter(state_of(url).get("lilicorr", {}).get("steps"))

@@ -56,11 +56,13 @@ def _speeds(results: list[Result], kind: str, ratios: str, title: str) -> Table:
     table = _table(title, "tokens/s", "tokens/step", "x plain", "x stock")
     for one in results:
         speeds = f"{one[kind]['tokens_a_second']:.1f}", f"{one[kind]['tokens_a_step']:.2f}"
-        table.add_row(one["system"], *speeds, *(_ratio(one[ratios].get(x)) for x in (PLAIN, STOCK)))
+        table.add_row(
+            one["system"], *speeds, *(ratio_text(one[ratios].get(x)) for x in (PLAIN, STOCK))
+        )
     return table
 
 
-def _ratio(figure: Result | None) -> str:
+def ratio_text(figure: Result | None) -> str:
     if figure is None:
         return ""
     interval = f" ({figure['low']:.2f}-{figure['high']:.2f})" if figure["low"] else ""

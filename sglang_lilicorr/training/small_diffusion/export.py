@@ -21,13 +21,13 @@ MASK, FILLER = len(TOKENS), len(TOKENS) + 1
 SERVED_MASK, SERVED_VOCABULARY = 151_669, 151_936
 
 
-def export(model: Any, folder: Path) -> None:
+def export(model: Any, folder: Path, block_size: int) -> None:
     """The weights come last, so a folder that has them is complete."""
     _tokenizer().save_pretrained(folder)
     config = model.config.to_diff_dict() | {
         "architectures": ["SDARForCausalLM"],
         "vocab_size": SERVED_VOCABULARY,
-        "block_size": BLOCK,
+        "block_size": block_size,
         "mask_token_id": SERVED_MASK,
         "dtype": "float32",
     }

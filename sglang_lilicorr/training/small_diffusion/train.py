@@ -26,9 +26,13 @@ STEPS = 600
 _BATCH, _RATE, _WARM_UP, _WIDTH = 32, 4e-3, 30, 96
 
 
-def train_small_model(folder: Path, steps: int = STEPS, seed: int = 0) -> None:
+def train_small_model(
+    folder: Path, steps: int = STEPS, seed: int = 0, block_size: int = BLOCK
+) -> None:
     if folder.is_file() or (folder / "model.safetensors").exists():
         raise LiLiCorrError(f"{folder} is taken, and is left alone. Name a new folder.")
+    if block_size not in (2, 4, 8, 16):
+        raise LiLiCorrError(f"A block is 2, 4, 8 or 16 of an answer's 16 tokens, not {block_size}.")
     torch.manual_seed(seed)
     model, source = _new_model(), random.Random(seed)
     optimizer = Soap(model.parameters(), _RATE, weight_decay=0.05, max_side=4 * _WIDTH)
@@ -37,7 +41,7 @@ def train_small_model(folder: Path, steps: int = STEPS, seed: int = 0) -> None:
         report.bar("Training a small diffusion model") as update,
     ):
         for step in range(steps):
-            loss = _loss(model, tasks.problems(_BATCH, source))
+            loss = _loss(model, tasks.problems(_BATCH, source), block_size)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             share = min((step + 1) / _WARM_UP, 1, 3 * (1 - step / steps))
@@ -45,7 +49,7 @@ def train_small_model(folder: Path, steps: int = STEPS, seed: int = 0) -> None:
             optimizer.step()
             optimizer.zero_grad()
             update((step + 1) / steps, f"loss {loss.item():.3f}")
-    export(model, folder)
+    export(model, folder, block_size)
 
 
 def _new_model() -> Any:
@@ -66,24 +70,24 @@ def _new_model() -> Any:
     return Qwen3ForCausalLM(config)
 
 
-def _loss(model: Any, problems: list[tasks.Problem]) -> Tensor:
+def _loss(model: Any, problems: list[tasks.Problem], size: int) -> Tensor:
     """A clean copy, then a noised copy of the answer at the same positions.
 
     Every block sees itself and the clean blocks before it.
     """
     clean = torch.tensor([problem.prompt_ids + problem.answer_ids for problem in problems])
-    clean = F.pad(clean, (0, -clean.shape[1] % BLOCK), value=tasks.TOKENS.index(tasks.END))
+    clean = F.pad(clean, (0, -clean.shape[1] % size), value=tasks.TOKENS.index(tasks.END))
     start, length = len(problems[0].prompt_ids), clean.shape[1]
     answers = clean[:, start:]
-    # Each block loses 1 to 4 tokens: a uniform rate and its weight 1/t, with less variance.
-    ranks = torch.rand(answers.shape).unflatten(1, (-1, BLOCK)).argsort(2)
-    counts = torch.randint(1, BLOCK + 1, (*ranks.shape[:2], 1))
+    # Each block loses 1 to B tokens: a uniform rate and its weight 1/t, with less variance.
+    ranks = torch.rand(answers.shape).unflatten(1, (-1, size)).argsort(2)
+    counts = torch.randint(1, size + 1, (*ranks.shape[:2], 1))
     hidden = ranks < counts
     weights = (hidden / counts).flatten(1)
 
-    context = length - BLOCK  # Nothing reads the last clean block.
+    context = length - size  # Nothing reads the last clean block.
     positions = torch.cat([torch.arange(context), torch.arange(start, length)])
-    block, noised = positions // BLOCK, torch.arange(len(positions)) >= context
+    block, noised = positions // size, torch.arange(len(positions)) >= context
     sees = (block[:, None] == block) & (noised[:, None] == noised)
     sees |= (block[:, None] > block) & ~noised
     logits = model(

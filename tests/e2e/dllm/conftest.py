@@ -11,9 +11,11 @@ from harness.diffusion import Reference
 from sglang_lilicorr.training.small_diffusion import tasks
 from sglang_lilicorr.training.small_diffusion.train import train_small_model
 
-REPLAYED = "--cuda-graph-bs-decode 1 2 4 8 --max-running-requests 6"
+REPLAYED = "--cuda-graph-bs-decode 1 2 4 8 16 --max-running-requests 6 --decode-log-interval 1"
+OPTIONS = {"replayed": {"lookahead": 3}}
+"""The eager server chooses its own lookahead, and the unfused one can have none."""
 SERVERS = {
-    "replayed": (f"low_confidence {REPLAYED}", ["dllm_syncs"]),
+    "replayed": (f"low_confidence {REPLAYED} --enable-metrics", ["dllm_syncs"]),
     "eager, synchronous": ("low_confidence --disable-cuda-graph --no-dllm-fdfo", []),
     "unfused": ("low_confidence --disable-cuda-graph --attention-backend torch_native", []),
     "stock": ("LowConfidence --disable-cuda-graph --max-running-requests 6", ["forwards"]),
@@ -49,7 +51,7 @@ def serve_dllm(zygote, small_model, tmp_path_factory):
 @pytest.fixture(scope="package")
 def dllm(serve_dllm):
     with ExitStack() as stack:
-        yield cache(lambda name: stack.enter_context(serve_dllm(*SERVERS[name])))
+        yield cache(lambda x: stack.enter_context(serve_dllm(*SERVERS[x], **OPTIONS.get(x, {}))))
 
 
 @pytest.fixture(scope="session")

@@ -37,4 +37,5 @@ def test_the_demo_unmasks_with_a_third_partys_rule(small_model, tmp_path):
     lines = [line for lines in answers for line in lines]
     assert any(line.endswith("░░░") for line in lines)
     assert all(re.fullmatch(r"[a-z0-9]+░*", line) for line in lines)  # From left to right.
-    assert f"{24 / len(lines):.2f} tokens a forward" in result.stdout
+    hits = int(re.search(r"(\d+) were reached", result.stdout)[1])
+    assert hits > 0 and f"{24 / (len(lines) - hits):.2f} tokens a forward" in result.stdout

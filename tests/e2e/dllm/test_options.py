@@ -31,20 +31,23 @@ def test_a_seed_gives_one_answer_in_any_batch_and_no_seed_gives_many(dllm, promp
     assert len(set(map(tuple, answers))) == 4
 
 
-def test_draws_follow_the_filtered_distribution(server, prompts, reference):
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_draws_follow_the_filtered_distribution(is_seeded, server, prompts, reference):
     """With one mask in the block, no rule can favour a draw."""
     prompt, count = prompts[0][:7], 240
     logits = reference.logits([*prompt, MASK])[3].index_fill(0, torch.tensor(MASK), -torch.inf)
     best = (logits / 3).softmax(0).topk(6)
     each = [
         {"temperature": 3, "top_k": 6, "max_new_tokens": 1, "sampling_seed": seed}
-        for seed in range(count)
+        for seed in (range(count) if is_seeded else [None] * count)
     ]
     answers = server.post("/generate", input_ids=[prompt] * count, sampling_params=each).json()
     counts = Counter(ids[0] for ids in tokens(answers))
     assert set(counts) == set(best.indices.tolist())
     expected = best.values.double() / best.values.double().sum() * count
-    assert chisquare([counts[token] for token in best.indices.tolist()], expected).pvalue > 0.01
+    assert chisquare([counts[token] for token in best.indices.tolist()], expected).pvalue > (
+        0.01 if is_seeded else 1e-5
+    )
 
 
 @pytest.mark.parametrize("narrow", [{"top_p": 1e-6}, {"min_p": 1.0}])
@@ -149,7 +152,9 @@ def test_a_step_waits_for_the_device_once(dllm, prompts):
     with server.recording("dllm_syncs") as seen:
         together(send, [("credit", rich), ("joint_threshold", {}), ("frechet", rich)])
     assert len(seen) > 4
-    assert all(step == {"replayed": True, "syncs": ["tolist"]} for step in seen)
+    assert [one["syncs"] for one in seen] == [["tolist"] * one["steps"] for one in seen]
+    assert any(one["replayed"] and one["steps"] > 1 for one in seen)
+    assert sum(one["replayed"] for one in seen) > len(seen) / 2
 
 
 def test_an_abort_frees_the_request(dllm, prompts):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import tiny
-from harness.diffusion import MASK, ask, forwards, steps, together
+from harness.diffusion import MASK, ask, forwards, hits, steps, together
 from harness.servers import logprobs, tokens
 
 OURS = ["replayed", "eager, synchronous", "unfused"]
@@ -20,8 +20,8 @@ def assert_equal_alone_cached_and_batched(generate, server, cases, expected):
     assert tokens(together(generate, cases, 1)) == expected
     cached = together(generate, cases)
     assert tokens(cached) == expected
-    hits = [answer["meta_info"]["cached_tokens"] for answer in cached]
-    assert hits == [len(prompt) // 4 * 4 for prompt, _ in cases]
+    found = [answer["meta_info"]["cached_tokens"] for answer in cached]
+    assert found == [len(prompt) // 4 * 4 for prompt, _ in cases]
     server.flush()
     assert tokens(together(generate, cases)) == expected
 
@@ -126,12 +126,13 @@ def test_rules_mix_in_one_batch(dllm, prompts, reference):
         assert_matches(answer, reference.decode(prompt, 12, name, **options))
 
 
-def test_a_block_of_s_steps_costs_s_forwards_where_stocks_costs_one_more(dllm, prompts):
+def test_a_step_costs_a_forward_unless_guessed_and_stocks_block_costs_one_more(dllm, prompts):
     ours, stock = dllm("replayed"), dllm("stock")
     ours.flush()
-    before = forwards(ours)
+    before, guessed = forwards(ours), hits(ours)
     taken = torch.tensor(steps(ask(ours, prompts[0], 12))).view(3, 4).amax(1).sum()
-    assert forwards(ours) == {"replayed": before["replayed"] + taken, "eager": before["eager"]}
+    spent = taken - (hits(ours) - guessed)
+    assert forwards(ours) == {"replayed": before["replayed"] + spent, "eager": before["eager"]}
     with stock.recording("forwards") as seen:
         plain(stock)(prompts[0], 12)
     assert len(seen) == 4 + taken + 3  # The prompt's blocks, the steps, and one more a block.
@@ -141,10 +142,10 @@ def test_a_long_prompt_takes_few_forwards(dllm, prompts):
     ours, stock = dllm("replayed"), dllm("stock")
     prompt = [token for one in prompts for token in one] * 4
     ours.flush()
-    before = sum(forwards(ours).values())
+    before = sum(forwards(ours).values()) + hits(ours)
     answer = ask(ours, prompt, 4)
     assert len(prompt) == 512
-    assert sum(forwards(ours).values()) - before - max(steps(answer)) == 1
+    assert sum(forwards(ours).values()) + hits(ours) - before - max(steps(answer)) == 1
     with stock.recording("forwards") as seen:
         assert plain(stock)(prompt, 4)["output_ids"] == answer["output_ids"]
     assert len(seen) - max(steps(answer)) - 1 == 128

@@ -6,8 +6,10 @@ import re
 import pytest
 from transformers import AutoConfig
 
+from harness import tiny
+from harness.diffusion import hits
 from harness.soak import fuzz
-from harness.soak.diffusion import soak
+from harness.soak.diffusion import soak, soak_beside
 from harness.soak.traffic import held_slots
 
 pytestmark = pytest.mark.slow
@@ -18,6 +20,27 @@ def test_random_requests_get_the_references_answers(dllm, reference):
     seen, lines = soak(url, reference, random.Random(0), count=24, clients=6)
     assert seen["equal"] == 24, lines
     assert held_slots(url) == 0
+
+
+@pytest.mark.parametrize("name", ["replayed", "eager, synchronous"])
+def test_lookahead_changes_no_sampled_answer(name, dllm, prompts):
+    before = hits(server := dllm(name))
+    seen, lines = soak_beside(server.url, dllm("unfused").url, prompts, random.Random(0), 16, 3)
+    assert seen["faults"] == 0 and seen["equal"] > 10, lines
+    assert held_slots(server.url) == 0 and (hits(server) > before or name != "replayed")
+
+
+@pytest.mark.matrix
+def test_lookahead_changes_no_answer_of_llada2(serve_dllm, tmp_path):
+    tiny.save_llada2(tmp_path)
+    flags, prompts = "low_confidence --skip-tokenizer-init --disable-cuda-graph", [[*range(3, 60)]]
+    with (
+        serve_dllm(flags, model=tmp_path, lookahead=3) as server,
+        serve_dllm(flags, model=tmp_path, lookahead=0) as plain,
+    ):
+        seen, lines = soak_beside(server.url, plain.url, prompts, random.Random(0), 10, 3)
+        assert seen["faults"] == 0 and hits(server) > 0, lines
+        assert held_slots(server.url) == 0
 
 
 def test_fuzzed_requests(dllm, small_model, prompts):

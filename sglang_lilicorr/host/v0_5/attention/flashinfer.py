@@ -62,10 +62,12 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
 
     tree_mask_spans_prefix = False
 
-    def __init__(self, runner: ModelRunner, lag: int) -> None:
+    def __init__(self, runner: ModelRunner, lag: int, block_size: int = 0) -> None:
+        """`block_size` is a diffusion model's."""
         super().__init__(runner, init_new_workspace=runner.init_new_workspace)
         # Otherwise the split, and with it a logit's last bits, would depend on the scheduler.
-        self.needs_cpu_seq_lens = self.enable_deterministic
+        self.needs_cpu_seq_lens = self.enable_deterministic or bool(block_size)
+        self._block_size = block_size
         self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
         self._scratch = {kind: self._scratch_for(kind) for kind in map(_Kind.of, layers_of(runner))}
         # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
@@ -101,8 +103,10 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         if not _is_step(forward_batch):
             return
-        requests, width = forward_batch.batch_size, _width_of(forward_batch)
+        requests, width = forward_batch.batch_size, self._block_size or _width_of(forward_batch)
         lengths = forward_batch.seq_lens - int(forward_batch.forward_mode.is_decode())
+        if self._block_size:
+            lengths = (lengths - width).clamp(min=0)
         place = self._table, forward_batch.req_pool_indices, self._settled[:requests], lengths
         self._near: dict[_Kind, Near] = {}
         for kind in self._scratch:
@@ -148,7 +152,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
     forward_decode = forward_extend
 
     def _plan_far(self, forward_batch: ForwardBatch) -> None:
-        requests, width = forward_batch.batch_size, _width_of(forward_batch)
+        requests, width = forward_batch.batch_size, self._block_size or _width_of(forward_batch)
         settled = (forward_batch.seq_lens_cpu - width - self._lag).clamp(min=0)
         self._settled[:requests].copy_(self._pinned(settled), non_blocking=True)
         ones, shapes = torch.ones_like(settled), self.indices_updater_prefill
@@ -227,7 +231,8 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
 
 
 def _is_step(forward_batch: ForwardBatch) -> bool:
-    return forward_batch.forward_mode.is_target_verify() or forward_batch.forward_mode.is_decode()
+    mode = forward_batch.forward_mode
+    return mode.is_target_verify() or mode.is_decode() or mode.is_dllm_extend()
 
 
 def _width_of(forward_batch: ForwardBatch) -> int:

@@ -15,8 +15,7 @@ from sglang.srt.mem_cache.common import release_kv_cache
 
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Choices
-from sglang_lilicorr.diffusion.progress import Progress
-from sglang_lilicorr.host.v0_5.dllm.progress import next_block, progress_of
+from sglang_lilicorr.host.v0_5.dllm.progress import begin, progress_of
 from sglang_lilicorr.host.v0_5.dllm.requests import choices_of
 
 logger = logging.getLogger(__name__)
@@ -31,6 +30,7 @@ def fill_round(scheduler: Scheduler, adder: PrefillAdder, seeds: random.Random) 
         _retract(scheduler, running.pop())
     for req in running:
         _add(adder, req, cached=0)
+    adder.log_input_tokens = adder.reprocessed_log_input_tokens = 0  # Those are decoding.
     for req in queue:
         if len(adder.can_run_list) == scheduler.max_running_requests:
             break
@@ -57,7 +57,7 @@ def _admit(scheduler: Scheduler, adder: PrefillAdder, req: Req, seeds: random.Ra
             choices = Choices(dllm_algorithms.create("low_confidence", {"threshold": 0}))
         else:
             choices = choices_of(req, seeds.getrandbits(63), scheduler.device)
-        req.dllm_algo_state = Progress(next_block(req, choices))
+        begin(scheduler, req, choices)
     req.init_next_round_input(scheduler.tree_cache)
     lock = scheduler.tree_cache.lock(req.last_node)  # A cached prefix that is in use frees nothing.
     if adder.can_run_list and _new_slots(req) + _later_slots(req) > adder.rem_total_tokens:
@@ -65,6 +65,10 @@ def _admit(scheduler: Scheduler, adder: PrefillAdder, req: Req, seeds: random.Ra
         return False
     req.lock, progress_of(req).stored = lock, req.prefix_len
     _add(adder, req, cached=req.prefix_len)
+    masks = req.extend_end - len(req.origin_input_ids) - len(req.output_ids)
+    adder.log_input_tokens -= masks
+    adder.reprocessed_log_input_tokens -= masks * req.retracted_stain
+    progress_of(req).is_new = True
     adder._account_prefill_cache_admission(req, req.prefix_len)
     return True
 

@@ -14,21 +14,24 @@ from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.host.compat import is_ours
 from sglang_lilicorr.host.patching import Original, install, patch, patches_in
-from sglang_lilicorr.host.v0_5.dllm import results, rounds, runner
-from sglang_lilicorr.host.v0_5.dllm.config import STORE_BEFORE_READING, load_config
+from sglang_lilicorr.host.v0_5.dllm import backends, results, rounds, runner
+from sglang_lilicorr.host.v0_5.dllm.config import STORE_BEFORE_READING, load_config, lookahead_of
 from sglang_lilicorr.host.v0_5.dllm.requests import why_refused
 from sglang_lilicorr.host.v0_5.output import stop_regex, streams
+from sglang_lilicorr.host.v0_5.ranks import Ranks
 from sglang_lilicorr.host.v0_5.scheduler import gate, server_info
 
 
 class RegistryAlgorithm(DllmAlgorithm):
     """Stands for every rule of ours. SGLang builds one in each scheduler, before the KV pools."""
 
-    supported_attention_backends = (*STORE_BEFORE_READING, "flashinfer")
+    supported_attention_backends = STORE_BEFORE_READING
 
     def __init__(self, config: DllmConfig) -> None:
         super().__init__(config)
         self._denoiser: Denoiser | None = None
+        self._lookahead = lookahead_of(config)
+        backends.register(config.block_size)
         install(patches_in(rounds, runner, results, gate, server_info, stop_regex, streams))
 
     @classmethod
@@ -38,15 +41,17 @@ class RegistryAlgorithm(DllmAlgorithm):
     def denoiser(self, model_runner: ModelRunner) -> Denoiser:
         """Made at its first use, when the graphs exist."""
         if self._denoiser is None:
+            is_fused = model_runner.prefill_attention_backend_str in STORE_BEFORE_READING
             config = DiffusionConfig(
                 block_size=self.block_size,
                 mask_id=self.mask_id,
                 rows=model_runner.max_running_requests,
-                is_fused=model_runner.prefill_attention_backend_str in STORE_BEFORE_READING,
+                is_fused=is_fused,
                 first_done_first_out=self.fdfo,
+                lookahead=self._lookahead if is_fused else 0,
             )
             self._runner = runner.DiffusionRunner(model_runner, self.block_size)
-            self._denoiser = Denoiser(config, self._runner)
+            self._denoiser = Denoiser(config, self._runner, Ranks())
         return self._denoiser
 
     def report(self, model_runner: ModelRunner) -> dict[str, object]:
@@ -57,6 +62,9 @@ class RegistryAlgorithm(DllmAlgorithm):
             "fused": denoiser.config.is_fused,
             "forwards": dict(self._runner.block_forward.counts),
             "steps": denoiser.steps,
+            "lookahead": denoiser.config.lookahead,
+            "guesses": denoiser.lookahead.guesses,
+            "hits": denoiser.lookahead.hits,
         }
 
 

@@ -10,18 +10,15 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 import dllm_algorithms
+from sglang_lilicorr.diffusion.config import FAMILIES
+from sglang_lilicorr.diffusion.guesses import MOST_GUESSES
+from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import PORTABLE_BACKEND
 
-STORE_BEFORE_READING = ("triton", PORTABLE_BACKEND)
-"""Attention backends. FlashInfer stores a diffusion block's KV only after it has attended."""
-FAMILIES = {
-    "SDARForCausalLM": {"block_size": 4, "mask_id": 151669},
-    "SDARMoeForCausalLM": {"block_size": 4, "mask_id": 151669},
-    "LLaDA2MoeModelLM": {"block_size": 32, "mask_id": 156895},
-}
-"""With the values that stock SGLang fixes for each. They are our last resort."""
+STORE_BEFORE_READING = ("fa3", "flashinfer", "triton", PORTABLE_BACKEND)
+"""Attention backends, the first two through our subclasses."""
 _CHECKPOINT_KEYS = {
     "block_size": ("block_size", "block_length"),
     "mask_id": ("mask_token_id", "mask_id"),
@@ -48,11 +45,14 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         )
     path = args.dllm_algorithm_config
     options = read_rule_file(path) if path else {}
+    lookahead = options.pop("lookahead", None)
+    if lookahead is not None:
+        _in_range("lookahead", _Found(lookahead, path), range(MOST_GUESSES + 1))
     given = {key: _Found(options.pop(key), path) for key in _CHECKPOINT_KEYS if key in options}
     try:
         dllm_algorithms.create(args.dllm_algorithm, options)
     except dllm_algorithms.RuleError as error:
-        where = f" In {path}, block_size and mask_id are valid too." if options else ""
+        where = f" In {path}, lookahead, block_size and mask_id are valid too." if options else ""
         raise LiLiCorrError(f"{error}{where}") from None
 
     block_size, mask_id = (
@@ -68,7 +68,7 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
             f"{args.model_path} routes to its experts in blocks of {routed_by}, so block_size "
             f"cannot be {block_size}. Leave it out of --dllm-algorithm-config."
         )
-    return DllmConfig(
+    config = DllmConfig(
         algorithm=args.dllm_algorithm,
         algorithm_config=options,
         block_size=block_size,
@@ -76,6 +76,16 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         max_running_requests=args.max_running_requests or max(16, 256 // block_size),
         first_done_first_out_mode=args.dllm_fdfo,
     )
+    config.lilicorr_lookahead = lookahead
+    return config
+
+
+def lookahead_of(config: DllmConfig) -> int | None:
+    return vars(config)["lilicorr_lookahead"]
+
+
+def rows_of(config: DllmConfig) -> int:
+    return most_rows(config.max_running_requests, config.block_size, lookahead_of(config))
 
 
 def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str) -> _Found:

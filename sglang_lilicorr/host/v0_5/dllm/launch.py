@@ -4,12 +4,17 @@ import logging
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.dllm.algorithm import algo_name_to_cls
+from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
 
 import dllm_algorithms
-from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.v0_5.dllm.config import STORE_BEFORE_READING, load_config
+from sglang_lilicorr.host.v0_5.dllm.config import (
+    STORE_BEFORE_READING,
+    load_config,
+    lookahead_of,
+    rows_of,
+)
 from sglang_lilicorr.host.v0_5.launch.refusals import DIFFUSION, refused_flags
 
 logger = logging.getLogger(__name__)
@@ -39,11 +44,16 @@ def plan(server_args: ServerArgs) -> None:
         raise LiLiCorrError(
             f"--dllm-algorithm {name} does not support {', '.join(refused)}. Remove that."
         )
-    backend = args.prefill_attention_backend or args.attention_backend or "triton"
+    backend = args.prefill_attention_backend or args.attention_backend or _fastest_backend()
+    if backend not in STORE_BEFORE_READING and lookahead_of(config):
+        raise LiLiCorrError(
+            f"On {backend} attention no row can read another's KV, which lookahead needs. Leave "
+            "out `lookahead` or --attention-backend."
+        )
     if backend not in STORE_BEFORE_READING:
         logger.warning(
             "On %s attention, each finished block and each block of a prompt costs a forward of "
-            "its own. --attention-backend triton avoids that.",
+            "its own, and there is no lookahead. Leave out --attention-backend to avoid that.",
             backend,
         )
     declare_resolution(
@@ -58,5 +68,16 @@ def plan(server_args: ServerArgs) -> None:
         declare_resolution(
             server_args,
             "sglang-lilicorr",
-            cuda_graph_max_bs_decode=most_rows(config.max_running_requests, config.block_size),
+            cuda_graph_max_bs_decode=rows_of(config),
         )
+
+
+def _fastest_backend() -> str:
+    """The first two split a long prefix over the card, and fill their tiles with a KV head's rows.
+
+    Triton's does neither, so a block of 4 tokens would use 4 of a tile's 128 rows.
+    """
+    platform = get_platform()
+    if platform.is_hopper_with_cuda_12_3:
+        return "fa3"
+    return "flashinfer" if platform.has_flashinfer else "triton"

@@ -1,6 +1,7 @@
 """A request's progress, kept in the field that SGLang leaves to a diffusion algorithm."""
 
 from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.scheduler import Scheduler
 
 from sglang_lilicorr.diffusion.block import Block, Choices
 from sglang_lilicorr.diffusion.progress import Progress
@@ -10,7 +11,9 @@ def progress_of(req: Req) -> Progress:
     return req.dllm_algo_state
 
 
-def next_block(req: Req, choices: Choices) -> Block:
-    config = req.dllm_config
-    known = req.origin_input_ids + req.output_ids
-    return Block.after(known, config.block_size, config.mask_id, choices)
+def begin(scheduler: Scheduler, req: Req, choices: Choices) -> None:
+    size, prompt = req.dllm_config.block_size, req.origin_input_ids
+    room = min(scheduler.model_config.context_len, scheduler.max_total_num_tokens)
+    last_start = min(len(prompt) + req.sampling_params.max_new_tokens - 1, room - size)
+    block = Block.after(prompt + req.output_ids, size, req.dllm_config.mask_id, choices)
+    req.dllm_algo_state = Progress(block, last_start)

@@ -1,15 +1,17 @@
 """After a round: finished blocks become output, and final KV goes to the prefix cache."""
 
 from array import array
+from dataclasses import replace
 
 from sglang.srt.managers.schedule_batch import FINISH_LENGTH, Req, ReqLogprob, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.observability.metrics_collector import QueueCount
 
 from sglang_lilicorr.diffusion.block import Block, Logprobs
 from sglang_lilicorr.host.patching import Original, patch
-from sglang_lilicorr.host.v0_5.dllm.progress import next_block, progress_of
+from sglang_lilicorr.host.v0_5.dllm.progress import progress_of
 from sglang_lilicorr.host.v0_5.dllm.requests import wants_steps
 
 
@@ -20,17 +22,22 @@ from sglang_lilicorr.host.v0_5.dllm.requests import wants_steps
 def _process_round(
     _original: Original, scheduler: Scheduler, batch: ScheduleBatch, result: GenerationBatchResult
 ) -> None:
-    """Stock's expects one block of each request, whose KV is final."""
+    """Stock's expects one block of each request, whose KV is final, and calls it a prefill."""
+    metrics, own = scheduler.metrics_reporter, [*map(progress_of, batch.reqs)]
+    before, new = metrics.num_generated_tokens, sum(one.is_new for one in own)
+    has_stepped = any(one.done or one.block.steps for one in own)
     scheduler.token_to_kv_pool_allocator.free_group_begin()
     news = [req for req in batch.reqs if _process(scheduler, req)]
     scheduler.output_streamer.stream_output(news, batch.return_logprob)
     scheduler.token_to_kv_pool_allocator.free_group_end()
-    scheduler.metrics_reporter.report_prefill_stats(
-        batch=batch,
-        prefill_stats=batch.prefill_stats,
-        can_run_cuda_graph=result.can_run_cuda_graph,
-        dp_cooperation_info=batch.dp_cooperation_info,
-    )
+    if new:  # A prompt counts when it is admitted, though its rows may take several forwards.
+        running = QueueCount.from_reqs(batch.reqs[:-new], scheduler.enable_priority_scheduling)
+        stats = replace(batch.prefill_stats, num_new_seqs=new, num_running_reqs=running)
+        metrics.report_prefill_stats(batch, stats, result.can_run_cuda_graph)
+    if has_stepped:
+        metrics.forward_ct_decode = (metrics.forward_ct_decode + 1) % (1 << 30)
+        written = metrics.num_generated_tokens - before
+        metrics.report_decode_stats(result.can_run_cuda_graph, batch, written)
 
 
 @patch(
@@ -44,23 +51,21 @@ def _prepare_next_round(_original: Original, scheduler: Scheduler, req: Req) -> 
     prompt_blocks = len(req.origin_input_ids) // len(block.tokens) * len(block.tokens)
     if req.kv.cache_protected_len < min(progress.stored, prompt_blocks):
         _cache(scheduler, req)  # As in plain decoding, the answer is cached when it is complete.
-    req.prefix_len = block.start
+    req.prefix_len = min(block.start, req.extend_end)  # A guess may have finished a further block.
     req.dllm_incomplete_ids = array("q", block.tokens if block.end == req.extend_end else ())
 
 
 def _process(scheduler: Scheduler, req: Req) -> bool:
     """Whether there is anything to send."""
     progress = progress_of(req)
-    block = progress.block
+    done, progress.done, progress.is_new = progress.done, [], False
     if req.to_finish or req.sampling_params.max_new_tokens == 0:
         req.update_finish_state()
-    elif block.is_done:
-        _emit(scheduler, req, block)
-        if not block.changed:
-            progress.stored = block.end
-        progress.block = next_block(req, block.choices)
-        room = min(scheduler.model_config.context_len, scheduler.max_total_num_tokens)
-        if not req.finished() and progress.block.end > room:
+    elif done:
+        for block in done:
+            if not req.finished():
+                _emit(scheduler, req, block)
+        if not req.finished() and progress.block.start > progress.last_start:
             req.finished_reason = FINISH_LENGTH(length=len(req.output_ids))
     else:
         return False
@@ -104,6 +109,7 @@ def _add_logprobs(record: ReqLogprob, token: int, logprobs: Logprobs) -> None:
 
 def _cache(scheduler: Scheduler, req: Req) -> None:
     """Only final KV: that of an answer's last block was computed over masks, and is dropped."""
-    final = min(progress_of(req).stored, req.owned_kv_len())
+    known, size = len(req.origin_input_ids) + len(req.output_ids), req.dllm_config.block_size
+    final = min(progress_of(req).stored, req.owned_kv_len(), known // size * size)
     if not req.skip_radix_cache_insert and final > req.kv.cache_protected_len:
         scheduler.tree_cache.checkpoint(req, up_to=final)

@@ -14,9 +14,9 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_server_args
 
-from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.v0_5.dllm import admission
+from sglang_lilicorr.host.v0_5.dllm.config import rows_of
 from sglang_lilicorr.host.v0_5.dllm.progress import progress_of
 
 _SEVERAL_ROWS = "SGLang's diffusion scheduler lets a request have several rows in a forward."
@@ -30,8 +30,7 @@ _seeds = cache(random.Random)
 def _make_room_for_rows(original: Original, pools: KVCacheConfigurator, capacity: int) -> int:
     """This number also sizes SGLang's graphs and buffers, and a request has several rows."""
     config = DllmConfig.from_server_args(get_server_args())
-    rows = most_rows(config.max_running_requests, config.block_size)
-    return max(original(pools, capacity), min(rows, capacity // config.block_size))
+    return max(original(pools, capacity), min(rows_of(config), capacity // config.block_size))
 
 
 @patch("dllm.mixin.scheduler.SchedulerDllmMixin._process_dllm_batches", remove_when=_SEVERAL_ROWS)
@@ -49,6 +48,7 @@ def _run_round(
 ) -> GenerationBatchResult:
     """`DllmAlgorithm.run` sees neither the requests nor any row but their current block."""
     denoiser = worker.dllm_algorithm.denoiser(worker.model_runner)
+    denoiser.runner.tree_cache = batch.tree_cache
     replayed = denoiser.run({req: progress_of(req) for req in batch.reqs})
     return GenerationBatchResult(can_run_cuda_graph=replayed)
 
