@@ -5,6 +5,7 @@ Name one as `harness.feature_probes:NAME`.
 
 import functools
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -121,3 +122,28 @@ def stock_drafts(folder):
 def uncompiled(_folder):
     """Inductor would need a C++ compiler."""
     torch.compiler.set_stance("force_eager")
+
+
+def recording_seconds(folder):
+    """`seconds` holds the time so far in the recorder's calls, and in its thread."""
+    from sglang_lilicorr.recording.writer import Writer
+    from sglang_lilicorr.speculative.recorder import Recorder
+
+    spent = []
+
+    def timed(original, *args, clock=time.perf_counter):
+        began, result = clock(), original(*args)
+        spent.append(clock() - began)
+        return functools.partial(timed, result) if callable(result) else result
+
+    def later(original, writer, job, *args):
+        return original(writer, functools.partial(timed, job, clock=time.thread_time), *args)
+
+    def report(original, recorder):
+        Path(folder, "seconds").write_text(str(sum(spent)))
+        return original(recorder)
+
+    for method in (Recorder.prefill, Recorder.verify, Recorder.settle):
+        around(method, timed)
+    around(Writer.later, later)
+    around(Recorder.report, report)

@@ -1,5 +1,6 @@
 """The `lilicorr` command."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ app.command(context_settings={"allow_extra_args": True})(bench)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A prompt may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except LiLiCorrError as error:

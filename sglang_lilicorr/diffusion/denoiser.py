@@ -47,7 +47,7 @@ class Denoiser:
 
         reqs = [row.req for row in stepping]
         self._advance([progress[req] for req in reqs], hidden[: len(reqs) * size], is_real=True)
-        first, ranks = time.perf_counter(), []
+        first, ranks = time.perf_counter(), list[int]()
         while hits := _reached(reqs, progress, guesses.places):
             reqs = [*hits]
             starts = (place.row * size for place in hits.values())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sglang_lilicorr.kernels.launch import kernel
 
-_CELLS_AT_ONCE = 1 << 18
+_CELLS_AT_ONCE, _SPAN = 1 << 18, 512
 
 
 class LogitStats(NamedTuple):
@@ -44,13 +44,25 @@ def _of_rows(logits: Tensor, excluded: int) -> LogitStats:
     peak = logits.amax(1, keepdim=True)
     # No weight may underflow: that is slow, and would tie tokens far below an excluded peak.
     shifted = (logits - peak).nan_to_num_(nan=-1e30, neginf=-1e30)
-    weights = shifted.clamp(min=-80).exp_()
-    total = weights.sum(1)
-    entropy = total.log() - weights.mul_(shifted.clamp(min=-80)).sum(1) / total
+    floored = shifted.clamp(min=-80)
+    total = (weights := floored.exp()).sum(1)
+    entropy = total.log() - weights.mul_(floored).sum(1) / total
     shifted[:, excluded].fill_(-torch.inf)
-    first, top = shifted.max(1)
+    first, top = _max(shifted)
     second = shifted.scatter_(1, top.unsqueeze(1), -torch.inf).amax(1)
     confidence = first.exp() / total
     return LogitStats(
         top, confidence, confidence - second.exp() / total, entropy, peak[:, 0], total
     )
+
+
+def _max(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`rows.max(1)`. A CPU finds a value far sooner than its place, so it searches one span."""
+    whole = rows.shape[1] // _SPAN * _SPAN
+    spans = rows[:, :whole].unflatten(1, (whole // _SPAN, _SPAN)).amax(2)
+    span = torch.cat([spans, rows[:, max(whole - 1, 0) :].amax(1, keepdim=True)], 1).argmax(1)
+    places = (span.unsqueeze(1) * _SPAN + torch.arange(_SPAN, device=rows.device)).clamp_(
+        max=rows.shape[1] - 1
+    )
+    best, at = rows.gather(1, places).max(1, keepdim=True)
+    return best[:, 0], places.gather(1, at)[:, 0]

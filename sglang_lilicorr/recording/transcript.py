@@ -8,7 +8,7 @@ import numpy as np
 from sglang_lilicorr.recording.format import ANSWER_TOKENS, FIRST_TOKENS, PROMPT_TOKENS, TOP_K
 
 Array = np.ndarray
-_UNLIKELY = -12.0
+_UNLIKELY, _LEAST = -12.0, -100.0
 
 
 class Take(Protocol):
@@ -81,7 +81,7 @@ class Transcript:
             "aux_hidden": np.pad(values, ((0, 1), (0, 0))),
             "scales": np.pad(scales, ((0, 1), (0, 0))),
             "top_ids": ids.astype(np.int32),
-            "top_log_probs": log_probs.astype(np.float16),
+            "top_log_probs": np.fmax(log_probs, _LEAST).astype(np.float16),
         }
 
 

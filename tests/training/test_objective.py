@@ -95,7 +95,7 @@ def test_the_shortlist_estimates_the_partition_without_bias():
         "top_ids": torch.randint(50, (400, 4), generator=generator),
         "top_log_probs": torch.full((400, 4), -1.4),
     }
-    sampler = ShortlistSampler([SimpleNamespace(field=fields.get, start=0)], 1000, 200)
+    sampler = ShortlistSampler([SimpleNamespace(teacher=fields.values)], 1000, 200)
     odds, needed = torch.rand(1000, generator=generator), torch.tensor([999, 500])
     lists = [sampler.draw(needed, generator) for _ in range(300)]
     estimates = torch.stack([(odds[s.tokens] * s.log_weights.exp()).sum() for s in lists])

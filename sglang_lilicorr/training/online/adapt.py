@@ -17,7 +17,13 @@ from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.loop import Trainer
 from sglang_lilicorr.training.online.client import Client, Served, Unreachable
 from sglang_lilicorr.training.online.recorded import Recording, TooFew
-from sglang_lilicorr.training.online.served import Stored, drafter_of, ends_of, files_of
+from sglang_lilicorr.training.online.served import (
+    Stored,
+    beside_a_server,
+    drafter_of,
+    ends_of,
+    files_of,
+)
 from sglang_lilicorr.training.online.versions import Round, Versions
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import AdaptSettings
@@ -32,7 +38,7 @@ _POLL_SECONDS = 5.0
 
 def adapt(settings: AdaptSettings, client: Client, report: Report) -> None:
     adapter = _Adapter(settings, client, report)
-    with adapter.versions.claimed():
+    with adapter.versions.claimed(), beside_a_server():
         if settings.rollback:
             adapter.roll_back()
         elif not settings.watch:

@@ -19,7 +19,7 @@ from sglang_lilicorr.training.initialise import initialise
 from sglang_lilicorr.training.online.asking import Asked, Asker
 from sglang_lilicorr.training.online.client import Client
 from sglang_lilicorr.training.online.recorded import Recording
-from sglang_lilicorr.training.online.served import drafter_of, ends_of, files_of
+from sglang_lilicorr.training.online.served import beside_a_server, drafter_of, ends_of, files_of
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.run import fit, say_how_to_serve, spool_prompts
 from sglang_lilicorr.training.settings import Settings
@@ -34,7 +34,7 @@ _LAST_WRITES = 1.0
 def train(settings: Settings, client: Client, report: Report) -> History:
     served, folder = client.served(), RunFolder(settings.output)
     recording = Recording(served.recording(), report.say)
-    with folder.claimed():
+    with folder.claimed(), beside_a_server():
         spool_prompts(settings, folder, report)
         report.doing("Loading the tokenizer, and the target's embedding and LM head")
         files, (config, tensors) = files_of(served, settings.model_path), drafter_of(served)

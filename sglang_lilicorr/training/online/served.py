@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,18 @@ from sglang_lilicorr.training.online.client import Served
 class Stored(NamedTuple):
     config: DrafterConfig
     tensors: Tensors
+
+
+@contextmanager
+def beside_a_server() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise LiLiCorrError(
+            "The GPU has no room to train; a server takes nearly all of its own. Name a free one "
+            "with CUDA_VISIBLE_DEVICES, or start the server with a lower --mem-fraction-static. "
+            "Then run this again."
+        ) from None
 
 
 def drafter_of(served: Served) -> Stored:

@@ -163,7 +163,9 @@ def test_a_wrong_or_broken_drafter_is_refused(recorder, models, adding, tmp_path
     (tiny.save_drafter(tmp_path / "cut", config, tensors) / "model.safetensors").write_bytes(
         b"\0" * 9
     )
+    (tiny.save_drafter(tmp_path / "json", config, tensors) / "config.json").write_text("{")
     for cause, drafter in {
+        "not valid JSON": tmp_path / "json",
         "not finite": tiny.save_drafter(tmp_path / "nan", config, not_finite),
         "`rope_theta` is 5": tiny.save_drafter(
             tmp_path / "a", replace(config, rope_theta=5), tensors

@@ -115,6 +115,11 @@ def test_bench_takes_a_diffusion_model(small_model, prompts, tmp_path):
     line += " --concurrency 2 --samples 4 --repeats 2 --max-new-tokens 16 --dllm-algorithm factor"
     said = CliRunner().invoke(app, line.split(), catch_exceptions=False).output
     results = json.loads((tmp_path / "out" / "results.json").read_text())["results"]
+    results, sampled = results[:3], results[3:]
+    assert [(one["system"], one["agreement"]) for one in sampled] == [
+        ("factor", None),
+        ("factor, lookahead", None),
+    ]
     own = {one["system"]: one for one in results}
     assert [*own] == ["stock LowConfidence", "factor", "factor, lookahead"]
     stock, plain, guessing = (one["tokens_a_forward"] for one in results)

@@ -30,6 +30,8 @@ def is_drafter(source: str) -> bool:
             return holds_a_drafter(path)
         folder = path.parent if path.is_file() else path if path.exists() else source
         raw = dict(read_json(Path(cached_file(folder, "config.json"))))
+    except LiLiCorrError:  # SGLang would not read the damaged file, and report success.
+        return True
     except (OSError, ValueError, TypeError):
         return False
     kind = f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
