@@ -5,6 +5,7 @@ It skips the kinds that OUTPUT/results.json has already.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -43,13 +44,15 @@ def adapt(server, output, *flags):
     command = [sys.executable, "-m", "sglang_lilicorr.cli", "adapt", "--server", server.url]
     times = [time.monotonic()]
     process = subprocess.Popen([*command, "--output", output, *flags], stdout=subprocess.PIPE)
-    for line in process.stdout:
+    peak = 0
+    for line in process.stdout:  # The system's own count would begin at this process's peak.
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = int(found[1])
         times.append(time.monotonic())
         print(line.decode(), end="", flush=True)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
+    assert process.wait() == 0
     silence = max(b - a for a, b in pairwise(times))
-    return {"seconds": times[-1] - times[0], "silence": silence, "gib": usage.ru_maxrss / 2**20}
+    return {"seconds": times[-1] - times[0], "silence": silence, "gib": peak / 2**20}
 
 
 def plot(results, path):
