@@ -13,6 +13,7 @@ def main(target: str, drafter: str, *questions: str) -> None:
         model_path=target,
         speculative_algorithm="LILICORR",
         speculative_draft_model_path=drafter,
+        speculative_num_draft_tokens=8,  # A fixed width starts sooner, and repeats its steps.
         cuda_graph_max_bs_decode=2,
         return_hidden_states_mode="last",
     )

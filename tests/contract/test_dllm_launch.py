@@ -11,9 +11,11 @@ from sglang.srt.server_args import prepare_server_args
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
+from dllm_algorithms import Rule, registry
 from sglang_lilicorr.diffusion.config import FAMILIES
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.v0_5.dllm import launch, selection
+from sglang_lilicorr.host.v0_5.dllm.config import lookahead_of
 
 
 @pytest.fixture
@@ -66,6 +68,20 @@ def test_the_yaml_comes_first_and_the_checkpoint_next(given, expected, resolve):
     args, config = resolve(**given)
     assert (config.block_size, config.mask_id) == expected
     assert args.page_size == config.block_size
+
+
+def test_a_rule_with_its_own_lookahead_keeps_it(resolve, monkeypatch):
+    monkeypatch.setattr(registry, "_rules", dict(registry._rules))
+
+    @registry.register("peeking")
+    class Peeking(Rule):
+        lookahead: int = 1
+
+        def choose(self, step):
+            return step.masked
+
+    _, config = resolve("peeking", "lookahead: 40")
+    assert (config.algorithm_config, lookahead_of(config)) == ({"lookahead": 40}, None)
 
 
 @pytest.mark.parametrize("rule", ["LowConfidence", "JointThreshold", "low_confidence"])

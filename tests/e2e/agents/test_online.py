@@ -14,9 +14,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from harness import agent_model
+from harness import agent_model, layouts
 from harness.servers import rounds, tokens
+from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
+from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.errors import LiLiCorrError
 
 KEY = "--admin-api-key secret"
@@ -87,6 +89,33 @@ def test_train_then_adapt_then_roll_back(launch, models, ends_only, tokenizer, t
     assert (tmp_path / "adapted" / "acceptance.png").stat().st_size
     weights = (load_file(tmp_path / x / "model.safetensors") for x in ("first", "adapted"))
     assert next(weights)["norm.weight"].equal(next(weights)["norm.weight"])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("layout", "flags"),
+    [
+        (layouts.dflash2, "--dp-size 2"),
+        (layouts.dspark, "--tp-size 2"),
+    ],
+)
+def test_published_kinds_adapt_on_several_schedulers(
+    layout, flags, launch, models, tokenizer, tmp_path
+):
+    drafter = layouts.write(tmp_path / "drafter", *layout(*layouts.read(models[1])))
+    unseen, env = questions(tokenizer, 1, 12), {"SGLANG_LILICORR_RECORD": tmp_path / "recording"}
+    with launch(f"{FLAGS} {flags}", "without_lookup", drafter=drafter, **env) as server:
+        before, first = answers(server, unseen, record=False), drafter_of(server)
+        answers(server, questions(tokenizer, 2, 60))
+        said = lilicorr(f"adapt --server {server.url} --output {tmp_path}/out --epochs 8")
+        after = answers(server, unseen, record=False)
+        states = local_session().get(f"{server.url}/server_info").json()["internal_states"]
+    assert "has the new drafter" in said and tokens(after) == tokens(before)
+    assert sum(rounds(after)) < 0.9 * sum(rounds(before))
+    served = {state["lilicorr"]["drafter"]["fingerprint"] for state in states}
+    assert len(served) == 1 and first not in served
+    assert sum(state["lilicorr"]["recording"]["saved"] for state in states) == 60
+    assert load_drafter(tmp_path / "out")[0] == load_drafter(drafter)[0]
 
 
 def test_a_server_that_is_absent_or_records_nothing(plain, ours, tmp_path):

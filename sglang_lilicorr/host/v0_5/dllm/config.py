@@ -45,7 +45,8 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         )
     path = args.dllm_algorithm_config
     options = read_rule_file(path) if path else {}
-    lookahead = options.pop("lookahead", None)
+    is_the_rules = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
+    lookahead = None if is_the_rules else options.pop("lookahead", None)
     if lookahead is not None:
         _in_range("lookahead", _Found(lookahead, path), range(MOST_GUESSES + 1))
     given = {key: _Found(options.pop(key), path) for key in _CHECKPOINT_KEYS if key in options}

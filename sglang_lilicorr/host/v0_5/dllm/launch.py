@@ -16,6 +16,7 @@ from sglang_lilicorr.host.v0_5.dllm.config import (
     rows_of,
 )
 from sglang_lilicorr.host.v0_5.launch.refusals import DIFFUSION, refused_flags
+from sglang_lilicorr.speculative.envs import read_recording
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ def plan(server_args: ServerArgs) -> None:
         raise LiLiCorrError(
             f"--dllm-algorithm {name} does not support {', '.join(refused)}. Remove that."
         )
+    if read_recording(writers=1):
+        logger.warning("SGLANG_LILICORR_RECORD has no effect: a diffusion model has no drafter.")
     backend = args.prefill_attention_backend or args.attention_backend or _fastest_backend()
     if backend not in STORE_BEFORE_READING and lookahead_of(config):
         raise LiLiCorrError(
