@@ -65,7 +65,7 @@ class Hunch:
 
     def __init__(self, block: Block, order: Sequence[int], habits: Habits) -> None:
         assert block.hint is not None
-        self.start, self.habits = block.start, habits
+        self.habits = habits
         self._tokens, self._order = list(block.tokens), order
         self._likely = [token for token, _ in block.hint]
         self._path: tuple[Shape, ...] = ()

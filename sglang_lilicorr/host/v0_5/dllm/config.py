@@ -45,16 +45,16 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         )
     path = args.dllm_algorithm_config
     options = read_rule_file(path) if path else {}
-    is_the_rules = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
-    lookahead = None if is_the_rules else options.pop("lookahead", None)
-    if lookahead is not None:
-        _in_range("lookahead", _Found(lookahead, path), range(MOST_GUESSES + 1))
     given = {key: _Found(options.pop(key), path) for key in _CHECKPOINT_KEYS if key in options}
     try:
+        is_the_rules = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
+        lookahead = None if is_the_rules else options.pop("lookahead", None)
         dllm_algorithms.create(args.dllm_algorithm, options)
     except dllm_algorithms.RuleError as error:
         where = f" In {path}, lookahead, block_size and mask_id are valid too." if options else ""
         raise LiLiCorrError(f"{error}{where}") from None
+    if lookahead is not None:
+        _in_range("lookahead", _Found(lookahead, path), range(MOST_GUESSES + 1))
 
     block_size, mask_id = (
         _in_range(key, given.get(key) or _from_checkpoint(key, args, model, family), valid)

@@ -47,11 +47,10 @@ def _swap_drafters(
         message = f"The old drafter goes on. {fault}"
         return UpdateWeightFromDiskReqOutput(success=False, message=message)
     draft.swap(loaded)
+    message = f"The drafter is now {loaded.path}."
     if not keeps_kv:
         updater.flush_cache(empty_cache=order.torch_empty_cache)
-    message = f"The drafter is now {loaded.path}." + " The prefix cache was emptied." * (
-        not keeps_kv
-    )
+        message += " The prefix cache was emptied."
     logger.info("%s", message)
     return UpdateWeightFromDiskReqOutput(success=True, message=message)
 
