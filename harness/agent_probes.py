@@ -36,7 +36,7 @@ def random_widths(folder):
 
 def noises(folder):
     """`recording("noises")` gets a lone request's drafted noise, and the keys of its draws."""
-    from sglang_lilicorr.host.v0_5.sampling.seeds import draw_rows
+    from sglang_lilicorr.host.adapters.sampling.seeds import draw_rows
 
     def draft(original, drafter, batch, width):
         _, edges = result = original(drafter, batch, width)

@@ -27,7 +27,7 @@ def resolved_fields(flags, is_checked=False):
     from sglang.srt.arg_groups.overrides import resolving_view
     from sglang.srt.server_args import prepare_server_args
 
-    from sglang_lilicorr.host.v0_5.attention.choice import step_backends
+    from sglang_lilicorr.host.adapters.attention.choice import step_backends
 
     server_args = prepare_server_args(flags.split())
     server_args.resolve_once()
@@ -66,7 +66,7 @@ def _resolve_on(architecture, flags, is_checked=False):
 
 
 if __name__ == "__main__":
-    from sglang_lilicorr.host.v0_5.cpu import activation
+    from sglang_lilicorr.host.adapters.cpu import activation
 
     activation.is_needed = lambda: False
     from sglang.srt.plugins import load_plugins

@@ -21,7 +21,7 @@ def with_lookup(_folder):
 
 def without_links(_folder):
     """Recurrent layers then take a tree for a chain."""
-    from sglang_lilicorr.host.v0_5.attention.mask import ancestors
+    from sglang_lilicorr.host.adapters.attention.mask import ancestors
 
     around(ancestors, lambda original, *args: torch.ones_like(original(*args)).tril())
 

@@ -20,7 +20,7 @@ from sglang_lilicorr.kernels.launch import kernel
 def _without_a_gpu(probe):
     @functools.wraps(probe)
     def install(folder):
-        from sglang_lilicorr.host.v0_5.cpu import defaults
+        from sglang_lilicorr.host.adapters.cpu import defaults
 
         if not ON_GPU:
             skip(defaults.check_kernels)
@@ -90,7 +90,7 @@ def marlin(folder):
     """`recording("packed")` gets the type of each weight that the kernel is given."""
     from sglang.srt.layers.quantization import modelopt_quant
 
-    from sglang_lilicorr.host.v0_5.launch import packing
+    from sglang_lilicorr.host.adapters.launch import packing
 
     @kernel
     def multiply(x, weight, scale, overall, bias):

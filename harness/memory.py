@@ -65,10 +65,10 @@ def on_meta(folder: str) -> None:
     from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
     from triton.runtime.jit import JITFunction
 
-    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
-    from sglang_lilicorr.host.v0_5.cpu.linear import pack_linears
-    from sglang_lilicorr.host.v0_5.profiling import fit_costs
-    from sglang_lilicorr.host.v0_5.rehearsal import rehearse
+    from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.adapters.cpu.linear import pack_linears
+    from sglang_lilicorr.host.adapters.profiling import fit_costs
+    from sglang_lilicorr.host.adapters.rehearsal import rehearse
 
     probes.gpu_kernels(folder)
     probes.widths_in_between(folder)
@@ -112,7 +112,7 @@ def sampling_peaks(mode: OnMeta, runner, step) -> dict[str, int]:
     from sglang.srt.layers import sampler
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
-    from sglang_lilicorr.host.v0_5.rehearsal import padding_batch
+    from sglang_lilicorr.host.adapters.rehearsal import padding_batch
 
     def peak_of(function, *args):
         mode.peak = before = mode.alive

@@ -40,7 +40,7 @@ def steps(folder):
 
 def lattices(folder):
     """The first request's lattice. Only for a server without graphs."""
-    from sglang_lilicorr.host.v0_5.draft_model import LiLiCorrTreeDraftModel
+    from sglang_lilicorr.host.adapters.draft_model import LiLiCorrTreeDraftModel
 
     def hook(original, *args):
         lattice = original(*args)
@@ -52,7 +52,7 @@ def lattices(folder):
 
 def mask_dropped_at_capture(_folder):
     """What SGLang does to the DFlash family unless we stop it."""
-    from sglang_lilicorr.host.v0_5.attention.mask import mask_to_capture
+    from sglang_lilicorr.host.adapters.attention.mask import mask_to_capture
 
     def hook(original, graphs):
         original(graphs)
@@ -84,7 +84,7 @@ def gpu_kernels(_folder):
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
         from harness.stand_ins import flash_attention, flashinfer, prefill_graphs
-        from sglang_lilicorr.host.v0_5.cpu.platform import PortableCpuPlatform
+        from sglang_lilicorr.host.adapters.cpu.platform import PortableCpuPlatform
 
         for stand_in in (flash_attention, flashinfer, prefill_graphs):
             stand_in.install()
@@ -94,7 +94,7 @@ def gpu_kernels(_folder):
 
 def gpu_defaults(_folder):
     """The CPU platform then changes no default that the flags leave open."""
-    from sglang_lilicorr.host.v0_5.cpu import defaults
+    from sglang_lilicorr.host.adapters.cpu import defaults
 
     around(defaults.changed_defaults, lambda *_: {})
 
@@ -157,8 +157,8 @@ def _as_one_launch(original, *args, **kwargs):
 
 def launches(folder):
     """Each decode step's host syncs and launches. A graph replay is one launch, as on a GPU."""
-    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
-    from sglang_lilicorr.host.v0_5.worker import LiLiCorrWorker
+    from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.adapters.worker import LiLiCorrWorker
 
     def hook(original, worker, batch, *rest):
         return _observe(folder, lambda: original(worker, batch, *rest), batch)
@@ -173,7 +173,7 @@ def stock_launches(folder):
     from sglang.srt.models.dflash import DFlashAttention as Layer
     from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 
-    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
 
     def hook(original, worker, batch, **kwargs):
         return _observe(folder, lambda: original(worker, batch, **kwargs), batch)
@@ -228,8 +228,8 @@ def widths_in_between(_folder):
 def second_rank_disagrees(_folder):
     from sglang.srt.layers.sampler import Sampler
 
-    from sglang_lilicorr.host.v0_5.draft_model import LiLiCorrTreeDraftModel
-    from sglang_lilicorr.host.v0_5.ranks import Ranks
+    from sglang_lilicorr.host.adapters.draft_model import LiLiCorrTreeDraftModel
+    from sglang_lilicorr.host.adapters.ranks import Ranks
 
     def lattice(original, *args):
         own = original(*args)
@@ -253,7 +253,7 @@ def without_lookup(_folder):
 def quantised_lm_head(_folder):
     """The target's head in int8 behind SGLang's `quant_method`. SGLang's own methods need a GPU."""
     from harness.tiny import to_int8
-    from sglang_lilicorr.host.v0_5.cpu.linear import pack_linears
+    from sglang_lilicorr.host.adapters.cpu.linear import pack_linears
 
     class Int8Method:
         def apply(self, layer, x, bias=None):
@@ -278,7 +278,7 @@ def modelslim_in_float32(_folder):
 
 def stock_dspark(folder):
     """Stock's DSpark model on each of our blocks: its logits along its best path among our K."""
-    from sglang_lilicorr.host.v0_5.draft_model import LiLiCorrTreeDraftModel
+    from sglang_lilicorr.host.adapters.draft_model import LiLiCorrTreeDraftModel
 
     built = []
 
@@ -316,7 +316,7 @@ def stock_dspark(folder):
 
 def seeded_requests(_folder):
     """Seeds the sampler from each request's id, whatever the server has drawn before."""
-    from sglang_lilicorr.host.v0_5.worker import LiLiCorrWorker
+    from sglang_lilicorr.host.adapters.worker import LiLiCorrWorker
 
     def hook(original, worker, batch, *rest):
         torch.manual_seed(zlib.crc32(batch.reqs[0].rid.encode()))
@@ -339,8 +339,8 @@ def forwards(folder):
 def dllm_syncs(folder):
     """Each diffusion forward's host syncs and launches, from the rows to the written tokens."""
     from sglang_lilicorr.diffusion.step import advance
-    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
-    from sglang_lilicorr.host.v0_5.dllm.runner import forward_batch_of
+    from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.adapters.dllm.runner import forward_batch_of
 
     step = None
 
@@ -373,7 +373,7 @@ def stock_dllm_syncs(folder):
     """The same of stock's algorithms."""
     from sglang.srt.managers.tp_worker import TpModelWorker
 
-    from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+    from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
 
     def hook(original, worker, batch, **kwargs):
         step = Step([batch.seq_lens_cpu, *_host_buffers()])
@@ -388,7 +388,7 @@ def stock_dllm_syncs(folder):
 
 def guesses_in_place(_folder):
     """Guessed rows then overwrite the real block's KV."""
-    from sglang_lilicorr.host.v0_5.dllm.runner import forward_batch_of
+    from sglang_lilicorr.host.adapters.dllm.runner import forward_batch_of
 
     def hook(original, rows, _table_rows, runner):
         return original(rows, [row.req.kv.req_pool_idx for row in rows], runner)
@@ -398,6 +398,6 @@ def guesses_in_place(_folder):
 
 def no_reserve(_folder):
     """Admits requests as if each would end at once."""
-    from sglang_lilicorr.host.v0_5.dllm import admission
+    from sglang_lilicorr.host.adapters.dllm import admission
 
     admission.CLIP_MAX_NEW_TOKENS = 0

@@ -7,9 +7,9 @@ def register() -> None:
     if not compat.is_supported():
         compat.refuse_when_selected()
         return
-    from sglang_lilicorr.host.v0_5.cpu import activation
-    from sglang_lilicorr.host.v0_5.dllm import selection
-    from sglang_lilicorr.host.v0_5.launch import algorithm, selected
+    from sglang_lilicorr.host.adapters.cpu import activation
+    from sglang_lilicorr.host.adapters.dllm import selection
+    from sglang_lilicorr.host.adapters.launch import algorithm, selected
 
     algorithm.register()
     selection.register()
@@ -18,6 +18,6 @@ def register() -> None:
 
 
 def activate_cpu_platform() -> str | None:
-    from sglang_lilicorr.host.v0_5.cpu import activation
+    from sglang_lilicorr.host.adapters.cpu import activation
 
     return activation.PLATFORM if activation.is_needed() else None

@@ -12,7 +12,7 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 from torch.utils._pytree import tree_leaves
 
 from sglang_lilicorr.cpu.recorder import record
-from sglang_lilicorr.host.v0_5.cpu.graph_backend import ReplayBackend
+from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
 from sglang_lilicorr.kernels.launch import kernel
 
 

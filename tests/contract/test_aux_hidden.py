@@ -13,7 +13,7 @@ from harness import tiny
 from sglang_lilicorr.checkpoint.config import MUSE
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.v0_5 import aux_hidden
+from sglang_lilicorr.host.adapters import aux_hidden
 from sglang_lilicorr.target.servable import is_servable
 
 
@@ -37,8 +37,8 @@ def test_training_knows_the_targets_that_can_be_served():
 
 
 def test_any_other_is_refused_by_name():
+    from sglang_lilicorr.host.adapters import aux_hidden
     from sglang_lilicorr.host.patching import patches_in
-    from sglang_lilicorr.host.v0_5 import aux_hidden
 
     (hook,) = (one.hook for one in patches_in(aux_hidden) if one.targets[0].endswith("_capture"))
     with pytest.raises(LiLiCorrError, match="Identity does not hand out the hidden states"):

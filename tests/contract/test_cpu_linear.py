@@ -2,7 +2,7 @@ import torch
 from sglang.srt.layers.linear import ReplicatedLinear
 
 from sglang_lilicorr.cpu.recorder import record
-from sglang_lilicorr.host.v0_5.cpu.linear import PackedMethod, pack_linears
+from sglang_lilicorr.host.adapters.cpu.linear import PackedMethod, pack_linears
 
 
 class Model(torch.nn.Module):

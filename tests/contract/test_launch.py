@@ -10,8 +10,8 @@ from sglang.srt.server_args import prepare_server_args
 
 from harness import tiny
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.v0_5.config import config_of
-from sglang_lilicorr.host.v0_5.cpu import activation, defaults
+from sglang_lilicorr.host.adapters.config import config_of
+from sglang_lilicorr.host.adapters.cpu import activation, defaults
 
 
 @pytest.fixture(scope="module")

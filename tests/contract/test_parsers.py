@@ -36,10 +36,10 @@ from starlette.requests import Request
 
 from harness import formats
 from harness.soak import chats
+from sglang_lilicorr.host.adapters.frontend import patches as frontend
+from sglang_lilicorr.host.adapters.frontend import streams as frontend_streams
+from sglang_lilicorr.host.adapters.output import runs, streams
 from sglang_lilicorr.host.patching import patches_in
-from sglang_lilicorr.host.v0_5.frontend import patches as frontend
-from sglang_lilicorr.host.v0_5.frontend import streams as frontend_streams
-from sglang_lilicorr.host.v0_5.output import runs, streams
 
 TOOL_PARSERS = sorted({*FunctionCallParser.ToolCallParserEnum} - {"response_template"})
 REASONING_PARSERS = sorted({*ReasoningParser.DetectorMap} - {"response_template"})

@@ -11,7 +11,7 @@ import torch
 from harness import tiny
 from sglang_lilicorr import plugin
 from sglang_lilicorr.host import compat
-from sglang_lilicorr.host.v0_5.cpu import activation
+from sglang_lilicorr.host.adapters.cpu import activation
 
 
 @pytest.fixture

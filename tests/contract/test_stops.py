@@ -7,7 +7,7 @@ from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
-from sglang_lilicorr.host.v0_5.output.runs import cut
+from sglang_lilicorr.host.adapters.output.runs import cut
 
 EOS = "<|im_end|>"
 

@@ -1,0 +1,39 @@
+"""All that SGLang needs to run on a plain CPU. None of it is installed on any other platform."""
+
+from functools import cache
+
+from sglang.srt.arg_groups import choices
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+from sglang_lilicorr.host import patching
+from sglang_lilicorr.host.adapters.cpu import dense_gguf, graph_patches, kernel_patches
+from sglang_lilicorr.host.adapters.cpu.attention_backend import PortableAttnBackend
+from sglang_lilicorr.host.compat import PORTABLE_BACKEND
+
+
+@cache
+def install_for_target() -> None:
+    """What only some targets need, and is slow to import."""
+    from sglang.srt.arg_groups.overrides import model_config_of
+    from sglang.srt.configs.hybrid_arch import mambaish_config
+    from sglang.srt.models.deepseek_common.attention_backend_handler import (
+        AttentionBackendRegistry,
+        AttnForwardMethod,
+    )
+    from sglang.srt.runtime_context import get_server_args
+
+    # Latent attention then reads all keys from the pool, in a prefill too.
+    AttentionBackendRegistry.register(PORTABLE_BACKEND, lambda *_: AttnForwardMethod.MLA)
+    if mambaish_config(model_config_of(get_server_args())) is not None:
+        from sglang_lilicorr.host.adapters.cpu import recurrent_patches
+
+        patching.install(patching.patches_in(recurrent_patches))
+
+
+def install() -> None:
+    patching.install(patching.patches_in(kernel_patches, dense_gguf, graph_patches))
+    register_attention_backend(PORTABLE_BACKEND)(PortableAttnBackend)
+    choices.add_attention_backend_choices([PORTABLE_BACKEND])
+    choices.add_draft_attention_backend_choices([PORTABLE_BACKEND])
+    choices.add_deterministic_attention_backend_choices([PORTABLE_BACKEND])
+    choices.add_radix_supported_deterministic_attention_backend_choices([PORTABLE_BACKEND])

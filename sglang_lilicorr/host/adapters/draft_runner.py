@@ -1,0 +1,164 @@
+"""The draft model in a model runner of SGLang's, with its own KV pool and graphs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.model_executor.forward_batch_info import (
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardMode,
+    enable_num_token_non_padded,
+)
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative.draft_parallel import resolve_draft_parallel_layout
+from sglang.srt.speculative.draft_worker_common import (
+    build_draft_tp_worker,
+    make_draft_block_spec_info,
+)
+from sglang.srt.speculative.spec_utils import draft_pp_context, draft_tp_context
+from torch import Tensor
+
+from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.host.adapters import draft_model
+from sglang_lilicorr.host.adapters.block_forward import BlockForward, kv_buffers
+from sglang_lilicorr.host.adapters.draft_window import DraftWindow
+from sglang_lilicorr.host.adapters.launch.staging import Loaded
+from sglang_lilicorr.host.api import ForwardInputs, VerifySlots
+from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+
+
+class DraftRunner:
+    def __init__(
+        self, config: SpeculativeConfig, target: ModelRunner, **worker_args: object
+    ) -> None:
+        self._width, self._window_size = config.draft_tokens, config.window
+        self._window: DraftWindow | None = None
+        self.layout = resolve_draft_parallel_layout(
+            draft_model.LiLiCorrTreeDraftModel.draft_parallel_spec, collapse_cp=True
+        )
+        draft_model.register()
+        with self._as_a_plain_block():
+            self.worker = build_draft_tp_worker(
+                target_model_config=target.model_config, algo_label=ALGORITHM, **worker_args
+            ).draft_worker
+        self.runner: ModelRunner = self.worker.model_runner
+        self.device: str = self.runner.device
+        self.dtype: torch.dtype = self.runner.dtype
+        self.model: draft_model.LiLiCorrTreeDraftModel = self.runner.model
+        self.model.set_block_size(self._width)
+        self.model.borrow_from(target.model, config.shape.depth)
+        self.shortlist = self.model.shortlist
+        self.block_forward = BlockForward(self.runner)
+        self._spec_info = make_draft_block_spec_info(
+            draft_token_num=self._width, device=self.device
+        )
+
+    def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **pools: object) -> None:
+        shared = None if self._window_size else req_to_token_pool
+        with draft_tp_context(self.layout):
+            self.worker.alloc_memory_pool(req_to_token_pool=shared, **pools)
+        self.slot_table: Tensor = req_to_token_pool.req_to_token
+        pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
+        if self._window_size:
+            self._window = DraftWindow(self._window_size, pool.page_size, self.slot_table, own)
+        self.slot_count: int = pool.size + pool.page_size
+
+    def init_attention_backends(self) -> None:
+        with self._as_a_plain_block():
+            self.worker.init_attention_backends()
+
+    def capture(self) -> None:
+        with self._as_a_plain_block():
+            self.worker.init_cuda_graphs()
+            self.block_forward.check_capture(self._width)
+
+    def kv_buffers(self) -> list[Tensor]:
+        return kv_buffers(self.runner.token_to_kv_pool)
+
+    def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], None]) -> None:
+        def follow(output: LogitsProcessorOutput, batch: ForwardBatch) -> None:
+            whole = batch if self._window is None else self._window.widened(batch)
+            post_forward(whole, output.hidden_states)
+
+        self.block_forward.on_forward(follow)
+
+    def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None:
+        if self._window is not None:
+            slots = self._window.narrow(slots)
+        host_lengths = slots.host_lengths + slots.width
+        forward_batch = ForwardBatch(
+            forward_mode=ForwardMode.TARGET_VERIFY,
+            batch_size=len(slots.rows),
+            input_ids=tokens,
+            positions=positions,
+            req_pool_indices=slots.rows,
+            seq_lens=slots.lengths,
+            seq_lens_cpu=host_lengths,
+            seq_lens_sum=int(host_lengths.sum()),
+            out_cache_loc=None,
+            spec_algorithm=self.runner.spec_algorithm,
+            spec_info=self._spec_info,
+            capture_hidden_mode=CaptureHiddenMode.NULL,
+            global_num_token_non_padded_cpu=len(tokens),
+            can_run_decode_cuda_graph=True,  # No other DP group's batch has a say in it.
+        )
+        if enable_num_token_non_padded():
+            forward_batch.num_token_non_padded = tokens.new_full((), len(tokens), dtype=torch.int32)
+        self.block_forward.plan(slots).bind(forward_batch, self.runner.kv_index_translator)
+        with draft_tp_context(self.layout):
+            self.block_forward(forward_batch)
+
+    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+        return self.model.lattice(slot_hidden, last_hidden, bonus_tokens)
+
+    def swap(self, loaded: Loaded) -> None:
+        """Under overlap scheduling, another stream may still be drafting."""
+        device = torch.get_device_module(self.device)
+        device.synchronize()
+        with draft_tp_context(self.layout):
+            self.model.swap(loaded)
+        device.synchronize()
+
+    def see(self, tokens: Tensor) -> None:
+        if self.shortlist is not None:
+            self.shortlist.see(tokens)
+
+    def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        with draft_tp_context(self.layout):
+            return self.model.write_kv(aux_hidden, positions, slots, self.runner.token_to_kv_pool)
+
+    @contextmanager
+    def _as_a_plain_block(self) -> Iterator[None]:
+        """Attention backends read the draft's shape from globals, which describe the tree."""
+        with (
+            draft_pp_context(),
+            draft_tp_context(self.layout),
+            get_spec().override(speculative_eagle_topk=1, speculative_num_draft_tokens=self._width),
+        ):
+            yield
+
+
+@patch(
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._forward_is_dp_local",
+    remove_when="SGLang asks the draft model, not the algorithm.",
+)
+def _draft_without_the_others(_original: Original, runner: ModelRunner) -> bool:
+    """Under DP attention, SGLang would size the drafter's graph by the other groups' batches."""
+    return runner.is_draft_worker
+
+
+@patch(
+    "configs.model_config.ModelConfig.__init__",
+    remove_when="SGLang keeps the target's overrides from the draft model.",
+)
+def _override_only_the_target(original: Original, *args: object, **kwargs: object) -> None:
+    """SGLang applies --json-model-override-args, such as the target's RoPE, to the drafter too."""
+    if kwargs.get("is_draft_model"):
+        kwargs["model_override_args"] = "{}"
+    original(*args, **kwargs)

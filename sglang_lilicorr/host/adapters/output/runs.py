@@ -1,0 +1,143 @@
+"""A run is cut where plain decoding would stop, before anything has read it.
+
+SGLang takes the whole run and hides its end from the client alone. Sessions, counts and metrics
+would keep those tokens.
+"""
+
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.runtime_context import mamba_track_grid
+
+from sglang_lilicorr.host.adapters.output import figures
+from sglang_lilicorr.host.adapters.output.notes import notes_of
+from sglang_lilicorr.host.adapters.sampling import dead_ends
+from sglang_lilicorr.host.patching import Original, patch
+
+
+@patch(
+    "managers.scheduler_components.batch_result_processor."
+    "SchedulerBatchResultProcessor._resolve_spec_v2_tokens",
+    remove_when="SGLang handles a step's tokens one at a time.",
+)
+def _settle(
+    _original: Original,
+    processor: SchedulerBatchResultProcessor,
+    result: GenerationBatchResult,
+    batch: ScheduleBatch,
+) -> list[list[int]]:
+    """SGLang keeps whole runs. This returns the tokens that a step really adds to each request."""
+    processor.advance_grammar_fsm(result, batch)
+    rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
+    lengths, dead = result.accept_lens.tolist(), dead_ends.first_of(result)
+    runs: list[list[int]] = []
+    for row, req in enumerate(batch.reqs):
+        if req.finished() or req.is_retracted:  # Overlap scheduling ran one step too many.
+            runs.append([])
+            continue
+        run, failure = rows[row][: lengths[row]], None
+        if req.grammar is not None:
+            run, failure = result.grammar_retained_tokens[row], notes_of(req).failure
+        if row in dead and dead[row] < lengths[row] and dead[row] <= len(run):
+            run, failure = run[: dead[row]], dead_ends.failure_of(req)
+        runs.append(run := cut(req, run, failure))
+        req.kv.kv_committed_len += len(run)
+        if _has_read_past_its_end(req, lengths[row] - len(run), processor.tree_cache.page_size):
+            req.skip_radix_cache_insert = True
+    figures.count_step(processor.metrics_reporter, result, batch.reqs, runs)
+    return runs
+
+
+def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[int]:
+    """`run` through its first stop. If it has none, `failure` ends the request after it."""
+    known, notes = len(req.output_ids), notes_of(req)
+    abort, is_past_grammar = req.to_finish, notes.is_past_grammar
+    req.to_finish, notes.is_past_grammar = None, False
+    length = len(run)
+    # SGLang checks the last token itself, so only a failure needs to know of it here.
+    for count, token in enumerate(run if failure else run[:-1], 1):
+        req.output_ids.append(token)
+        req.update_finish_state()
+        if req.finished():
+            length, failure = count, None
+            break
+    del req.output_ids[known:]
+    req.finished_reason = req.finished_len = None
+    req.to_finish, notes.is_past_grammar = abort or failure, is_past_grammar
+    return run[:length]
+
+
+def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
+    """Whether the recurrent state that the prefix cache would keep has read `dropped` tokens."""
+    if not (dropped and req.kv.holds_mamba):
+        return False
+    if (checkpoints := req.kv.mamba_ping_pong_track_buffer) is None:
+        return True
+    interval = mamba_track_grid(page_size)
+    return len(checkpoints) == 1 and req.kv.kv_committed_len % interval + dropped >= interval
+
+
+@patch(
+    "managers.schedule_batch.Req.update_finish_state",
+    remove_when="SGLang handles a step's tokens one at a time.",
+)
+def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> None:
+    """SGLang asks a grammar about the end of a run. `cut` has checked all but its last token."""
+    grammar = req.grammar
+    if grammar is not None and not notes_of(req).is_past_grammar:
+        req.grammar = None
+    original(req, min(run_length, 1))
+    req.grammar = grammar
+
+
+@patch(
+    "managers.scheduler_components.batch_result_processor."
+    "SchedulerBatchResultProcessor._accept_grammar_tokens",
+    remove_when="SGLang handles a step's tokens one at a time.",
+)
+def _advance_grammar(
+    original: Original,
+    processor: SchedulerBatchResultProcessor,
+    req: Req,
+    run: int | list[int],
+) -> list[int]:
+    """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
+    notes, abort = notes_of(req), req.to_finish
+    kept: list[int] = []
+    for token in [run] if isinstance(run, int) else run:
+        if notes.failure or notes.is_past_grammar:
+            break
+        notes.is_past_grammar, req.to_finish = req.grammar.is_terminated(), None
+        kept += original(processor, req, token)
+        notes.failure, req.to_finish = req.to_finish, abort
+    return kept
+
+
+@patch(
+    "managers.scheduler_components.batch_result_processor."
+    "SchedulerBatchResultProcessor.process_batch_result_prefill",
+    remove_when="SGLang ends a request that has no token left.",
+)
+def _settle_prefill(
+    original: Original,
+    processor: SchedulerBatchResultProcessor,
+    batch: ScheduleBatch,
+    result: GenerationBatchResult,
+) -> None:
+    """A prefill's token may come from an empty row. A mixed chunk's others are decode steps."""
+    discard_dead_ends(batch, result)
+    if batch.decoding_reqs:
+        processor.advance_grammar_fsm(result, batch)
+        for req in batch.decoding_reqs:
+            req.to_finish = req.to_finish or notes_of(req).failure
+    original(processor, batch, result)
+
+
+def discard_dead_ends(batch: ScheduleBatch, result: GenerationBatchResult) -> None:
+    """Only a prompt's last chunk counts."""
+    for row in dead_ends.first_of(result):
+        req = batch.reqs[row]
+        if req.inflight_middle_chunks <= 0 and req.sampling_params.max_new_tokens:
+            req.discard_output_reason = dead_ends.failure_of(req)

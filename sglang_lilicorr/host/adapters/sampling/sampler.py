@@ -1,0 +1,87 @@
+"""SGLang's sampler, as the decode step and a prefill use it."""
+
+import dataclasses
+from collections.abc import Callable
+
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from torch import Tensor
+
+from sglang_lilicorr.drafting.accept import AcceptResult
+from sglang_lilicorr.drafting.tree import Tree
+from sglang_lilicorr.host.adapters.output.notes import note_failure
+from sglang_lilicorr.host.adapters.sampling import grammar, logprobs, masks, seeds
+from sglang_lilicorr.host.api import Barrier
+
+_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
+_DONE_BY_US = {
+    "has_custom_logit_processor": False,
+    "grammars": None,
+    "sampling_mask_batch_indices": None,
+}
+
+
+class Sampler:
+    def __init__(self, runner: ModelRunner) -> None:
+        """The runner's sampler, which may be another plugin's, becomes a subclass of its own."""
+        self._stock = runner.sampler
+        self._stock.__class__ = _subclass_of(type(self._stock))
+
+    def draw(
+        self, batch: ScheduleBatch, requests: slice, logits: Tensor, positions: Tensor
+    ) -> Tensor:
+        info, width = batch.sampling_info, positions.shape[1]
+        has_masks = info.sampling_mask_batch_indices is not None
+        if info.has_custom_logit_processor or info.grammars or has_masks:
+            info = dataclasses.replace(info, **_DONE_BY_US)
+        if not info.is_all_greedy:
+            each = {n: getattr(info, n)[requests].repeat_interleave(width, 0) for n in _PER_REQUEST}
+            info = dataclasses.replace(info, **each)
+            info = seeds.with_seeds(info, batch.reqs[requests], width, spares_probs=False)
+        tokens = self._stock(
+            LogitsProcessorOutput(next_token_logits=logits.flatten(0, 1)),
+            info,
+            return_logprob=False,
+            top_logprobs_nums=None,
+            token_ids_logprobs=None,
+            positions=positions.flatten(),
+        )
+        return tokens.view(positions.shape)
+
+    def grammar_masks(
+        self, batch: ScheduleBatch, tree: Tree, barrier: Barrier | None
+    ) -> Callable[[Tensor], None]:
+        return grammar.Grammars(batch, tree, barrier).apply
+
+    def note_failure(self, req: Req, cause: str) -> None:
+        note_failure(req, cause)
+
+    def add_logprobs(
+        self, batch: ScheduleBatch, output: LogitsProcessorOutput, accepted: AcceptResult
+    ) -> None:
+        if batch.sampling_info.sampling_mask_batch_indices is not None:
+            masks.add_masks(self._stock, batch.sampling_info, output, accepted)
+        if batch.return_logprob:
+            logprobs.add_logprobs(batch, output, accepted)
+
+
+def _subclass_of(stock: type) -> type:
+    class SeededSampler(stock):
+        def _preprocess_logits(self, logits: Tensor, info: SamplingBatchInfo) -> Tensor:
+            """We have run the logit processors, each for its own request."""
+            if info.has_custom_logit_processor:
+                info = dataclasses.replace(info, has_custom_logit_processor=False)
+            return super()._preprocess_logits(logits, info)
+
+        def _sample_from_probs(
+            self, probs: Tensor, info: SamplingBatchInfo, positions: Tensor, is_unfiltered: bool
+        ) -> tuple[Tensor, object]:
+            support = None
+            if (wanted := info.sampling_mask_batch_indices) is not None:
+                support = masks.support_of(probs[wanted], info, wanted)
+            draw = super()._sample_from_probs
+            return seeds.draw_rows(draw, probs, info, positions, is_unfiltered), support
+
+    return SeededSampler

@@ -1,0 +1,31 @@
+"""The patches of a LILICORR scheduler. Its worker installs them, so no other server sees any."""
+
+from sglang_lilicorr.host import patching
+from sglang_lilicorr.host.adapters import (
+    aux_hidden,
+    disaggregation,
+    draft_runner,
+    recurrent,
+    reserve,
+)
+from sglang_lilicorr.host.adapters.attention import mask
+from sglang_lilicorr.host.adapters.output import (
+    figures,
+    internals,
+    runs,
+    sessions,
+    stop_regex,
+    streams,
+)
+from sglang_lilicorr.host.adapters.sampling import first_token, grammar
+from sglang_lilicorr.host.adapters.scheduler import admission, gate, recording, server_info, weights
+from sglang_lilicorr.host.api import LayerKind
+
+
+def install(kind: LayerKind) -> None:
+    models = aux_hidden, draft_runner, reserve, mask, first_token, grammar
+    scheduler = admission, gate, recording, server_info, weights, disaggregation
+    output = figures, internals, runs, sessions, stop_regex, streams
+    patching.install(patching.patches_in(*models, *scheduler, *output))
+    if kind is LayerKind.RECURRENT:
+        patching.install(patching.patches_in(recurrent))
