@@ -42,7 +42,7 @@ def main(
     groups = read_groups(str(spec_bench), None, ["math_reasoning", "mt_bench"])
     prompts = {name: sample(tokenizer, all_, len(all_) // every) for name, all_ in groups.items()}
     args = ["--model-path", model_path, "--dtype", "float32", "--speculative-algorithm", "LILICORR"]
-    args += ["--max-total-tokens", "8192", "--disable-cuda-graph"]
+    args += ["--max-total-tokens", "8192", "--disable-decode-cuda-graph"]
     if draft_model_path:
         args += ["--speculative-draft-model-path", draft_model_path]
 

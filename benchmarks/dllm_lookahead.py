@@ -27,7 +27,10 @@ def main(models: list[Path], samples: int = 24) -> None:
             found = []
             for guesses in (0, 3):
                 (file := Path(scratch, "rule.yaml")).write_text(f"lookahead: {guesses}")
-                flags = "--dllm-algorithm top_k --disable-cuda-graph --dllm-algorithm-config", file
+                flags = (
+                    "--dllm-algorithm top_k --disable-decode-cuda-graph --dllm-algorithm-config",
+                    file,
+                )
                 with zygote.serve("--model-path", model, "--dtype float32", *flags) as server:
                     found.append([measure(server, rule, prompts) for rule in RULES])
             for rule, (plain, wanted), (spent, answers) in zip(RULES, *found, strict=True):

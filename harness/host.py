@@ -8,6 +8,7 @@ from sglang.srt.plugins import load_plugins
 
 from harness.stand_ins import flash_attention
 from sglang_lilicorr import host
+from sglang_lilicorr.host import compat
 from sglang_lilicorr.host.patching import patches_in
 
 
@@ -16,7 +17,10 @@ def modules():
     load_plugins()
     flash_attention.import_backend()
     found = pkgutil.walk_packages(host.__path__, f"{host.__name__}.")
-    return [importlib.import_module(one.name) for one in found]
+    others = {*compat.TESTED.values()} - {compat.package()}
+    return [
+        importlib.import_module(one.name) for one in found if not others & {*one.name.split(".")}
+    ]
 
 
 def patches():

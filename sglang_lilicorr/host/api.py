@@ -22,6 +22,7 @@ from sglang_lilicorr.kernels.state_commit import StatePool, StateSlots
 
 class SamplingParams(Protocol):
     temperature: float
+    top_k: int
     frequency_penalty: float
     presence_penalty: float
     repetition_penalty: float
@@ -68,20 +69,11 @@ class Request(Protocol):
 LogitProcessor = Callable[[Tensor, list[dict[str, object] | None]], Tensor]
 
 
-class ProcessorEntry(Protocol):
-    processor: LogitProcessor
-    rows: list[int]
-
-
 class SamplingState(Protocol):
     """A row for each request of a batch."""
 
     temperatures: Tensor
-    logit_bias: Tensor | None
     sampling_mask_batch_indices: Tensor | None
-    is_all_greedy: bool
-    has_custom_logit_processor: bool
-    custom_logit_processor: Mapping[int, ProcessorEntry]
 
 
 class SlotTable(Protocol):
@@ -112,6 +104,10 @@ class Batch(Protocol):
     prefix_lens: list[int]
     """In a prefill, as is the next."""
     extend_lens: list[int]
+
+
+def is_greedy(batch: Batch) -> bool:
+    return all(req.sampling_params.top_k == 1 for req in batch.reqs)
 
 
 class ForwardInputs(Protocol):
@@ -216,7 +212,7 @@ class Row(NamedTuple):
 
 Span: TypeAlias = "slice[int | None, int | None, None]"
 
-Barrier = Callable[[], None]
+Barrier = Callable[[], object]
 """Advances the grammars over the step before, whose result the scheduler has not yet read."""
 
 
@@ -290,6 +286,12 @@ class TargetRunner(Protocol):
 class Sampler(Protocol):
     def draw(self, batch: Batch, requests: Span, logits: Tensor, positions: Tensor) -> Tensor:
         """[n, q] tokens for `logits` [n, q, V] of these requests, which it overwrites."""
+
+    def add_bias(self, batch: Batch, logits: Tensor) -> None:
+        """To `logits` [N, Q, V]."""
+
+    def processors(self, batch: Batch) -> Mapping[int, LogitProcessor]:
+        """By batch row."""
 
     def grammar_masks(
         self, batch: Batch, tree: Tree, barrier: Barrier | None

@@ -11,10 +11,15 @@ ALGORITHM = "LILICORR"
 PORTABLE_BACKEND = "portable"
 """The CPU platform's attention."""
 SUPPORTED_SGLANG = "0.5.23"
+TESTED = {"0.5.23": "v0_5", "1.0.1": "v1_0"}
+
+
+def package() -> str:
+    return TESTED[version("sglang")]
 
 
 def is_supported() -> bool:
-    return version("sglang").partition("+")[0] == SUPPORTED_SGLANG
+    return version("sglang").partition("+")[0] in TESTED
 
 
 def is_ours(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:

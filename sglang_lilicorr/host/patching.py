@@ -20,7 +20,7 @@ class Patch:
     targets: tuple[str, ...]
     """Dotted names."""
     hook: Callable[..., object]
-    """It runs in a function's place. For a constant, it turns the old value into the new one."""
+    """It runs in a function's place. For a constant or a class, it turns the old into the new."""
     why: str
     remove_when: str
 
@@ -49,7 +49,7 @@ def _apply(target: str, hook: Callable[..., object]) -> None:
         original = pkgutil.resolve_name(target)
     except (AttributeError, ImportError) as error:
         raise RuntimeError(f"sglang-lilicorr could not patch {target}: {error}") from error
-    if callable(original):
+    if callable(original) and not inspect.isclass(original):
         # `apply_hooks` would skip a target that another plugin has hooked already.
         HookRegistry._apply_target(target, [(HookType.AROUND, hook, _SOURCE)])
     else:

@@ -9,7 +9,7 @@ from torch import Tensor
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.costs import Load, Timing
 from sglang_lilicorr.drafting.width import WidthPolicy
-from sglang_lilicorr.host.api import Batch, Ranks
+from sglang_lilicorr.host.api import Batch, Ranks, is_greedy
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
 from sglang_lilicorr.speculative.switch import speculates
@@ -68,7 +68,7 @@ class WidthController:
         width, load = self._config.widths[0], None
         if self._decides and batch.reqs:
             cached = sum(req.kv.kv_committed_len for req in batch.reqs)
-            load = Load(len(batch.reqs), cached, not batch.sampling_info.is_all_greedy)
+            load = Load(len(batch.reqs), cached, not is_greedy(batch))
             width = self.policy.choose(load) if any(map(speculates, batch.reqs)) else 1
         if len(self._config.widths) > 1:
             width = self._ranks.agree(width, votes=load.requests if load else 0)

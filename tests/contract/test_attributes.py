@@ -20,7 +20,6 @@ VIEWS = {
     api.ForwardMode: "model_executor.forward_batch_info.ForwardMode",
     api.Images: "managers.schedule_batch.MultimodalInputs",
     api.LogitsOutput: "layers.logits_processor.LogitsProcessorOutput",
-    api.ProcessorEntry: "sampling.sampling_batch_info.ProcessorEntry",
     api.Request: "managers.schedule_batch.Req",
     api.RequestKV: "managers.schedule_batch.ReqKvInfo",
     api.SamplingParams: "sampling.sampling_params.SamplingParams",

@@ -24,12 +24,12 @@ QUESTIONS = [
 
 # Three requests pad to a graph of four; five overflow into an eager forward.
 REPLAYED = "--cuda-graph-bs-decode 1 2 4 --chunked-prefill-size 64"
-EAGER = "--disable-cuda-graph --disable-overlap-schedule"
+EAGER = "--disable-decode-cuda-graph --disable-overlap-schedule"
 TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
 CHAIN = "--speculative-algorithm LILICORR --speculative-eagle-topk 1"
 OPT_INS = "--enable-custom-logit-processor --enable-return-hidden-states"
 CRAMPED = (
-    "--disable-cuda-graph --max-total-tokens 448 --page-size 16 --chunked-prefill-size 32 "
+    "--disable-decode-cuda-graph --max-total-tokens 448 --page-size 16 --chunked-prefill-size 32 "
     "--schedule-conservativeness 0.01"
 )
 SERVERS = {

@@ -154,8 +154,8 @@ def test_blackwell_verifies_on_flashinfer_and_keeps_trtllm_for_the_rest(serve, m
     ("name", "flags"),
     [
         ("fa3", "--cuda-graph-bs-decode 4 --page-size 16"),
-        ("fa3", "--disable-cuda-graph"),
-        ("flashinfer", "--disable-cuda-graph --disable-overlap-schedule"),
+        ("fa3", "--disable-decode-cuda-graph"),
+        ("flashinfer", "--disable-decode-cuda-graph --disable-overlap-schedule"),
     ],
 )
 def test_other_launches(name, flags, serve, model, cases):

@@ -40,7 +40,7 @@ def test_buffers_and_the_sampling_peak(backend, zygote, qwen3_8b):
 def test_too_little_memory_stops_the_launch(flags, probes, message, serve, tmp_path):
     tiny.save_target("llama", tmp_path / "target")
     drafter = tiny.save_drafter(tmp_path / "drafter", tiny.drafter_config())
-    flags += " --speculative-algorithm LILICORR --disable-cuda-graph --skip-tokenizer-init"
+    flags += " --speculative-algorithm LILICORR --disable-decode-cuda-graph --skip-tokenizer-init"
     with (
         pytest.raises(LiLiCorrError, match=message),
         serve(flags, probes, drafter, target=tmp_path / "target"),

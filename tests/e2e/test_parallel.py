@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("room")
 @pytest.mark.matrix
 def test_two_replicas(serve, alone, cases):
     flags = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16 --dp-size 2"
-    with serve(f"{flags} --disable-cuda-graph") as replicas:
+    with serve(f"{flags} --disable-decode-cuda-graph") as replicas:
         answers = replicas.churn(cases[3:], concurrency=4)
         assert held_slots(replicas.url) == 0
     assert {answer["meta_info"]["dp_rank"] for answer in answers} == {0, 1}

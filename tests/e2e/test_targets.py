@@ -17,7 +17,7 @@ from sglang_lilicorr.cli import app
 from sglang_lilicorr.target.model import Target
 
 FIXED = "--speculative-algorithm LILICORR --speculative-num-draft-tokens"
-EAGER = "--disable-cuda-graph --disable-overlap-schedule --skip-tokenizer-init"
+EAGER = "--disable-decode-cuda-graph --disable-overlap-schedule --skip-tokenizer-init"
 PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the target must still know.
 
 

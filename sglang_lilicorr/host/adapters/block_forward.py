@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.mem_cache.kv_loc_plan import KVLocPlan
 from sglang.srt.mem_cache.memory_pool import (
     HybridLinearKVPool,
     KVCache,
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.api import VerifySlots
+from sglang_lilicorr.host.installed import pools
 
 Graphs: TypeAlias = DecodeCudaGraphRunner | None
 PostForward = Callable[[LogitsProcessorOutput, ForwardBatch], None]
@@ -61,9 +61,9 @@ class BlockForward:
                 f"but our forwards have {width}."
             )
 
-    def plan(self, slots: VerifySlots) -> KVLocPlan:
+    def plan(self, slots: VerifySlots) -> pools.Plan:
         """For a forward that writes these slots."""
-        return self._runner.kv_index_translator.plan(
+        return pools.translator_of(self._runner).plan(
             req_pool_indices=slots.rows,
             seq_lens=slots.lengths,
             seq_lens_cpu=slots.host_lengths,

@@ -1,10 +1,8 @@
 """What a decode server's drafter needs of a prefill server, beside the KV that SGLang sends."""
 
 from sglang.srt.disaggregation.utils import MetadataBuffers
-from sglang.srt.managers import scheduler as scheduling
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_disagg
 from sglang.srt.speculative.dflash_disaggregation import build_dflash_disagg_draft_input
 
 from sglang_lilicorr.host.adapters.output.notes import notes_of
@@ -26,9 +24,11 @@ def keep_last_hidden(batch: ScheduleBatch, state: DraftState) -> None:
     "disaggregation.utils.MetadataBuffers.set_buf",
     remove_when="SGLang sends a hidden state for any algorithm that carries one.",
 )
-def _send_last_hidden(original: Original, buffers: MetadataBuffers, req: Req) -> None:
+def _send_last_hidden(
+    original: Original, buffers: MetadataBuffers, req: Req, **kwargs: object
+) -> None:
     """SGLang fills this place only for EAGLE."""
-    original(buffers, req)
+    original(buffers, req, **kwargs)
     if (last_hidden := notes_of(req).last_hidden) is not None:
         buffers.output_hidden_states[req.metadata_buffer_index].copy_(last_hidden)
 
@@ -44,24 +44,6 @@ def _settle_prefill(
     """A prefill server reads its results by another way."""
     discard_dead_ends(batch, result)
     original(scheduler, batch, result)
-
-
-@patch(
-    "managers.scheduler.Scheduler.update_running_batch",
-    remove_when="SGLang saves a retracted request's recurrent state with the tokens that it read.",
-)
-def _read_before_retracting(
-    original: Original, scheduler: scheduling.Scheduler, batch: ScheduleBatch
-) -> object:
-    """A decode server would save a state that has read the step whose tokens it then drops."""
-    is_decoding = get_disagg().disaggregation_mode == "decode" and scheduler.enable_overlap
-    if is_decoding and scheduler.result_queue and any(req.kv.holds_mamba for req in batch.reqs):
-        is_due = scheduler.forward_ct % scheduling.TEST_RETRACT_INTERVAL == 0
-        batch.filter_batch()
-        if batch.reqs and ((scheduling.TEST_RETRACT and is_due) or not batch.check_decode_mem()):
-            scheduler.process_batch_result(*scheduler.result_queue.popleft())
-            scheduler.last_batch = None
-    return original(scheduler, batch)
 
 
 def draft_input_of(batch: ScheduleBatch, *args: object) -> object:

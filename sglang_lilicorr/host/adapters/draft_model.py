@@ -1,5 +1,6 @@
 """The served drafter: SGLang's DFlash backbone layers, with our heads and our strict loader."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -60,6 +61,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 self.packing = Packing(quant_config, stored, is_at_load)
         if drafter.family == LAGUNA:
             self.decoder_layer_cls = DFlashLagunaDecoderLayer
+        config = copy.copy(config)  # Under its own name, SGLang's class knows special layouts.
+        config.architectures = [type(self).__name__]
         super().__init__(config, self.packing and self.packing.config, prefix)
         self.aux_hidden_norms = AuxNorms(drafter)
         self.drafter_config, self._tensors, self.is_packed = drafter, tensors, False

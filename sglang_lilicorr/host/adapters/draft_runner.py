@@ -29,7 +29,7 @@ from sglang_lilicorr.host.adapters.draft_window import DraftWindow
 from sglang_lilicorr.host.adapters.launch.staging import Loaded
 from sglang_lilicorr.host.api import ForwardInputs, VerifySlots
 from sglang_lilicorr.host.compat import ALGORITHM
-from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.installed import pools
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 
@@ -59,10 +59,10 @@ class DraftRunner:
             draft_token_num=self._width, device=self.device
         )
 
-    def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **pools: object) -> None:
+    def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **others: object) -> None:
         shared = None if self._window_size else req_to_token_pool
         with draft_tp_context(self.layout):
-            self.worker.alloc_memory_pool(req_to_token_pool=shared, **pools)
+            self.worker.alloc_memory_pool(req_to_token_pool=shared, **others)
         self.slot_table: Tensor = req_to_token_pool.req_to_token
         pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
         if self._window_size:
@@ -110,7 +110,7 @@ class DraftRunner:
         )
         if enable_num_token_non_padded():
             forward_batch.num_token_non_padded = tokens.new_full((), len(tokens), dtype=torch.int32)
-        self.block_forward.plan(slots).bind(forward_batch, self.runner.kv_index_translator)
+        self.block_forward.plan(slots).bind(forward_batch, pools.translator_of(self.runner))
         with draft_tp_context(self.layout):
             self.block_forward(forward_batch)
 
@@ -142,23 +142,3 @@ class DraftRunner:
             get_spec().override(speculative_eagle_topk=1, speculative_num_draft_tokens=self._width),
         ):
             yield
-
-
-@patch(
-    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._forward_is_dp_local",
-    remove_when="SGLang asks the draft model, not the algorithm.",
-)
-def _draft_without_the_others(_original: Original, runner: ModelRunner) -> bool:
-    """Under DP attention, SGLang would size the drafter's graph by the other groups' batches."""
-    return runner.is_draft_worker
-
-
-@patch(
-    "configs.model_config.ModelConfig.__init__",
-    remove_when="SGLang keeps the target's overrides from the draft model.",
-)
-def _override_only_the_target(original: Original, *args: object, **kwargs: object) -> None:
-    """SGLang applies --json-model-override-args, such as the target's RoPE, to the drafter too."""
-    if kwargs.get("is_draft_model"):
-        kwargs["model_override_args"] = "{}"
-    original(*args, **kwargs)

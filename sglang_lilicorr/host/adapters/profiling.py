@@ -17,7 +17,6 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_parallel, get_server_args
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
-from sglang.srt.utils.common import require_mlp_sync, require_mlp_tp_gather
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.drafting.costs import Load, Timing
@@ -26,6 +25,7 @@ from sglang_lilicorr.host.adapters.attention.choice import step_backends
 from sglang_lilicorr.host.adapters.launch.staging import cache_folder
 from sglang_lilicorr.host.adapters.ranks import Ranks
 from sglang_lilicorr.host.adapters.rehearsal import padding_batch, within_memory
+from sglang_lilicorr.host.installed import names
 from sglang_lilicorr.kernels.hardware import processor_name
 from sglang_lilicorr.speculative.step import DecodeStep
 
@@ -71,8 +71,8 @@ def _time(runner: ModelRunner, step: DecodeStep, load: Load, width: int) -> floa
     batch.spec_algorithm, batch.multimodal_inputs = runner.spec_algorithm, [None] * load.requests
     batch.tree_cache = SimpleNamespace(page_size=runner.page_size)
     batch.mamba_lazy_spec_track_positions_cpu = [0] * load.requests
-    if require_mlp_sync():  # Every DP group takes this same step.
-        groups = get_parallel().num_dp_ranks if require_mlp_tp_gather() else 1
+    if names.require_mlp_sync():  # Every DP group takes this same step.
+        groups = get_parallel().num_dp_ranks if names.require_mlp_tp_gather() else 1
         batch.global_num_tokens = batch.global_num_tokens_for_logprob = [load.requests] * groups
         batch.can_run_decode_cuda_graph = True
     # Equal tokens would all take the same experts.

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from sglang_lilicorr.host.adapters.attention.mask import ancestors
 from sglang_lilicorr.host.adapters.config import process_config
+from sglang_lilicorr.host.installed import pools
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.kernels.convolution import Filter, convolve_tree
 from sglang_lilicorr.kernels.recurrence import Rule, Tokens, Trace, scan_tree
@@ -56,16 +57,15 @@ def _traced(windows: Tensor, states: Tensor, nodes: int, target: ModelConfig) ->
 class _Layer:
     """One layer's part of the pool, in one verify."""
 
-    def __init__(
-        self, pool: HybridReqToTokenPool, layer_id: int, slots: Tensor, width: int
-    ) -> None:
-        self._pool, self._index = state_pool(pool), pool.mamba2_layer_index(layer_id)
+    def __init__(self, backend: AttentionBackend, layer_id: int, slots: Tensor, width: int) -> None:
+        pool = backend.req_to_token_pool
+        self._pool, self._index = state_pool(pool), pools.state_index(backend, layer_id)
         self._slots, self._ancestors = slots, ancestors(pool, len(slots), width)
 
     @classmethod
     def of(cls, backend: MambaAttnBackendBase, layer_id: int, batch: ForwardBatch) -> "_Layer":
         slots = backend.forward_metadata.mamba_cache_indices
-        return cls(backend.req_to_token_pool, layer_id, slots, batch.spec_info.draft_token_num)
+        return cls(backend, layer_id, slots, batch.spec_info.draft_token_num)
 
     def convolve(self, inputs: Tensor, taps: Filter) -> Tensor:
         windows, kept = self._pool.windows[self._index], self._pool.inputs[self._index]
@@ -141,8 +141,7 @@ def _verify_short_convolution(
     _family: str,
 ) -> Tensor:
     """SGLang would convolve a tree as a chain."""
-    pool = get_attn_backend().req_to_token_pool
-    own = _Layer(pool, conv.layer_idx, metadata.cache_indices, width)
+    own = _Layer(get_attn_backend(), conv.layer_idx, metadata.cache_indices, width)
     return own.convolve(inputs, Filter(conv.conv_weight, conv.conv_bias, has_silu=False))
 
 
@@ -162,5 +161,5 @@ def _prepare_no_links(
     with get_spec().override(speculative_eagle_topk=1):
         backend = original(runner, attention)
     if not runner.is_draft_worker:
-        backend.linear_attn_backend.accept_lens_pool = None  # It reads a state for each node.
+        pools.keep_no_accept_lengths(backend.linear_attn_backend)
     return backend

@@ -11,11 +11,11 @@ import triton
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_lilicorr.drafting.chunks import ROWS
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.installed import sampling
 from sglang_lilicorr.speculative.step import DecodeStep
 
 Settings = Mapping[str, object]
@@ -77,5 +77,5 @@ def padding_batch(
         seq_lens_cpu=torch.full((count,), length),
         return_logprob=True,
     )
-    batch.sampling_info = SamplingBatchInfo.from_schedule_batch(batch, vocab_size)
+    batch.sampling_info = sampling.state_of(batch)
     return batch

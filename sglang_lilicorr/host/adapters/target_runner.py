@@ -35,6 +35,7 @@ from sglang_lilicorr.host.api import (
     VerifyOutput,
     VerifySlots,
 )
+from sglang_lilicorr.host.installed import pools
 from sglang_lilicorr.kernels.state_commit import StatePool, StateSlots
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.targets import STRATEGIES
@@ -75,7 +76,7 @@ class TargetRunner:
             if shape.is_tree and width > 1 and not has_mask:
                 raise LiLiCorrError(
                     f"{type(widest).__name__} captured the target without the tree mask. "
-                    "Add --speculative-eagle-topk 1 or --disable-cuda-graph."
+                    "Add --speculative-eagle-topk 1 or --disable-decode-cuda-graph."
                 )
 
     def kv_buffers(self) -> list[Tensor]:
@@ -118,7 +119,7 @@ class TargetRunner:
             draft_token_num=slots.width,
             custom_mask=self._backends_mask,
             capture_hidden_mode=CaptureHiddenMode.FULL,
-            kv_loc_plan=self.block_forward.plan(slots),
+            **{pools.PLAN: self.block_forward.plan(slots)},
         )
         batch.out_cache_loc = slots.ids.flatten()
         with self._widths.at(slots.width):

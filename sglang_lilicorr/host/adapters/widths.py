@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.attention_backend_setup import (
-    _build_backend_from_str,
+    _build_full_attention_backend_from_str,
 )
 from sglang.srt.runtime_context import get_spec
 
 from sglang_lilicorr.host.adapters.block_forward import Graphs
+from sglang_lilicorr.host.installed import pools
 
 _Lora = list[tuple[object, str, object]]
 """The owner, name and value of each field that LoRA's kernels read inside a decode graph."""
@@ -29,13 +31,14 @@ class Widths:
         runner, graphs = self._runner, self._runner.decode_cuda_graph_runner
         lora = self._lora()
         with get_spec().override(speculative_num_draft_tokens=width):
-            backend = _build_backend_from_str(
+            attention = _build_full_attention_backend_from_str(
                 model_runner=runner, backend_str=backend_name, init_new_workspace=False
             )
+            backend = attention_registry.attn_backend_wrapper(runner, attention)
             if is_decode and backend_name == "triton" and (runner.sliding_window_size or 0) > 0:
                 # Its decode counts a token's own key in the window, and so sees one too few.
-                getattr(backend, "full_attn_backend", backend).sliding_window_size += 1
-            runner.kv_index_translator.bind_and_verify_backends([backend])
+                attention.sliding_window_size += 1
+            pools.translator_of(runner).bind_and_verify_backends([backend])
             for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):
                 setattr(backend, name, backend_name)
             if widest is not None:

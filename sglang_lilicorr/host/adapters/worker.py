@@ -26,9 +26,9 @@ from sglang_lilicorr.host.adapters.ranks import Ranks
 from sglang_lilicorr.host.adapters.rehearsal import rehearse
 from sglang_lilicorr.host.adapters.sampling import dead_ends, first_token, seeds
 from sglang_lilicorr.host.adapters.sampling.sampler import Sampler
-from sglang_lilicorr.host.adapters.scheduler.admission import spare_columns
 from sglang_lilicorr.host.adapters.target_runner import TargetRunner, take_hidden
 from sglang_lilicorr.host.api import Barrier
+from sglang_lilicorr.host.installed import pools, scheduling
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative.step import DecodeStep, Publish
 
@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 class LiLiCorrWorker(BaseSpecWorker):
     """SGLang calls the first five methods in this order, once."""
+
+    sparse_verify_ct = None
 
     def __init__(
         self, server_args: ServerArgs, gpu_id: int, nccl_port: int, target_worker: TpModelWorker
@@ -64,12 +66,12 @@ class LiLiCorrWorker(BaseSpecWorker):
             " and context lookup" if config.uses_lookup else "",
         )
 
-    def alloc_memory_pool(self, **pools: object) -> None:
+    def alloc_memory_pool(self, **shared: object) -> None:
         runner = self.model_runner
         columns = runner.req_to_token_pool.req_to_token.shape[1]
-        if columns < runner.model_config.context_len + spare_columns():
+        if columns < runner.model_config.context_len + pools.spare_columns():
             raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
-        self.draft.alloc_memory_pool(**pools)
+        self.draft.alloc_memory_pool(**shared)
         self.step = DecodeStep(self.config, self.draft, self._target, Sampler(runner), self._ranks)
 
     def init_attention_backends(self) -> None:
@@ -107,17 +109,19 @@ class LiLiCorrWorker(BaseSpecWorker):
         publish = on_publish or (lambda _lengths: None)
         if batch.forward_mode.is_idle():
             return self.idle(batch, publish)
+        barrier = scheduling.barrier_of(self.target_worker, grammar_barrier)
         if batch.forward_mode.is_extend():
-            return self.prefill(batch, publish, grammar_barrier)
-        return self.decode(batch, publish, grammar_barrier)
+            return self.prefill(batch, publish, barrier)
+        return self.decode(batch, publish, barrier)
 
     def prefill(
         self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
     ) -> GenerationBatchResult:
         state = self.step.state
         with mixed_chunk.up_to_date(batch, state, barrier):
-            first_token.prepare(batch)
+            info = first_token.prepare(batch)
             result = self._extend(batch)
+        dead_ends.report(result.logits_output, info.lilicorr_dead_ends)
         bonus_tokens = result.next_token_ids = self._ranks.tp_broadcast(result.next_token_ids)
         result.new_seq_lens = batch.seq_lens
         publish(batch.seq_lens)
@@ -168,6 +172,7 @@ class LiLiCorrWorker(BaseSpecWorker):
             extra_keep_alive_refs=[verified.keep_alive],
         )
         internals.of_paths(batch, result, verified.captures, slots, accepted)
+        scheduling.pass_on(verified.captures, result)
         return result
 
     def idle(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
@@ -204,6 +209,11 @@ class LiLiCorrWorker(BaseSpecWorker):
     def weight_update_runners(self) -> list[ModelRunner]:
         """Weight updates are the target's. The drafter stays, and the output stays exact."""
         return []
+
+    def dump_info_records(self) -> None:
+        """SGLang asks each worker of the DFlash family for DSpark's records."""
+
+    clear_info_records = dump_info_records
 
     def report(self) -> dict[str, object]:
         return asdict(self.config.shape) | {

@@ -3,13 +3,13 @@
 So each is called as in plain decoding: once a token, in order, and never off the accepted path.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.api import Batch, LogitProcessor, Request, SamplingState, VerifySlots
+from sglang_lilicorr.host.api import Batch, LogitProcessor, Request, VerifySlots
 from sglang_lilicorr.speculative.sampling import dead_ends
 from sglang_lilicorr.speculative.state import DraftState
 from sglang_lilicorr.speculative.switch import speculates
@@ -21,6 +21,7 @@ Fail = Callable[[Request, str], None]
 
 def walk(
     batch: Batch,
+    processors: Mapping[int, LogitProcessor],
     logits: Tensor,
     tree: Tree,
     slots: VerifySlots,
@@ -31,36 +32,36 @@ def walk(
     """Process `logits` [N, Q, V] in place. Return each visited request, node and drawn token."""
     info, drawn = batch.sampling_info, []
     tokens, parents, lengths = (x.tolist() for x in (tree.tokens, tree.parents, slots.lengths))
-    for entry in info.custom_logit_processor.values():
-        for row in entry.rows:
-            req = batch.reqs[row]
-            if req.finished() or req.to_finish:
-                continue
-            children: dict[tuple[int, int], int] = {}
-            for child in range(1, slots.width if speculates(req) else 1):
-                children.setdefault((parents[row][child], tokens[row][child]), child)
-            known = len(req.output_ids)
-            req.output_ids.extend(state.unseen(req, slots.rows[row], lengths[row], tokens[row][0]))
-            node: int | None = 0
-            while node is not None:
-                own = logits[row, node : node + 1]
-                _process(entry.processor, own, req, fail)
-                if dead_ends.clear(own.unsqueeze(0), info.temperatures[row]):
-                    own.fill_(torch.nan)  # For the step's own search for dead ends.
-                    break
-                token = draw(row, node)
-                drawn.append((row, node, token))
-                req.output_ids.append(token)
-                node = children.get((node, token))
-            del req.output_ids[known:]
+    for row, processor in processors.items():
+        req = batch.reqs[row]
+        if req.finished() or req.to_finish:
+            continue
+        children: dict[tuple[int, int], int] = {}
+        for child in range(1, slots.width if speculates(req) else 1):
+            children.setdefault((parents[row][child], tokens[row][child]), child)
+        known = len(req.output_ids)
+        req.output_ids.extend(state.unseen(req, slots.rows[row], lengths[row], tokens[row][0]))
+        node: int | None = 0
+        while node is not None:
+            own = logits[row, node : node + 1]
+            _process(processor, own, req, fail)
+            if dead_ends.clear(own.unsqueeze(0), info.temperatures[row]):
+                own.fill_(torch.nan)  # For the step's own search for dead ends.
+                break
+            token = draw(row, node)
+            drawn.append((row, node, token))
+            req.output_ids.append(token)
+            node = children.get((node, token))
+        del req.output_ids[known:]
     return drawn
 
 
-def apply(logits: Tensor, info: SamplingState, reqs: list[Request], fail: Fail) -> None:
+def apply(
+    logits: Tensor, processors: Mapping[int, LogitProcessor], reqs: list[Request], fail: Fail
+) -> None:
     """To a prefill's `logits` [N, V]."""
-    for entry in info.custom_logit_processor.values():
-        for row in entry.rows:
-            _process(entry.processor, logits[row : row + 1], reqs[row], fail)
+    for row, processor in processors.items():
+        _process(processor, logits[row : row + 1], reqs[row], fail)
 
 
 def _process(processor: LogitProcessor, logits: Tensor, req: Request, fail: Fail) -> None:

@@ -1,6 +1,6 @@
 """One token a node, drawn by SGLang's own sampler as plain decoding draws it at that position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,12 @@ from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.host.api import (
     Barrier,
     Batch,
+    LogitProcessor,
     Ranks,
     Sampler,
     VerifyOutput,
     VerifySlots,
+    is_greedy,
 )
 from sglang_lilicorr.speculative.sampling import dead_ends, penalties, processors
 from sglang_lilicorr.speculative.state import DraftState
@@ -61,12 +63,11 @@ class TreeSampler:
         penalties.apply(logits, batch.reqs, tree, slots, self._state)
         if grammars is not None:
             grammars(flat)
-        if info.logit_bias is not None:
-            logits.add_(info.logit_bias.unsqueeze(1))
+        self._sampler.add_bias(batch, logits)
         walked, is_dead = [], None
-        if info.has_custom_logit_processor:
-            walked = self._walk(batch, logits, positions, tree, slots)
-        if grammars is not None or info.has_custom_logit_processor:
+        if own := self._sampler.processors(batch):
+            walked = self._walk(batch, own, logits, positions, tree, slots)
+        if grammars is not None or own:
             is_dead = dead_ends.clear(logits, info.temperatures)
 
         parts = self._draw(batch, logits, positions)
@@ -81,7 +82,7 @@ class TreeSampler:
             self._sampler.add_logprobs(batch, verified.logits_output, accepted)
 
     def _draw(self, batch: Batch, logits: Tensor, positions: Tensor) -> list[Tensor]:
-        if batch.sampling_info.is_all_greedy:
+        if is_greedy(batch):
             return [self._sampler.draw(batch, slice(None), logits, positions)]
         spared = torch.clone if _reads_logits(batch) else lambda own: own
         return [
@@ -90,7 +91,13 @@ class TreeSampler:
         ]
 
     def _walk(
-        self, batch: Batch, logits: Tensor, positions: Tensor, tree: Tree, slots: VerifySlots
+        self,
+        batch: Batch,
+        own: Mapping[int, LogitProcessor],
+        logits: Tensor,
+        positions: Tensor,
+        tree: Tree,
+        slots: VerifySlots,
     ) -> list[tuple[int, int, int]]:
         def draw(row: int, node: int) -> int:
             one = slice(row, row + 1), slice(node, node + 1)
@@ -98,5 +105,5 @@ class TreeSampler:
             return int(self._ranks.tp_broadcast(token))
 
         return processors.walk(
-            batch, logits, tree, slots, self._state, draw, self._sampler.note_failure
+            batch, own, logits, tree, slots, self._state, draw, self._sampler.note_failure
         )

@@ -92,7 +92,7 @@ def test_a_native_stream_has_an_event_a_step_unless_it_asks_for_an_interval(ours
 def test_a_thinking_budget(strict, zygote, models, tokenizer, adding):
     ours, end = strict, tokenizer.convert_tokens_to_ids("</think>")
     with agents.serve_plain(
-        zygote, models, "--enable-strict-thinking --disable-cuda-graph"
+        zygote, models, "--enable-strict-thinking --disable-decode-cuda-graph"
     ) as plain:
         answers = []
         for budget in range(6):

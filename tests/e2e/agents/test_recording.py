@@ -213,7 +213,7 @@ def test_a_chat_with_tools_is_read_as_the_server_reads_it(launch, models, tokeni
     flags = "--log-requests --log-requests-level 3 --log-requests-format json"
     with launch(
         f"{flags} --log-requests-target {tmp_path}/logs --chat-template {tmp_path}/chat.jinja "
-        "--speculative-num-draft-tokens 2 --disable-cuda-graph"
+        "--speculative-num-draft-tokens 2 --disable-decode-cuda-graph"
     ) as server:
         assert server.post("/v1/chat/completions", max_tokens=2, **body).ok
     (tmp_path / "chats.jsonl").write_text(json.dumps(body))

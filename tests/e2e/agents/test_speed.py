@@ -19,7 +19,9 @@ from sglang_lilicorr.speculative import monitor
 def test_the_profile_is_kept_and_a_broken_one_is_replaced(zygote, models, adding):
     def start(drafts=0):
         paths = "--model-path", models[0], "--speculative-draft-model-path", models[1]
-        flags = "--speculative-algorithm LILICORR --disable-cuda-graph --max-running-requests 3"
+        flags = (
+            "--speculative-algorithm LILICORR --disable-decode-cuda-graph --max-running-requests 3"
+        )
         flags, probes = f"{flags} --skip-server-warmup", ["scripted_widths"] * bool(drafts)
         with zygote.serve(*paths, flags, "--max-total-tokens 512", probes=probes) as server:
             (server.folder / "script.json").write_text("[4]")

@@ -16,9 +16,9 @@ OPTIONS = {"replayed": {"lookahead": 3}}
 """The eager server chooses its own lookahead, and the unfused one can have none."""
 SERVERS = {
     "replayed": (f"low_confidence {REPLAYED} --enable-metrics", ["dllm_syncs"]),
-    "eager, synchronous": ("low_confidence --disable-cuda-graph --no-dllm-fdfo", []),
-    "unfused": ("low_confidence --disable-cuda-graph --attention-backend torch_native", []),
-    "stock": ("LowConfidence --disable-cuda-graph --max-running-requests 6", ["forwards"]),
+    "eager, synchronous": ("low_confidence --disable-decode-cuda-graph --no-dllm-fdfo", []),
+    "unfused": ("low_confidence --disable-decode-cuda-graph --attention-backend torch_native", []),
+    "stock": ("LowConfidence --disable-decode-cuda-graph --max-running-requests 6", ["forwards"]),
 }
 
 

@@ -41,7 +41,7 @@ def test_guesses_save_forwards_also_across_blocks(dllm, prompts, reference):
 
 @pytest.mark.matrix
 def test_that_check_fails_if_guesses_share_the_real_slots(serve_dllm, prompts, reference):
-    flags = "low_confidence --disable-cuda-graph"
+    flags = "low_confidence --disable-decode-cuda-graph"
     with (
         serve_dllm(flags, ["guesses_in_place"], lookahead=3) as server,
         pytest.raises(AssertionError),
@@ -61,7 +61,7 @@ def test_a_gpus_backend_fuses_rows_and_guesses(backend, serve_dllm, prompts, ref
 
 @pytest.mark.matrix
 def test_two_ranks_choose_one_lookahead(serve_dllm, prompts, reference):
-    with serve_dllm("low_confidence --tp-size 2 --disable-cuda-graph") as server:
+    with serve_dllm("low_confidence --tp-size 2 --disable-decode-cuda-graph") as server:
         check(server, prompts[:3], reference)
         assert hits(server) > 0
 

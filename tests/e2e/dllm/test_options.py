@@ -194,7 +194,7 @@ def test_a_full_cache_retracts_requests_and_changes_no_answer(dllm, serve_dllm, 
         ]
         return tokens(server.post("/generate", input_ids=prompts[:4], sampling_params=each).json())
 
-    flags = "low_confidence --disable-cuda-graph --max-total-tokens 96 --context-length 70"
+    flags = "low_confidence --disable-decode-cuda-graph --max-total-tokens 96 --context-length 70"
     with serve_dllm(flags, ["no_reserve"]) as cramped:
         assert sample(cramped) == sample(dllm("eager, synchronous"))
         assert "The KV cache is full" in cramped.log()

@@ -44,7 +44,7 @@ def test_sglangs_triton_attention_reads_rows_of_its_own_forward(
 
 
 def test_the_yaml_sets_the_block_the_mask_and_the_options(serve_dllm, prompts, reference):
-    flags = "factor --disable-cuda-graph --disable-radix-cache"
+    flags = "factor --disable-decode-cuda-graph --disable-radix-cache"
     with serve_dllm(flags, block_size=8, mask_id=1, factor=3) as server:
         answer = ask(server, prompts[0][:13], 12, LOGPROBS)
     assert_matches(answer, reference.decode(prompts[0][:13], 12, "factor", 8, 1, factor=3))
@@ -53,7 +53,10 @@ def test_the_yaml_sets_the_block_the_mask_and_the_options(serve_dllm, prompts, r
 def test_llada2_with_its_experts_and_blocks_of_32_equals_stocks(serve_dllm, tmp_path):
     tiny.save_llada2(tmp_path)
     cases, answers = [(list(range(3, 73)), 30), (list(range(40, 72)), 5)], []
-    for rule in ("LowConfidence --disable-cuda-graph", "low_confidence --cuda-graph-bs-decode 1 2"):
+    for rule in (
+        "LowConfidence --disable-decode-cuda-graph",
+        "low_confidence --cuda-graph-bs-decode 1 2",
+    ):
         with serve_dllm(f"{rule} --skip-tokenizer-init", model=tmp_path, threshold=0.6) as server:
             answers.append(tokens(together(plain(server), cases)))
     assert answers[0] == answers[1]
@@ -74,7 +77,7 @@ def test_low_confidence_equals_stocks(name, dllm, boundary_cases, stocks):
     ("name", "options"), [(OURS[0], {}), (OURS[1], {"max_post_edit_steps": 1, "penalty_lambda": 3})]
 )
 def test_joint_threshold_equals_stocks(name, options, dllm, serve_dllm, boundary_cases, stocks):
-    flags = "JointThreshold --disable-cuda-graph --max-running-requests 6"
+    flags = "JointThreshold --disable-decode-cuda-graph --max-running-requests 6"
     with serve_dllm(flags, **options) as stock:
         expected = tokens(together(plain(stock), boundary_cases))
     assert expected != stocks

@@ -33,7 +33,10 @@ def test_lookahead_changes_no_sampled_answer(name, dllm, prompts):
 @pytest.mark.matrix
 def test_lookahead_changes_no_answer_of_llada2(serve_dllm, tmp_path):
     tiny.save_llada2(tmp_path)
-    flags, prompts = "low_confidence --skip-tokenizer-init --disable-cuda-graph", [[*range(3, 60)]]
+    flags, prompts = (
+        "low_confidence --skip-tokenizer-init --disable-decode-cuda-graph",
+        [[*range(3, 60)]],
+    )
     with (
         serve_dllm(flags, model=tmp_path, lookahead=3) as server,
         serve_dllm(flags, model=tmp_path, lookahead=0) as plain,

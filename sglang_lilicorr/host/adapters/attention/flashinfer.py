@@ -17,7 +17,6 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_buffer
-from sglang.srt.utils.common import is_pin_memory_available
 from torch import Tensor
 
 from sglang_lilicorr.host.adapters.attention.layers import (
@@ -28,6 +27,7 @@ from sglang_lilicorr.host.adapters.attention.layers import (
     to_window_pool,
     window_of,
 )
+from sglang_lilicorr.host.installed import names, pools
 from sglang_lilicorr.kernels.near_attention import Far, Near, attend_near
 from sglang_lilicorr.speculative.reach import Reach
 
@@ -67,7 +67,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         super().__init__(runner, init_new_workspace=runner.init_new_workspace)
         # Otherwise the split, and with it a logit's last bits, would depend on the scheduler.
         self.needs_cpu_seq_lens = self.enable_deterministic or bool(block_size)
-        self._block_size = block_size
+        self._block_size, self._translator = block_size, pools.translator_of(runner)
         self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
         self._scratch = {kind: self._scratch_for(kind) for kind in map(_Kind.of, layers_of(runner))}
         # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
@@ -163,8 +163,8 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
             host = self._pinned(torch.cat([columns, offsets, torch.ones_like(offsets)]).int())
             indices = self._scratch[kind].indices[: int(offsets[1, -1]) + 1]
             sent = host.to(indices.device, non_blocking=True)
-            self.kv_index_translator.pack_read_stream(
-                forward_batch.kv_loc_plan,
+            self._translator.pack_read_stream(
+                pools.plan_of(forward_batch),
                 req_pool_indices=forward_batch.req_pool_indices,
                 kv_start_idx=sent[0, 1:],
                 seq_lens=sent[1, 1:],
@@ -227,7 +227,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         return self._swa_kv_pool.translate_loc_from_full_to_swa(slots)
 
     def _pinned(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory() if is_pin_memory_available(self._table.device) else tensor
+        return tensor.pin_memory() if names.is_pin_memory_available(self._table.device) else tensor
 
 
 def _is_step(forward_batch: ForwardBatch) -> bool:

@@ -1,12 +1,13 @@
 """What the split attentions read of SGLang's layers and batches."""
 
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import KVCache, KVWriteLoc
+from sglang.srt.mem_cache.memory_pool import KVCache
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
+from sglang_lilicorr.host.installed import pools
 from sglang_lilicorr.kernels.near_attention import Scales
 
 
@@ -52,5 +53,5 @@ def store_kv(
 ) -> None:
     """A layer that shares another's KV has none. `window_slots` are in the sliding-window pool."""
     if k is not None:
-        where = KVWriteLoc.for_layer(forward_batch, layer, swa_loc=window_slots)
+        where = pools.where_to_write(forward_batch, layer, window_slots)
         pool.set_kv_buffer(layer, where, k, v, layer.k_scale, layer.v_scale)

@@ -58,9 +58,9 @@ def mask_to_capture(graphs: DecodeCudaGraphRunner) -> Tensor | None:
     remove_when="An algorithm can supply the inputs that its graphs are captured with.",
 )
 def _capture_with_mask(
-    original: Original, graphs: DecodeCudaGraphRunner, num_tokens: int
+    original: Original, graphs: DecodeCudaGraphRunner, *args: object, **kwargs: object
 ) -> DFlashVerifyInput:
     """SGLang captures DFlash graphs without a mask, and would verify our tree as a chain."""
-    spec_info = original(graphs, num_tokens)
+    spec_info = original(graphs, *args, **kwargs)
     spec_info.custom_mask = mask_to_capture(graphs)
     return spec_info

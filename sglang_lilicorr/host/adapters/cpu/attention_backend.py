@@ -4,7 +4,6 @@ from typing import Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
@@ -13,6 +12,7 @@ from sglang_lilicorr.cpu.attention import Group, Visibility, attend, plan
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.attention.layers import in_window_pool, nodes_mask, window_of
 from sglang_lilicorr.host.adapters.launch.targets import is_sparse
+from sglang_lilicorr.host.installed import pools
 
 
 class PortableAttnBackend(AttentionBackend):
@@ -62,7 +62,7 @@ class PortableAttnBackend(AttentionBackend):
         slot_map = pool.full_to_swa_index_mapping if own_slots else None
         if save_kv_cache and k is not None:
             swa_loc = None if slot_map is None else slot_map[forward_batch.out_cache_loc]
-            pool.set_kv_buffer(layer, KVWriteLoc.for_batch(forward_batch, swa_loc=swa_loc), k, v)
+            pool.set_kv_buffer(layer, pools.where_to_write(forward_batch, layer, swa_loc), k, v)
 
         is_causal = layer.attn_type == AttentionType.DECODER
         visibility = Visibility(is_causal, window_of(layer), self._chunk if layer.use_irope else 0)

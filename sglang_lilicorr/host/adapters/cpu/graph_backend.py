@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
 from torch import Tensor
 
 from sglang_lilicorr.cpu.recorder import record
+from sglang_lilicorr.host.installed import names
 
 
-class ReplayBackend(BaseCudaGraphBackend):
+class ReplayBackend(names.GraphBackend):
     def __init__(self, _runner: ModelRunner, enable_memory_saver: bool = False) -> None:
         self._graphs: dict[Any, tuple[Callable[[], None], Any]] = {}
 

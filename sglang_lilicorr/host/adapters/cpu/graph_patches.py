@@ -7,7 +7,6 @@ from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_exec, get_flags
 from torch import Tensor
 
@@ -24,11 +23,11 @@ _RECORDED = "The CPU platform's graphs are no longer recordings of operators."
     "model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph",
     remove_when=_ASKS,
 )
-def _capture_without_compiling(original: Original, *, model_runner: ModelRunner) -> object:
+def _capture_without_compiling(original: Original, **kwargs: object) -> object:
     """On a CPU, SGLang reads the torch.compile flag where it reads the graph flags on a GPU."""
     wanted = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
     with get_flags().capture.override(enable_torch_compile=wanted):
-        return original(model_runner=model_runner)
+        return original(**kwargs)
 
 
 @patch(_GRAPHS + "DecodeCudaGraphRunner.__init__", remove_when=_ASKS)

@@ -9,6 +9,7 @@ from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.adapters.cpu import dense_gguf, graph_patches, kernel_patches
 from sglang_lilicorr.host.adapters.cpu.attention_backend import PortableAttnBackend
 from sglang_lilicorr.host.compat import PORTABLE_BACKEND
+from sglang_lilicorr.host.installed import cpu_patches
 
 
 @cache
@@ -31,7 +32,7 @@ def install_for_target() -> None:
 
 
 def install() -> None:
-    patching.install(patching.patches_in(kernel_patches, dense_gguf, graph_patches))
+    patching.install(patching.patches_in(kernel_patches, dense_gguf, graph_patches, cpu_patches))
     register_attention_backend(PORTABLE_BACKEND)(PortableAttnBackend)
     choices.add_attention_backend_choices([PORTABLE_BACKEND])
     choices.add_draft_attention_backend_choices([PORTABLE_BACKEND])

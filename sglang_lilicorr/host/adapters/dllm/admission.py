@@ -9,7 +9,6 @@ import random
 from array import array
 
 from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, PrefillAdder
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import release_kv_cache
 
@@ -17,11 +16,12 @@ import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Choices
 from sglang_lilicorr.host.adapters.dllm.progress import begin, progress_of
 from sglang_lilicorr.host.adapters.dllm.requests import choices_of
+from sglang_lilicorr.host.installed import names, scheduling
 
 logger = logging.getLogger(__name__)
 
 
-def fill_round(scheduler: Scheduler, adder: PrefillAdder, seeds: random.Random) -> None:
+def fill_round(scheduler: Scheduler, adder: names.PrefillAdder, seeds: random.Random) -> None:
     """Put the round's requests into `adder`. Tensor-parallel ranks must have equal `seeds`."""
     queue = scheduler.dllm_manager.waiting_queue
     running = [req for req in queue if req.kv.holds_kv]
@@ -40,16 +40,14 @@ def fill_round(scheduler: Scheduler, adder: PrefillAdder, seeds: random.Random) 
 
 def retract_all(scheduler: Scheduler) -> None:
     """Every request gives up its KV and goes back to the head of the scheduler's own queue."""
-    manager = scheduler.dllm_manager
-    manager.filter_finished_reqs()
-    for req in manager.waiting_queue:
+    for req in scheduler.dllm_manager.waiting_queue:
         if req.kv.holds_kv:
             _retract(scheduler, req)
-    scheduler.waiting_queue[:0] = manager.waiting_queue
-    manager.waiting_queue, manager.staging_queue, scheduler.last_batch = [], [], None
+    scheduling.requeue_diffusion_requests(scheduler)
+    scheduler.last_batch = None
 
 
-def _admit(scheduler: Scheduler, adder: PrefillAdder, req: Req, seeds: random.Random) -> bool:
+def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: random.Random) -> bool:
     if req.dllm_config is None:  # SGLang leaves it out of some requests that it has refused.
         req.init_diffusion_llm(scheduler.dllm_config)
     if progress_of(req) is None:
@@ -73,7 +71,7 @@ def _admit(scheduler: Scheduler, adder: PrefillAdder, req: Req, seeds: random.Ra
     return True
 
 
-def _add(adder: PrefillAdder, req: Req, cached: int) -> None:
+def _add(adder: names.PrefillAdder, req: Req, cached: int) -> None:
     req.extend_end = progress_of(req).block.end
     adder.can_run_list.append(req)
     adder._update_prefill_budget(cached, req.extend_len, _later_slots(req), req.retracted_stain)
@@ -81,8 +79,9 @@ def _add(adder: PrefillAdder, req: Req, cached: int) -> None:
 
 def _retract(scheduler: Scheduler, req: Req) -> None:
     release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
+    progress = progress_of(req)
     req.reset_for_retract()
-    req.dllm_incomplete_ids = array("q")
+    req.dllm_incomplete_ids, req.dllm_algo_state = array("q"), progress
 
 
 def _new_slots(req: Req) -> int:
@@ -93,7 +92,7 @@ def _new_slots(req: Req) -> int:
 def _later_slots(req: Req) -> int:
     """An estimate, as SGLang's own is. A request that outgrows it may cause a retraction."""
     left = req.sampling_params.max_new_tokens - len(req.output_ids)
-    return min(max(left, 0), CLIP_MAX_NEW_TOKENS)
+    return min(max(left, 0), names.CLIP_MAX_NEW_TOKENS)
 
 
 def _free_slots(scheduler: Scheduler) -> int:

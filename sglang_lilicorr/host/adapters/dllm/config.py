@@ -7,7 +7,6 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.dllm.config import DllmConfig
 from sglang.srt.server_args import ServerArgs
-from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 import dllm_algorithms
 from sglang_lilicorr.diffusion.config import FAMILIES
@@ -16,6 +15,7 @@ from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import PORTABLE_BACKEND
+from sglang_lilicorr.host.installed import names
 
 STORE_BEFORE_READING = ("fa3", "flashinfer", "triton", PORTABLE_BACKEND)
 """Attention backends, the first two through our subclasses."""
@@ -102,7 +102,7 @@ def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str
 
 @cache
 def _mask_token(path: str, revision: str | None, trust_remote_code: bool) -> int | None:
-    tokenizer = get_tokenizer(path, revision=revision, trust_remote_code=trust_remote_code)
+    tokenizer = names.get_tokenizer(path, revision=revision, trust_remote_code=trust_remote_code)
     return getattr(tokenizer, "mask_token_id", None)
 
 

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import replace
 
-from sglang.srt.managers.schedule_batch import FINISH_LENGTH, Req, ReqLogprob, ScheduleBatch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.common import release_kv_cache
@@ -12,6 +12,7 @@ from sglang.srt.observability.metrics_collector import QueueCount
 from sglang_lilicorr.diffusion.block import Block, Logprobs
 from sglang_lilicorr.host.adapters.dllm.progress import progress_of
 from sglang_lilicorr.host.adapters.dllm.requests import wants_steps
+from sglang_lilicorr.host.installed import names
 from sglang_lilicorr.host.patching import Original, patch
 
 
@@ -66,7 +67,7 @@ def _process(scheduler: Scheduler, req: Req) -> bool:
             if not req.finished():
                 _emit(scheduler, req, block)
         if not req.finished() and progress.block.start > progress.last_start:
-            req.finished_reason = FINISH_LENGTH(length=len(req.output_ids))
+            req.finished_reason = names.FINISH_LENGTH(length=len(req.output_ids))
     else:
         return False
     if req.finished():
@@ -96,7 +97,7 @@ def _emit(scheduler: Scheduler, req: Req, block: Block) -> None:
             return
 
 
-def _add_logprobs(record: ReqLogprob, token: int, logprobs: Logprobs) -> None:
+def _add_logprobs(record: names.ReqLogprob, token: int, logprobs: Logprobs) -> None:
     record.output_token_logprobs_val.append(logprobs.own)
     record.output_token_logprobs_idx.append(token)
     if record.top_logprobs_num:

@@ -6,7 +6,6 @@ from functools import cache
 from sglang.srt.dllm.config import DllmConfig
 from sglang.srt.managers.io_struct import PauseGenerationReqInput
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.managers.schedule_policy import PrefillAdder
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -17,6 +16,7 @@ from sglang.srt.runtime_context import get_server_args
 from sglang_lilicorr.host.adapters.dllm import admission
 from sglang_lilicorr.host.adapters.dllm.config import rows_of
 from sglang_lilicorr.host.adapters.dllm.progress import progress_of
+from sglang_lilicorr.host.installed import names
 from sglang_lilicorr.host.patching import Original, patch
 
 _SEVERAL_ROWS = "SGLang's diffusion scheduler lets a request have several rows in a forward."
@@ -35,7 +35,7 @@ def _make_room_for_rows(original: Original, pools: KVCacheConfigurator, capacity
 
 @patch("dllm.mixin.scheduler.SchedulerDllmMixin._process_dllm_batches", remove_when=_SEVERAL_ROWS)
 def _fill_round(
-    _original: Original, scheduler: Scheduler, adder: PrefillAdder, **_: object
+    _original: Original, scheduler: Scheduler, adder: names.PrefillAdder, **_: object
 ) -> ForwardMode:
     """Stock gives a request the slots of one block a round."""
     admission.fill_round(scheduler, adder, _seeds(scheduler.random_seed))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sglang_lilicorr.host.adapters.block_forward import BlockForward
 from sglang_lilicorr.host.api import Row
+from sglang_lilicorr.host.installed import pools
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.kernels.transfer import upload
 
@@ -119,6 +120,6 @@ def forward_batch_of(
     )
     if enable_num_token_non_padded():
         batch.num_token_non_padded = input_ids.new_full((), count * size, dtype=torch.int32)
-    translator = runner.kv_index_translator
+    translator = pools.translator_of(runner)
     translator.own_plan(batch).bind(batch, translator)
     return batch

@@ -63,11 +63,12 @@ def _check_prompt(
     manager: TokenizerManager,
     obj: GenerateReqInput,
     input_ids: list[int] | None,
+    **kwargs: object,
 ) -> None:
     """An empty prompt, or a token outside the vocabulary, would end the scheduler."""
     if isinstance(obj, GenerateReqInput):
         checks.check_prompt(obj, input_ids, manager.model_config)
-    original(manager, obj, input_ids)
+    original(manager, obj, input_ids, **kwargs)
 
 
 @patch(

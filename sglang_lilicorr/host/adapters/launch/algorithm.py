@@ -28,6 +28,12 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
     def supports_grammar_overlap(self) -> bool:
         return True
 
+    # Their later names.
+    uses_block_verify, supports_sampling_barrier = is_dflash_family, supports_grammar_overlap
+
+    def supports_decode_radix_cache(self) -> bool:
+        return True
+
     def has_draft_kv(self) -> bool:
         """The block borrows the verify's slots; branches get no pages of their own."""
         return False

@@ -9,6 +9,7 @@ from sglang.srt.utils import is_cpu
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.installed import flags
 
 # Each launch argument with the values that we serve.
 _OFF = (None, False)
@@ -20,7 +21,6 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "enable_prefill_cp": _OFF,
     "enable_layernorm_sp": _OFF,
     "enable_two_batch_overlap": _OFF,
-    "enable_pdmux": _OFF,
     "use_ray": _OFF,
     "enable_lmcache": _OFF,
     "enable_hisparse": _OFF,
@@ -29,6 +29,7 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
     "rl_on_policy_target": _OFF,
     "enable_watermark": _OFF,
+    **flags.SERVED,
 }
 _SPECULATIVE: dict[str, tuple[Any, ...]] = {
     "dllm_algorithm": _OFF,
@@ -41,7 +42,6 @@ DIFFUSION: dict[str, tuple[Any, ...]] = {
     "speculative_algorithm": (None,),
     "enable_deterministic_inference": _OFF,
     "attn_dp_size": _ONE,
-    "enable_dp_attention": _OFF,
     "moe_a2a_backend": (None, "none"),
     "moe_dense_tp_size": (None,),
     "disaggregation_mode": ("null",),
@@ -54,6 +54,7 @@ DIFFUSION: dict[str, tuple[Any, ...]] = {
     "enable_mixed_chunk": _OFF,
     "enable_return_routed_experts": _OFF,
     "enable_return_indexer_topk": _OFF,
+    **flags.SERVED_BY_DIFFUSION,
 }
 _CAUSES = {
     "--speculative-accept-threshold": "it would accept tokens that the target did not draw",

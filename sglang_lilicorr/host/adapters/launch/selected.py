@@ -7,12 +7,13 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.host.compat import is_ours
+from sglang_lilicorr.host.installed import flags
 
 Step = Callable[[ServerArgs], None]
 
 
 def register() -> None:
-    register_resolution_hook("handle_deprecated_dp_attention")(_first)
+    register_resolution_hook(flags.FIRST_STEP)(_first)
     register_resolution_hook("handle_other_validations")(_last)
 
 

@@ -25,8 +25,8 @@ from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
 
-ARCHITECTURE = "LiLiCorrTreeDraftModel"
-"""Our model class in SGLang."""
+ARCHITECTURE = "DFlashDraftModel"
+"""SGLang plans for its own class of this name. In our scheduler, ours then takes its place."""
 _NOTE, _KIND = "source.json", "architectures"
 
 

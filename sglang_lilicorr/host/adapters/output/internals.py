@@ -75,7 +75,7 @@ def of_paths(
     "speculative.spec_sampling_mask.validate_spec_sampling_mask_request",
     remove_when="SGLang asks the algorithm what it can return.",
 )
-def _allow(_original: Original, _req: Req, _how: object) -> None:
+def _allow(_original: Original, _req: Req, *_args: object, **_kwargs: object) -> None:
     """These are stock's limits on hidden states and sampling masks. `requests` has ours."""
 
 

@@ -4,6 +4,8 @@ SGLang takes the whole run and hides its end from the client alone. Sessions, co
 would keep those tokens.
 """
 
+from collections.abc import Callable
+
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
 from sglang.srt.managers.scheduler_components.batch_result_processor import (
     SchedulerBatchResultProcessor,
@@ -14,32 +16,28 @@ from sglang.srt.runtime_context import mamba_track_grid
 from sglang_lilicorr.host.adapters.output import figures
 from sglang_lilicorr.host.adapters.output.notes import notes_of
 from sglang_lilicorr.host.adapters.sampling import dead_ends
+from sglang_lilicorr.host.installed import scheduling
 from sglang_lilicorr.host.patching import Original, patch
 
+PROCESSOR = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+ONE_AT_A_TIME = "SGLang handles a step's tokens one at a time."
 
-@patch(
-    "managers.scheduler_components.batch_result_processor."
-    "SchedulerBatchResultProcessor._resolve_spec_v2_tokens",
-    remove_when="SGLang handles a step's tokens one at a time.",
-)
-def _settle(
-    _original: Original,
+
+def settle(
     processor: SchedulerBatchResultProcessor,
     result: GenerationBatchResult,
     batch: ScheduleBatch,
+    is_live: list[bool],
+    whole: list[list[int]],
 ) -> list[list[int]]:
-    """SGLang keeps whole runs. This returns the tokens that a step really adds to each request."""
-    processor.advance_grammar_fsm(result, batch)
-    rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
+    """Of the `whole` runs, as far as their grammars took them, the tokens that are really added."""
     lengths, dead = result.accept_lens.tolist(), dead_ends.first_of(result)
     runs: list[list[int]] = []
     for row, req in enumerate(batch.reqs):
-        if req.finished() or req.is_retracted:  # Overlap scheduling ran one step too many.
+        if not is_live[row]:  # Overlap scheduling ran one step too many.
             runs.append([])
             continue
-        run, failure = rows[row][: lengths[row]], None
-        if req.grammar is not None:
-            run, failure = result.grammar_retained_tokens[row], notes_of(req).failure
+        run, failure = whole[row], notes_of(req).failure
         if row in dead and dead[row] < lengths[row] and dead[row] <= len(run):
             run, failure = run[: dead[row]], dead_ends.failure_of(req)
         runs.append(run := cut(req, run, failure))
@@ -79,10 +77,7 @@ def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
     return len(checkpoints) == 1 and req.kv.kv_committed_len % interval + dropped >= interval
 
 
-@patch(
-    "managers.schedule_batch.Req.update_finish_state",
-    remove_when="SGLang handles a step's tokens one at a time.",
-)
+@patch("managers.schedule_batch.Req.update_finish_state", remove_when=ONE_AT_A_TIME)
 def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> None:
     """SGLang asks a grammar about the end of a run. `cut` has checked all but its last token."""
     grammar = req.grammar
@@ -92,32 +87,23 @@ def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> 
     req.grammar = grammar
 
 
-@patch(
-    "managers.scheduler_components.batch_result_processor."
-    "SchedulerBatchResultProcessor._accept_grammar_tokens",
-    remove_when="SGLang handles a step's tokens one at a time.",
-)
-def _advance_grammar(
-    original: Original,
-    processor: SchedulerBatchResultProcessor,
-    req: Req,
-    run: int | list[int],
+def advance_grammar(
+    req: Req, run: int | list[int], accept: Callable[[int], list[int]]
 ) -> list[int]:
-    """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
+    """Token by token, with SGLang's `accept`. Return those that the grammar took."""
     notes, abort = notes_of(req), req.to_finish
     kept: list[int] = []
     for token in [run] if isinstance(run, int) else run:
         if notes.failure or notes.is_past_grammar:
             break
         notes.is_past_grammar, req.to_finish = req.grammar.is_terminated(), None
-        kept += original(processor, req, token)
+        kept += accept(token)
         notes.failure, req.to_finish = req.to_finish, abort
     return kept
 
 
 @patch(
-    "managers.scheduler_components.batch_result_processor."
-    "SchedulerBatchResultProcessor.process_batch_result_prefill",
+    PROCESSOR + ".process_batch_result_prefill",
     remove_when="SGLang ends a request that has no token left.",
 )
 def _settle_prefill(
@@ -129,7 +115,7 @@ def _settle_prefill(
     """A prefill's token may come from an empty row. A mixed chunk's others are decode steps."""
     discard_dead_ends(batch, result)
     if batch.decoding_reqs:
-        processor.advance_grammar_fsm(result, batch)
+        scheduling.advance_grammars(processor, result, batch)
         for req in batch.decoding_reqs:
             req.to_finish = req.to_finish or notes_of(req).failure
     original(processor, batch, result)
@@ -139,5 +125,5 @@ def discard_dead_ends(batch: ScheduleBatch, result: GenerationBatchResult) -> No
     """Only a prompt's last chunk counts."""
     for row in dead_ends.first_of(result):
         req = batch.reqs[row]
-        if req.inflight_middle_chunks <= 0 and req.sampling_params.max_new_tokens:
+        if req.sampling_params.max_new_tokens and not scheduling.has_more_chunks(req, batch):
             req.discard_output_reason = dead_ends.failure_of(req)

@@ -4,11 +4,11 @@ import logging
 
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
 from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree, links_of
 from sglang_lilicorr.host.api import Barrier
+from sglang_lilicorr.host.installed import names, sampling
 from sglang_lilicorr.host.patching import Original, patch
 
 logger = logging.getLogger(__name__)
@@ -18,24 +18,16 @@ class Grammars:
     def __init__(self, batch: ScheduleBatch, tree: Tree, barrier: Barrier | None) -> None:
         """Starts the tree's copy to the host, so it goes before the verify forward."""
         self._batch, self._barrier = batch, barrier
-        self._tree = GrammarTree.from_device(*links_of(tree.parents), tree.tokens.contiguous())
+        self._tree = names.HostTree.from_device(*links_of(tree.parents), tree.tokens.contiguous())
 
     def apply(self, logits: Tensor) -> None:
         """To `logits` [N * Q, V]."""
-        mask = build_grammar_vocab_mask(
-            reqs=self._batch.reqs,
-            tree=self._tree,
-            sampling_info=self._batch.sampling_info,
-            device=logits.device,
-            barrier=self._barrier,
-        )
+        mask = sampling.grammar_mask(self._batch, self._tree, logits.device, self._barrier)
         if mask is not None:
             mask.apply(logits)
 
 
-@patch(
-    "speculative.spec_utils.traverse_tree", remove_when="A grammar's error ends only its request."
-)
+@patch(names.TRAVERSE_TREE, remove_when="A grammar's error ends only its request.")
 def _fail_alone(
     original: Original,
     children: Tensor,

@@ -8,6 +8,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.chunks import chunks
+from sglang_lilicorr.host.api import is_greedy
 
 
 def add_logprobs(
@@ -18,7 +19,7 @@ def add_logprobs(
     logprobs = output.next_token_logits.unflatten(0, accepted.nodes.shape)
     for some in chunks(logprobs):
         logits = logprobs[some].gather(1, accepted.nodes[some, :, None].expand_as(logprobs[some]))
-        if not (info.is_all_greedy or envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get()):
+        if not (is_greedy(batch) or envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get()):
             logits /= info.temperatures[some, None]
         logprobs[some] = logits.log_softmax(-1).clamp_(min=torch.finfo(logits.dtype).min)
 

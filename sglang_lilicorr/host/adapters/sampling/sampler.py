@@ -1,6 +1,5 @@
 """SGLang's sampler, as the decode step and a prefill use it."""
 
-import dataclasses
 from collections.abc import Callable
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -13,14 +12,10 @@ from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.host.adapters.output.notes import note_failure
 from sglang_lilicorr.host.adapters.sampling import grammar, logprobs, masks, seeds
-from sglang_lilicorr.host.api import Barrier
+from sglang_lilicorr.host.api import Barrier, LogitProcessor, is_greedy
+from sglang_lilicorr.host.installed import sampling
 
 _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
-_DONE_BY_US = {
-    "has_custom_logit_processor": False,
-    "grammars": None,
-    "sampling_mask_batch_indices": None,
-}
 
 
 class Sampler:
@@ -33,13 +28,13 @@ class Sampler:
         self, batch: ScheduleBatch, requests: slice, logits: Tensor, positions: Tensor
     ) -> Tensor:
         info, width = batch.sampling_info, positions.shape[1]
-        has_masks = info.sampling_mask_batch_indices is not None
-        if info.has_custom_logit_processor or info.grammars or has_masks:
-            info = dataclasses.replace(info, **_DONE_BY_US)
-        if not info.is_all_greedy:
-            each = {n: getattr(info, n)[requests].repeat_interleave(width, 0) for n in _PER_REQUEST}
-            info = dataclasses.replace(info, **each)
+        if is_greedy(batch):
+            info = sampling.without_seeds_or_processors(info)
+        else:
             info = seeds.with_seeds(info, batch.reqs[requests], width, spares_probs=False)
+            for name in _PER_REQUEST:
+                setattr(info, name, getattr(info, name)[requests].repeat_interleave(width, 0))
+        info.grammars = info.sampling_mask_batch_indices = None  # Those are done by us.
         tokens = self._stock(
             LogitsProcessorOutput(next_token_logits=logits.flatten(0, 1)),
             info,
@@ -49,6 +44,12 @@ class Sampler:
             positions=positions.flatten(),
         )
         return tokens.view(positions.shape)
+
+    def add_bias(self, batch: ScheduleBatch, logits: Tensor) -> None:
+        sampling.add_bias(batch.sampling_info, logits)
+
+    def processors(self, batch: ScheduleBatch) -> dict[int, LogitProcessor]:
+        return sampling.processors_of(batch.sampling_info)
 
     def grammar_masks(
         self, batch: ScheduleBatch, tree: Tree, barrier: Barrier | None
@@ -69,12 +70,6 @@ class Sampler:
 
 def _subclass_of(stock: type) -> type:
     class SeededSampler(stock):
-        def _preprocess_logits(self, logits: Tensor, info: SamplingBatchInfo) -> Tensor:
-            """We have run the logit processors, each for its own request."""
-            if info.has_custom_logit_processor:
-                info = dataclasses.replace(info, has_custom_logit_processor=False)
-            return super()._preprocess_logits(logits, info)
-
         def _sample_from_probs(
             self, probs: Tensor, info: SamplingBatchInfo, positions: Tensor, is_unfiltered: bool
         ) -> tuple[Tensor, object]:

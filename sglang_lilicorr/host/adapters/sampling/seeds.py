@@ -5,7 +5,6 @@ seeds outside that mode. Inside it, a neighbour's top-p changes a seeded text, a
 server. Without a seed, it gets a secret one, so that the drafter can see its noise.
 """
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum, auto
@@ -21,6 +20,7 @@ from torch import Tensor
 
 from sglang_lilicorr.host.adapters.output.notes import notes_of
 from sglang_lilicorr.host.api import Noise
+from sglang_lilicorr.host.installed import sampling
 from sglang_lilicorr.kernels.filters import Filters, draw_by_rank, truncate
 from sglang_lilicorr.kernels.noise import BINS, draw_by_bin
 
@@ -78,7 +78,7 @@ def with_seeds(
 
     With `spares_probs`, the sampler reads its probabilities again after the draw.
     """
-    info = dataclasses.replace(info, sampling_seed=None)
+    info = sampling.without_seeds_or_processors(info)
     info.lilicorr_seeds, info.lilicorr_spares_probs = defaultdict(list), spares_probs
     for place, req in enumerate(reqs):
         way, seed = _way_of(req)

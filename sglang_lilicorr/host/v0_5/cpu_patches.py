@@ -1,0 +1,1 @@
+"""The CPU platform's patches that only this version needs."""

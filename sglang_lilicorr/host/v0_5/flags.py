@@ -1,0 +1,8 @@
+"""The launch arguments that only this version has. Every SGLang process imports this."""
+
+FIRST_STEP = "handle_deprecated_dp_attention"
+"""Of SGLang's resolution of the arguments."""
+
+# Each with the values that we serve.
+SERVED: dict[str, tuple[object, ...]] = {"enable_pdmux": (None, False)}
+SERVED_BY_DIFFUSION: dict[str, tuple[object, ...]] = {"enable_dp_attention": (None, False)}

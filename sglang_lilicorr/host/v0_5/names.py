@@ -1,0 +1,27 @@
+"""What has another name or place in another version."""
+
+from sglang.srt.managers.schedule_batch import FINISH_LENGTH, ReqLogprob
+from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, PrefillAdder
+from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import (
+    BaseCudaGraphBackend as GraphBackend,
+)
+from sglang.srt.speculative.spec_utils import GrammarTree as HostTree
+from sglang.srt.utils.common import is_pin_memory_available, require_mlp_sync, require_mlp_tp_gather
+from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+
+__all__ = [
+    "CLIP_MAX_NEW_TOKENS",
+    "FINISH_LENGTH",
+    "GraphBackend",
+    "HostTree",
+    "PrefillAdder",
+    "ReqLogprob",
+    "get_tokenizer",
+    "is_pin_memory_available",
+    "require_mlp_sync",
+    "require_mlp_tp_gather",
+]
+
+# For patches.
+PREFILL_ADDER = "managers.schedule_policy.PrefillAdder"
+TRAVERSE_TREE = "speculative.spec_utils.traverse_tree"

@@ -1,0 +1,43 @@
+"""How a forward finds its slots in SGLang's pools."""
+
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
+from sglang.srt.mem_cache.kv_index_translator import KVIndexTranslator as Translator
+from sglang.srt.mem_cache.kv_loc_plan import KVLocPlan as Plan
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from torch import Tensor
+
+PLAN = "kv_loc_plan"
+"""The field in which a batch and a verify's input keep their plan."""
+
+
+def translator_of(runner: ModelRunner) -> Translator:
+    return runner.kv_index_translator
+
+
+def plan_of(batch: ForwardBatch) -> Plan:
+    return batch.kv_loc_plan
+
+
+def where_to_write(
+    batch: ForwardBatch, layer: RadixAttention, window_slots: Tensor | None = None
+) -> KVWriteLoc:
+    return KVWriteLoc.for_layer(batch, layer, swa_loc=window_slots)
+
+
+def state_index(backend: AttentionBackend, layer_id: int) -> int:
+    """A recurrent layer's place in the state pool, once its state is back from host memory."""
+    return backend.req_to_token_pool.mamba2_layer_index(layer_id)
+
+
+def spare_columns() -> int:
+    """How far a request's reserved slots can reach past its tokens."""
+    return get_alloc_reserve_per_decode() + get_alloc_page_size() - 1
+
+
+def keep_no_accept_lengths(recurrent: AttentionBackend) -> None:
+    """With them, the backend would read a state for each node."""
+    recurrent.accept_lens_pool = None

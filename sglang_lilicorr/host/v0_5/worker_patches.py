@@ -1,0 +1,152 @@
+"""The patches of a LILICORR scheduler that 1.0 needs in another form, or not at all."""
+
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers import scheduler as scheduling
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_disagg, get_spec
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.session.session_controller import Session
+from sglang.srt.session.streaming_session import StreamingSession
+
+from sglang_lilicorr.host.adapters.output import runs
+from sglang_lilicorr.host.adapters.sampling import first_token
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.v0_5.pools import spare_columns
+
+
+@patch(runs.PROCESSOR + "._resolve_spec_v2_tokens", remove_when=runs.ONE_AT_A_TIME)
+def _settle(
+    _original: Original,
+    processor: SchedulerBatchResultProcessor,
+    result: GenerationBatchResult,
+    batch: ScheduleBatch,
+) -> list[list[int]]:
+    """SGLang keeps whole runs."""
+    processor.advance_grammar_fsm(result, batch)
+    rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
+    whole = [
+        rows[row][:length] if req.grammar is None else result.grammar_retained_tokens[row]
+        for row, (req, length) in enumerate(
+            zip(batch.reqs, result.accept_lens.tolist(), strict=True)
+        )
+    ]
+    is_live = [not (req.finished() or req.is_retracted) for req in batch.reqs]
+    return runs.settle(processor, result, batch, is_live, whole)
+
+
+@patch(runs.PROCESSOR + "._accept_grammar_tokens", remove_when=runs.ONE_AT_A_TIME)
+def _advance_grammar(
+    original: Original, processor: SchedulerBatchResultProcessor, req: Req, run: int | list[int]
+) -> list[int]:
+    """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
+    return runs.advance_grammar(req, run, lambda token: original(processor, req, token))
+
+
+@patch("model_executor.model_runner.ModelRunner._preprocess_logits", remove_when=first_token.ALONE)
+def _finish_the_logits(
+    original: Original,
+    runner: ModelRunner,
+    output: LogitsProcessorOutput,
+    info: SamplingBatchInfo,
+    **kwargs: object,
+) -> object:
+    """SGLang would die of a processor's error or an empty row."""
+    state = original(runner, output, info, **kwargs)
+    first_token.finish(output.next_token_logits, info)
+    return state
+
+
+@patch(
+    "mem_cache.allocation_sizing.get_alloc_len_per_decode",
+    remove_when="An algorithm can state the slots that a step takes.",
+)
+def _slots_a_step(_original: Original) -> int:
+    """SGLang would count EAGLE's steps x top-k, though it allocates only the width."""
+    return get_spec().speculative_num_draft_tokens
+
+
+@patch(
+    "mem_cache.allocation_sizing.get_req_to_token_extra_context_len",
+    remove_when="SGLang counts the slots that a request reserves.",
+)
+def _widen_rows(original: Original) -> int:
+    """At page size 1, a request near the context limit would write into the next one's row."""
+    return max(original(), spare_columns())
+
+
+@patch(
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._forward_is_dp_local",
+    remove_when="SGLang asks the draft model, not the algorithm.",
+)
+def _draft_without_the_others(_original: Original, runner: ModelRunner) -> bool:
+    """Under DP attention, SGLang would size the drafter's graph by the other groups' batches."""
+    return runner.is_draft_worker
+
+
+@patch(
+    "configs.model_config.ModelConfig.__init__",
+    remove_when="SGLang keeps the target's overrides from the draft model.",
+)
+def _override_only_the_target(original: Original, *args: object, **kwargs: object) -> None:
+    """SGLang applies --json-model-override-args, such as the target's RoPE, to the drafter too."""
+    if kwargs.get("is_draft_model"):
+        kwargs["model_override_args"] = "{}"
+    original(*args, **kwargs)
+
+
+@patch(
+    "managers.scheduler.Scheduler.update_running_batch",
+    remove_when="SGLang saves a retracted request's recurrent state with the tokens that it read.",
+)
+def _read_before_retracting(
+    original: Original, scheduler: scheduling.Scheduler, batch: ScheduleBatch
+) -> object:
+    """A decode server would save a state that has read the step whose tokens it then drops."""
+    is_decoding = get_disagg().disaggregation_mode == "decode" and scheduler.enable_overlap
+    if is_decoding and scheduler.result_queue and any(req.kv.holds_mamba for req in batch.reqs):
+        is_due = scheduler.forward_ct % scheduling.TEST_RETRACT_INTERVAL == 0
+        batch.filter_batch()
+        if batch.reqs and ((scheduling.TEST_RETRACT and is_due) or not batch.check_decode_mem()):
+            scheduler.process_batch_result(*scheduler.result_queue.popleft())
+            scheduler.last_batch = None
+    return original(scheduler, batch)
+
+
+@patch(
+    "session.streaming_session.StreamingSession.try_cache_finished_req",
+    remove_when="A streaming session keeps only committed KV.",
+)
+def _keep_only_written_kv(original: Original, sessions: StreamingSession, req: Req) -> bool:
+    """SGLang takes the last token's reserved slot for a written one, which it seldom is.
+
+    A recurrent state cannot go back to the turn's end, so the next turn computes it again.
+    """
+    kv, written = req.kv, req.kv.kv_committed_len
+    is_kept = original(sessions, req)
+    if is_kept:
+        kv.kv_committed_len = min(kv.kv_committed_len, written)
+        if kv.holds_mamba:
+            sessions.release_session(req.session.session_id)
+    return is_kept
+
+
+@patch("session.session_controller.Session.create_req", remove_when="SGLang iterates over a copy.")
+def _replace_every_turn(
+    original: Original,
+    session: Session,
+    req: TokenizedGenerateReqInput,
+    *args: object,
+    **kwargs: object,
+) -> Req:
+    """For `replace` without a `rid`, SGLang deletes from the dictionary that it iterates over."""
+    if req.session_params.replace and req.session_params.rid is None and not session.streaming:
+        for node in session.req_nodes.values():
+            node.abort()
+        session.req_nodes.clear()
+    return original(session, req, *args, **kwargs)

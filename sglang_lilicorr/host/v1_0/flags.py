@@ -1,0 +1,8 @@
+"""The launch arguments that only this version has. Every SGLang process imports this."""
+
+FIRST_STEP = "validate_sampling_mask_max_tokens"
+"""Of SGLang's resolution of the arguments."""
+
+# Each with the values that we serve.
+SERVED: dict[str, tuple[object, ...]] = {}
+SERVED_BY_DIFFUSION: dict[str, tuple[object, ...]] = {}

@@ -1,0 +1,32 @@
+"""What has another name or place in another version."""
+
+from sglang.srt.hf_transformers import get_tokenizer
+from sglang.srt.layers.dp_attention import require_mlp_sync, require_mlp_tp_gather
+from sglang.srt.managers.req import ReqLogprob
+from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.managers.scheduler_components.prefill_admission import (
+    CLIP_MAX_NEW_TOKENS,
+    PrefillAdder,
+)
+from sglang.srt.model_executor.runner_backend.base_graph_backend import (
+    BaseGraphBackend as GraphBackend,
+)
+from sglang.srt.sampling.host_verify_tree import HostVerifyTree as HostTree
+from sglang.srt.utils.device import is_pin_memory_available
+
+__all__ = [
+    "CLIP_MAX_NEW_TOKENS",
+    "FINISH_LENGTH",
+    "GraphBackend",
+    "HostTree",
+    "PrefillAdder",
+    "ReqLogprob",
+    "get_tokenizer",
+    "is_pin_memory_available",
+    "require_mlp_sync",
+    "require_mlp_tp_gather",
+]
+
+# For patches.
+PREFILL_ADDER = "managers.scheduler_components.prefill_admission.PrefillAdder"
+TRAVERSE_TREE = "sampling.grammar_mask.traverse_tree"

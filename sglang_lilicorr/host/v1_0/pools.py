@@ -1,0 +1,44 @@
+"""How a forward finds its slots in SGLang's pools."""
+
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_max_decode_ahead
+from sglang.srt.mem_cache.kv.alloc.iteration_ids import IterationIds as Plan
+from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds as Translator
+from sglang.srt.mem_cache.kv.decl import STATE_PART
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from torch import Tensor
+
+PLAN = "iteration_ids"
+"""The field in which a batch and a verify's input keep their plan."""
+
+
+def translator_of(runner: ModelRunner) -> Translator:
+    return runner.runner_ids
+
+
+def plan_of(batch: ForwardBatch) -> Plan:
+    return batch.iteration_ids
+
+
+def where_to_write(
+    batch: ForwardBatch, layer: RadixAttention, window_slots: Tensor | None = None
+) -> KVWriteLoc:
+    return KVWriteLoc.for_layer(batch, layer, window_locs=window_write_locs(None, window_slots))
+
+
+def state_index(backend: AttentionBackend, layer_id: int) -> int:
+    """A recurrent layer's place in the state pool, once its state is back from host memory."""
+    backend.kv_layers.read(layer_id, STATE_PART)
+    return backend.req_to_token_pool.mamba_map[layer_id]
+
+
+def spare_columns() -> int:
+    """How far a request's reserved slots can reach past its tokens."""
+    return get_max_decode_ahead(get_alloc_page_size())
+
+
+def keep_no_accept_lengths(_recurrent: AttentionBackend) -> None:
+    """This version keeps none."""
