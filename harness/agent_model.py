@@ -20,7 +20,7 @@ TEMPLATE = (
     "{{ c.function.arguments | tojson }}</tool_call>{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-PARSERS = "--tool-call-parser qwen25 --reasoning-parser qwen3"
+PARSERS = "--tool-call-parser qwen --reasoning-parser qwen3"
 CITIES = ["Paris", "Oslo", "Lima", "Cairo", "Zürich", "東京"]
 TOOLS = [
     {

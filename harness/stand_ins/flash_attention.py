@@ -11,6 +11,7 @@ import torch
 
 from harness.stand_ins import triton
 from harness.stand_ins.attention import attend
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.kernels.launch import kernel
 
 
@@ -102,21 +103,23 @@ def import_backend():
 
 @cache
 def install():
+    from sglang.kernels.ops.attention import flash_attention_v3
     from sglang.kernels.ops.kvcache import mla_buffer
     from sglang.srt.layers.attention import attention_registry
 
     triton.install()
     mla_buffer.set_mla_kv_buffer_naive = kernel(mla_buffer.set_mla_kv_buffer_naive)  # One on a GPU.
-    sys.modules["sgl_kernel.flash_attn"] = SimpleNamespace(
+    sys.modules["sgl_kernel.flash_attn"] = sys.modules["sgl_fa3"] = SimpleNamespace(
         flash_attn_varlen_func=None,
         flash_attn_with_kvcache=None,
         get_scheduler_metadata=lambda **_: torch.zeros(1, dtype=torch.int32),
     )
     flashattention_backend = import_backend()
-    bind = inspect.signature(flashattention_backend.flash_attn_with_kvcache).bind
-    flashattention_backend.flash_attn_with_kvcache = lambda *args, **kwargs: (
-        flash_attn_with_kvcache(**bind(*args, **kwargs).arguments)
+    caller = flashattention_backend if BEFORE_1_0 else flash_attention_v3
+    bind = inspect.signature(caller.flash_attn_with_kvcache).bind
+    caller.flash_attn_with_kvcache = lambda *args, **kwargs: flash_attn_with_kvcache(
+        **bind(*args, **kwargs).arguments
     )
-    flashattention_backend.flash_attn_varlen_func = flash_attn_varlen_func
+    caller.flash_attn_varlen_func = flash_attn_varlen_func
     for module in (attention_registry, flashattention_backend):
-        module.get_device_capability = lambda: (9, 0)
+        module.get_device_capability = lambda *_: (9, 0)

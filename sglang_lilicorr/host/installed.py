@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sglang_lilicorr.host.v1_0 import (
         cpu_patches,
         flags,
+        flash_attention,
         names,
         pools,
         sampling,
@@ -20,7 +21,16 @@ if TYPE_CHECKING:
         worker_patches,
     )
 
-__all__ = ["cpu_patches", "flags", "names", "pools", "sampling", "scheduling", "worker_patches"]
+__all__ = [
+    "cpu_patches",
+    "flags",
+    "flash_attention",
+    "names",
+    "pools",
+    "sampling",
+    "scheduling",
+    "worker_patches",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -66,7 +66,7 @@ class Pipeline:
         self.templates = TemplateManager()
         self.templates.initialize_templates(self.manager, server_args.model_path)
 
-    def events(self, route, body, text, run_lengths, tools="qwen25", reasoning=None):
+    def events(self, route, body, text, run_lengths, tools="qwen", reasoning=None):
         """Without `run_lengths`, the route reads each token before the next one comes."""
         tokens = [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
         with runtime_context.get_serving().override(
@@ -221,7 +221,7 @@ def test_the_servers_streaming_flags(flags, pipeline, monkeypatch):
 @pytest.mark.parametrize("thought", ["", "Two calls.</think>"])
 def test_runs_lose_text_and_arguments_without_our_patches(thought, pipeline, monkeypatch):
     body = chats.body_for(chats.CHAT, "Add twice", 300, stream=True)
-    order = chats.CHAT, body, thought + formats.CALLS["qwen25"], lambda: 16
+    order = chats.CHAT, body, thought + formats.CALLS["qwen"], lambda: 16
     parser = "deepseek-r1" if thought else None
     right = thought[:10], formats.SAID, ['add{"x":17}', 'add{"x":28}']
     assert said(pipeline.events(*order, reasoning=parser)) != right

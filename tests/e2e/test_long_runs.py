@@ -44,7 +44,7 @@ class TestWithParsers:
 
     @pytest.fixture(scope="class")
     def pair(self, serve, room):
-        flags = "--tool-call-parser qwen25 --reasoning-parser deepseek-r1"
+        flags = "--tool-call-parser qwen --reasoning-parser deepseek-r1"
         flags += " --enable-streaming-session --cuda-graph-bs-decode 1"
         random_widths = ["harness.agent_probes:random_widths"]
         with (

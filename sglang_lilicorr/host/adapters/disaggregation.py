@@ -1,13 +1,16 @@
 """What a decode server's drafter needs of a prefill server, beside the KV that SGLang sends."""
 
 from sglang.srt.disaggregation.utils import MetadataBuffers
+from sglang.srt.managers import scheduler as managers
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.runtime_context import get_disagg
 from sglang.srt.speculative.dflash_disaggregation import build_dflash_disagg_draft_input
 
 from sglang_lilicorr.host.adapters.output.notes import notes_of
 from sglang_lilicorr.host.adapters.output.runs import discard_dead_ends
 from sglang_lilicorr.host.adapters.sampling import seeds
+from sglang_lilicorr.host.installed import scheduling
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative.state import DraftState
@@ -44,6 +47,28 @@ def _settle_prefill(
     """A prefill server reads its results by another way."""
     discard_dead_ends(batch, result)
     original(scheduler, batch, result)
+
+
+@patch(
+    "managers.scheduler.Scheduler.update_running_batch",
+    remove_when="SGLang saves a retracted request's recurrent state with the tokens that it read.",
+)
+def _read_before_retracting(
+    original: Original, scheduler: managers.Scheduler, batch: ScheduleBatch
+) -> object:
+    """A decode server would save a state that has read the step whose tokens it then drops."""
+    is_decoding = get_disagg().disaggregation_mode == "decode"
+    if (
+        is_decoding
+        and scheduling.has_unread_step(scheduler)
+        and any(req.kv.holds_mamba for req in batch.reqs)
+    ):
+        is_due = scheduler.forward_ct % managers.TEST_RETRACT_INTERVAL == 0
+        batch.filter_batch()
+        if batch.reqs and ((managers.TEST_RETRACT and is_due) or not batch.check_decode_mem()):
+            scheduling.read_step(scheduler)
+            scheduler.last_batch = None
+    return original(scheduler, batch)
 
 
 def draft_input_of(batch: ScheduleBatch, *args: object) -> object:

@@ -72,6 +72,7 @@ def padding_batch(
         device=runner.device,
         model_config=runner.model_config,
         req_to_token_pool=runner.req_to_token_pool,
+        token_to_kv_pool_allocator=runner.token_to_kv_pool_allocator,
         req_pool_indices=torch.zeros(count, dtype=torch.long, device=runner.device),
         seq_lens=torch.full((count,), length, device=runner.device),
         seq_lens_cpu=torch.full((count,), length),

@@ -37,7 +37,7 @@ class Widths:
             backend = attention_registry.attn_backend_wrapper(runner, attention)
             if is_decode and backend_name == "triton" and (runner.sliding_window_size or 0) > 0:
                 # Its decode counts a token's own key in the window, and so sees one too few.
-                attention.sliding_window_size += 1
+                pools.widen_window(attention)
             pools.translator_of(runner).bind_and_verify_backends([backend])
             for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):
                 setattr(backend, name, backend_name)
@@ -88,7 +88,7 @@ def _for_plain_decoding(graphs: type) -> type:
             self.capture_hidden_mode = CaptureHiddenMode.FULL
             super().capture()
 
-        def get_spec_info(self, _num_tokens: int) -> None:
+        def get_spec_info(self, *_args: object, **_kwargs: object) -> None:
             return None
 
     return PlainGraphs

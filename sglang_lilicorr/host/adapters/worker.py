@@ -56,6 +56,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         self.draft = DraftRunner(
             config, self.model_runner, server_args=server_args, gpu_id=gpu_id, nccl_port=nccl_port
         )
+        self.draft_model_runner = self.draft.runner
         self._target = TargetRunner(config, target_worker)
         self._draft_worker, self.draft_parallel_layout = self.draft.worker, self.draft.layout
         logger.info(

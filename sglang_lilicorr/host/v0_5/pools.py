@@ -41,3 +41,7 @@ def spare_columns() -> int:
 def keep_no_accept_lengths(recurrent: AttentionBackend) -> None:
     """With them, the backend would read a state for each node."""
     recurrent.accept_lens_pool = None
+
+
+def widen_window(triton: AttentionBackend) -> None:
+    triton.sliding_window_size += 1

@@ -7,6 +7,7 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
 )
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.model_executor.model_runner import ModelRunnerOutput
 
 from sglang_lilicorr.host.api import Barrier
@@ -30,9 +31,22 @@ def pass_on(_forward: ModelRunnerOutput, _result: GenerationBatchResult) -> None
     """What else the scheduler reads of a verify's forward: nothing."""
 
 
+def has_unread_step(scheduler: Scheduler) -> bool:
+    return bool(scheduler.enable_overlap and scheduler.result_queue)
+
+
+def read_step(scheduler: Scheduler) -> None:
+    scheduler.process_batch_result(*scheduler.result_queue.popleft())
+
+
 def requeue_diffusion_requests(scheduler: Scheduler) -> None:
     """At the head of the scheduler's own queue."""
     manager = scheduler.dllm_manager
     manager.filter_finished_reqs()
     scheduler.waiting_queue[:0] = manager.waiting_queue
     manager.waiting_queue, manager.staging_queue = [], []
+
+
+def release(scheduler: Scheduler, req: Req) -> None:
+    """All that a finished request holds, with nothing more for the prefix cache."""
+    release_kv_cache(req, scheduler.tree_cache, checkpoint=False)

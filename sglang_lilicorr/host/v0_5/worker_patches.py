@@ -1,7 +1,6 @@
 """The patches of a LILICORR scheduler that 1.0 needs in another form, or not at all."""
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.managers import scheduler as scheduling
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler_components.batch_result_processor import (
@@ -9,7 +8,7 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
 )
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_disagg, get_spec
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.session.session_controller import Session
 from sglang.srt.session.streaming_session import StreamingSession
@@ -98,24 +97,6 @@ def _override_only_the_target(original: Original, *args: object, **kwargs: objec
     if kwargs.get("is_draft_model"):
         kwargs["model_override_args"] = "{}"
     original(*args, **kwargs)
-
-
-@patch(
-    "managers.scheduler.Scheduler.update_running_batch",
-    remove_when="SGLang saves a retracted request's recurrent state with the tokens that it read.",
-)
-def _read_before_retracting(
-    original: Original, scheduler: scheduling.Scheduler, batch: ScheduleBatch
-) -> object:
-    """A decode server would save a state that has read the step whose tokens it then drops."""
-    is_decoding = get_disagg().disaggregation_mode == "decode" and scheduler.enable_overlap
-    if is_decoding and scheduler.result_queue and any(req.kv.holds_mamba for req in batch.reqs):
-        is_due = scheduler.forward_ct % scheduling.TEST_RETRACT_INTERVAL == 0
-        batch.filter_batch()
-        if batch.reqs and ((scheduling.TEST_RETRACT and is_due) or not batch.check_decode_mem()):
-            scheduler.process_batch_result(*scheduler.result_queue.popleft())
-            scheduler.last_batch = None
-    return original(scheduler, batch)
 
 
 @patch(

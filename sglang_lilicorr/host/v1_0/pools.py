@@ -42,3 +42,7 @@ def spare_columns() -> int:
 
 def keep_no_accept_lengths(_recurrent: AttentionBackend) -> None:
     """This version keeps none."""
+
+
+def widen_window(triton: AttentionBackend) -> None:
+    triton.window_lengths = {name: size + 1 for name, size in triton.window_lengths.items()}

@@ -32,6 +32,20 @@ def pass_on(forward: ModelRunnerOutput, result: GenerationBatchResult) -> None:
     result.kv_weight_version_record = forward.kv_weight_version_record
 
 
+def has_unread_step(scheduler: Scheduler) -> bool:
+    return bool(scheduler.inflight_steps)
+
+
+def read_step(scheduler: Scheduler) -> None:
+    step = scheduler.inflight_steps.popleft()
+    scheduler.process_batch_result(step.batch, step.result)
+
+
 def requeue_diffusion_requests(scheduler: Scheduler) -> None:
     """At the head of the scheduler's own queue."""
     move(scheduler.dllm_manager.waiting_queue, scheduler.waiting_queue, at=0)
+
+
+def release(scheduler: Scheduler, req: Req) -> None:
+    """All that a finished request holds, with nothing more for the prefix cache."""
+    scheduler.request_retirer.release(req, checkpoint=False)

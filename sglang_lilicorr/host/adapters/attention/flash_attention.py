@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_buffer
 from torch import Tensor
 
 from sglang_lilicorr.host.adapters.attention import layers
+from sglang_lilicorr.host.installed import flash_attention
 from sglang_lilicorr.kernels.near_attention import Far, Near, Scales, attend_near
 from sglang_lilicorr.speculative.reach import in_chunks, near_in_window
 
@@ -144,18 +145,13 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             window_slots = self.forward_metadata.swa_out_cache_loc
             layers.store_kv(pool, layer, forward_batch, k, v, window_slots)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
-        cast, _, _, k_descale, v_descale = self.prepare_paged_mha_query(
-            *(q, None, None, layer),
-            logical_batch_size=len(near.slots),
-            kv_head_num=layer.tp_k_head_num,
-            is_prefill=True,
-        )
-        far, descales = None, {"k_descale": k_descale, "v_descale": v_descale}
+        cast, descales = flash_attention.cast_query(self, q, layer, len(near.slots))
+        far = None
         if prefix is not None:
             caches = self.get_paged_mha_kv_cache(layer)
             far = self._attend_far(cast, *caches, layer=layer, prefix=prefix, **descales)
         scales = Scales(layer.scaling, 1.0, layer.logit_cap, sinks)
-        if k_descale is not None:
+        if descales["k_descale"] is not None:
             scales = layers.scales_of(layer, sinks)
         keys, values = pool.get_kv_buffer(layer.layer_id)
         return attend_near(q, keys, values, far, near, scales).flatten(1)
@@ -187,7 +183,7 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
     def _attend_far(
         self, *tensors: Tensor, layer: RadixAttention, prefix: _Prefix, **extras: Tensor | None
     ) -> Far:
-        output, log_mass, *_ = stock.flash_attn_with_kvcache(
+        output, log_mass, *_ = flash_attention.kernel(self, layer)(
             *tensors,
             page_table=prefix.pages,
             cache_seqlens=prefix.lengths,
@@ -199,7 +195,6 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             softcap=layer.logit_cap,
             return_softmax_lse=True,
             num_splits=self.num_splits,
-            ver=self.fa_impl_ver,
             **extras,
         )
         if prefix.is_blind is not None:

@@ -8,6 +8,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
 from sglang_lilicorr.host.adapters.attention.layers import store_kv
+from sglang_lilicorr.host.installed import flash_attention
 
 
 class BlockFlashAttention(stock.FlashAttentionBackend):
@@ -46,13 +47,8 @@ class BlockFlashAttention(stock.FlashAttentionBackend):
         if save_kv_cache:
             store_kv(self.token_to_kv_pool, layer, forward_batch, k, v)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
-        q, _, _, k_descale, v_descale = self.prepare_paged_mha_query(
-            *(q, None, None, layer),
-            logical_batch_size=len(self._lengths),
-            kv_head_num=layer.tp_k_head_num,
-            is_prefill=True,
-        )
-        return stock.flash_attn_with_kvcache(
+        q, descales = flash_attention.cast_query(self, q, layer, len(self._lengths))
+        return flash_attention.kernel(self, layer)(
             *(q, *self.get_paged_mha_kv_cache(layer)),
             page_table=self._pages,
             cache_seqlens=self._lengths,
@@ -61,8 +57,6 @@ class BlockFlashAttention(stock.FlashAttentionBackend):
             softmax_scale=layer.scaling,
             causal=False,
             softcap=layer.logit_cap,
-            k_descale=k_descale,
-            v_descale=v_descale,
             num_splits=self.num_splits,
-            ver=self.fa_impl_ver,
+            **descales,
         ).flatten(1)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.observability.metrics_collector import QueueCount
 
 from sglang_lilicorr.diffusion.block import Block, Logprobs
 from sglang_lilicorr.host.adapters.dllm.progress import progress_of
 from sglang_lilicorr.host.adapters.dllm.requests import wants_steps
-from sglang_lilicorr.host.installed import names
+from sglang_lilicorr.host.installed import names, scheduling
 from sglang_lilicorr.host.patching import Original, patch
 
 
@@ -72,7 +71,7 @@ def _process(scheduler: Scheduler, req: Req) -> bool:
         return False
     if req.finished():
         _cache(scheduler, req)
-        release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
+        scheduling.release(scheduler, req)
         req.time_stats.set_completion_time()
     return True
 

@@ -4,7 +4,7 @@ import logging
 from http import HTTPStatus
 
 from sglang.srt.managers.io_struct import AbortReq, TokenizedGenerateReqInput
-from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -38,7 +38,8 @@ def _admit(
         logger.exception("Request %s failed on its way into the queue.", req.rid)
         message = f"The scheduler could not take this request: {error!r}."
         failure = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
-    scheduler.send_abort_output(AbortReq(rid=req.rid, finished_reason=failure.to_json()), req)
+    unqueued = Req(req.rid, "", [0], SamplingParams(), http_worker_ipc=req.http_worker_ipc)
+    scheduler.send_abort_output(AbortReq(rid=req.rid, finished_reason=failure.to_json()), unqueued)
 
 
 def _drop_impossible_stops(params: SamplingParams, vocab_size: int) -> None:
