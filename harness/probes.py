@@ -398,6 +398,6 @@ def guesses_in_place(_folder):
 
 def no_reserve(_folder):
     """Admits requests as if each would end at once."""
-    from sglang_lilicorr.host.adapters.dllm import admission
+    from sglang_lilicorr.host.installed import names
 
-    admission.CLIP_MAX_NEW_TOKENS = 0
+    names.CLIP_MAX_NEW_TOKENS = 0

@@ -15,10 +15,14 @@ from pathlib import Path
 
 import psutil
 
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.cli.server import local_session, wait_until_ready
 
 ROOT = Path(__file__).parents[1]
 _PORTS, _TURNS = range(10_000, 30_000, 32), itertools.count(os.getpid() * 97)
+ADMIN_KEY = "secret"
+ADMIN = {} if BEFORE_1_0 else {"Authorization": f"Bearer {ADMIN_KEY}"}
+"""SGLang 1.0 opens the routes that control a server only to a key."""
 
 
 def quiet_port():
@@ -37,7 +41,7 @@ class Server:
         self.url, self.folder, self.pid = url, folder, pid
 
     def post(self, route, **body):
-        return local_session().post(self.url + route, json=body, timeout=600)
+        return local_session().post(self.url + route, json=body, timeout=600, headers=ADMIN)
 
     def request(self, ids, max_new_tokens, extra=None, **sampling):
         sampling = {"temperature": 0, "max_new_tokens": max_new_tokens, **sampling}
@@ -126,6 +130,8 @@ class Zygote:
         folder, port = self._folders.mktemp("server"), quiet_port()
         (folder / "server.log").touch()
         args = [word for arg in args for word in (arg.split() if isinstance(arg, str) else [arg])]
+        if ADMIN and "--admin-api-key" not in args:
+            args += ["--admin-api-key", ADMIN_KEY]
         order = {"args": [*map(str, args), "--port", str(port)], "probes": probes}
         order |= {"folder": str(folder), "env": {k: str(v) for k, v in (env or {}).items()}}
         print(json.dumps(order), file=self._process.stdin, flush=True)

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
+from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig, LatentConfig
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 
@@ -94,6 +94,14 @@ def drafter_config(**changes):
     return DrafterConfig(**fields | changes)
 
 
+def _latent(q_lora_rank, **changes):
+    sizes = {"kv_lora_rank": 32, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+    own = {"head_dim": 20, "rotary_dim": 8, "num_key_value_heads": 4, "rope_is_neox_style": False}
+    return drafter_config(latent=LatentConfig(q_lora_rank=q_lora_rank, **sizes), **own | changes)
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 0.8}
 _DSPARK = {"head": None, "markov_rank": 8, "sample_from_anchor": True, "confidence_inputs": 72}
 KINDS = {
     "LiLiCorr": drafter_config(),
@@ -111,6 +119,9 @@ KINDS = {
         final_logit_softcapping=3.0,
     ),
     "DSpark": drafter_config(**_DSPARK),
+    "Domino": drafter_config(head=None, gru_hidden_dim=12, emb_dim=8, sample_from_anchor=True),
+    "latent": _latent(q_lora_rank=24, rope_is_neox_style=True),
+    "latent, with YaRN": _latent(None, rope_scaling=_YARN, head=None),
     "reduced DSpark": drafter_config(
         **_DSPARK,
         draft_vocab_size=100,

@@ -106,8 +106,22 @@ def _draw(weights):
     return torch.multinomial(weights, 1)[:, 0].int()
 
 
+class _Cuda:
+    def __getattr__(self, name):
+        return getattr(torch.cuda, name)
+
+    device = staticmethod(nullcontext)
+    current_stream = staticmethod(torch.cpu.current_stream)
+
+    def Event(self, **_options):
+        return torch.cpu.Event()
+
+
 class _Torch:
     """For modules that name the GPU themselves, or pin memory."""
+
+    # Each copy is done at once, so its event never makes the host wait.
+    cuda = _Cuda()
 
     def __getattr__(self, name):
         return getattr(torch, name)

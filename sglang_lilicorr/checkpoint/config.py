@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_MARGINAL_TOPK, _MARKOV_TOPK = 8, 16
+_MARGINAL_TOPK, _CONDITIONAL_TOPK, _DOMINO_POOL = 8, 16, 512
 LAGUNA, MUSE = "DFlashLagunaForCausalLM", "MuseGlimmerAssistantModel"
 
 
@@ -27,8 +27,19 @@ class HeadConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentConfig:
+    """Latent attention (MLA), under DeepSeek's names."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
-    """A DFlash backbone with at most one of: LiLiCorr's head, DFlash2's selector, DSpark's head."""
+    """A DFlash backbone with at most one head: LiLiCorr's, DFlash2's, DSpark's or Domino's."""
 
     block_size: int
     hidden_size: int
@@ -74,6 +85,9 @@ class DrafterConfig:
     selector_rank: int = 0
     selector_top_k: int = 0
     markov_rank: int = 0
+    # Of Domino's state, and of its correction to the logits.
+    gru_hidden_dim: int = 0
+    emb_dim: int = 0
     # Of DSpark's confidence head, which is kept for other engines; 0 where there is none.
     confidence_inputs: int = 0
     # LAGUNA norms each aux hidden state, and the context again in each layer. MUSE tells a
@@ -83,11 +97,15 @@ class DrafterConfig:
     gating: str | None = None
     # The slope and the limit of gpt-oss's SwiGLU; None for SiLU.
     swiglu: tuple[float, float] | None = None
+    # With it, each head has a key of its own, whose last `rotary_dim` channels RoPE turns.
+    latent: LatentConfig | None = None
 
     @property
     def kind(self) -> str:
         if self.head is not None:
             return "LiLiCorr"
+        if self.gru_hidden_dim:
+            return "Domino"
         return "DFlash2" if self.selector_rank else "DSpark" if self.markov_rank else "DFlash"
 
     @property
@@ -108,5 +126,10 @@ class DrafterConfig:
         """K, the candidates of a slot."""
         if self.head is not None:
             return self.head.candidate_topk
-        free = _MARKOV_TOPK if self.markov_rank else _MARGINAL_TOPK
+        free = _CONDITIONAL_TOPK if self.markov_rank or self.gru_hidden_dim else _MARGINAL_TOPK
         return min(self.selector_top_k or free, self.logits_size)
+
+    @property
+    def pool(self) -> int:
+        """The likeliest tokens of a slot that the head reads. Only Domino's chooses among them."""
+        return min(_DOMINO_POOL, self.logits_size) if self.gru_hidden_dim else self.topk

@@ -51,9 +51,8 @@ def backbone_only(
     config: DrafterConfig, tensors: Mapping[str, Tensor]
 ) -> tuple[DrafterConfig, dict[str, Tensor]]:
     """The plain DFlash drafter inside any other."""
-    config = replace(
-        config, head=None, selector_rank=0, selector_top_k=0, markov_rank=0, confidence_inputs=0
-    )
+    config = replace(config, head=None, selector_rank=0, selector_top_k=0, markov_rank=0)
+    config = replace(config, confidence_inputs=0, gru_hidden_dim=0, emb_dim=0)
     return config, {name: tensors[name] for name in expected_shapes(config)}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from sglang_lilicorr.checkpoint import gguf_names as names
 from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.export import backbone_only
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -29,7 +30,11 @@ def export_gguf(
 ) -> None:
     """`add_vocabulary` gives a writer the target's tokens, padded to a size."""
     if unknown := [name for name in tensors if names.gguf_name(name) is None]:
-        fix = "Add --backbone-only." if config.head else "Keep this drafter in safetensors."
+        fix = (
+            "Add --backbone-only."
+            if unknown[-1] not in backbone_only(config, tensors)[1]
+            else "Keep this drafter in safetensors."
+        )
         raise LiLiCorrError(f"llama.cpp's drafters have no place for {unknown[-1]}. {fix}")
     if config.swiglu:
         raise LiLiCorrError("llama.cpp's drafters use SiLU. Keep this drafter in safetensors.")

@@ -12,10 +12,12 @@ ARCHITECTURES = {
     "DFlash": "DFlashDraftModel",
     "DFlash2": "DFlash2DraftModel",
     "DSpark": "DSparkDraftModel",
+    "Domino": "DominoDraftModel",
 }
 _KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {
     "DFlash2BeamDraftModel": "DFlash2",
     "MiniMaxDFlash2DraftModel": "DFlash2",
+    "DFlash2DominoDraftModel": "Domino",
     **dict.fromkeys(("Qwen3DSparkModel", "Lfm2DSparkDraftModel", "LingDSparkModel"), "DSpark"),
     **dict.fromkeys((LAGUNA, MUSE), "DFlash"),
 }
@@ -27,7 +29,8 @@ _SPECULATORS, _TAPS = "speculators_model_type", "target_layer_ids"
 # Settings that would change the drafts and that we do not implement, with the values that we do.
 _SERVED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swigluoai"),
-    "attention_mode": ("gqa", "mha"),
+    "conditional_head": ("gru",),
+    "use_hc": (False,),
     "fc_norm": (False,),
     "mlp_bias": (False,),
 }
@@ -49,10 +52,6 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
             raise fields.error(f"`{key}` is {fields.get(key)!r}; only {known} is supported.")
 
     layers = fields.integer("num_hidden_layers", maximum=_MOST_LAYERS)
-    heads = fields.integer("num_attention_heads")
-    kv_heads = fields.integer("num_key_value_heads")
-    fields.divisible("num_attention_heads", heads, "num_key_value_heads", kv_heads)
-    head_dim = fields.integer("head_dim")
     # `shift_label` is Model-Optimizer's name for it.
     from_anchor = fields.flag("shift_label", kind == "DSpark" and _SPECULATORS not in fields)
     return DrafterConfig(
@@ -60,9 +59,6 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
         hidden_size=hidden,
         intermediate_size=fields.integer("intermediate_size"),
         num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=head_dim,
         max_position_embeddings=fields.integer("max_position_embeddings"),
         rms_norm_eps=fields.number("rms_norm_eps"),
         head=_head(fields, hidden) if kind == "LiLiCorr" else None,
@@ -79,7 +75,7 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
         **_scales(fields),
         **_aux_layers(fields),
         **_convolutions(fields, hidden),
-        **parse_attention(fields, layers, head_dim),
+        **parse_attention(fields, layers),
     )
 
 
@@ -124,8 +120,8 @@ def _vocabulary(fields: Fields, kind: str) -> dict[str, Any]:
     drafted = (
         fields.integer("draft_vocab_size", 1, vocab) if "draft_vocab_size" in fields else vocab
     )
-    if drafted < vocab and kind == "LiLiCorr":
-        raise fields.error("`draft_vocab_size` must be `vocab_size`: LiLiCorr needs every token.")
+    if drafted < vocab and kind in ("LiLiCorr", "Domino"):
+        raise fields.error(f"`draft_vocab_size` must be `vocab_size`: {kind} needs every token.")
     reduced = drafted if drafted < vocab else None
     return {"vocab_size": vocab, "mask_token_id": mask, "draft_vocab_size": reduced}
 
@@ -134,6 +130,10 @@ def _selector(fields: Fields, kind: str) -> dict[str, Any]:
     if kind == "DFlash2":
         top_k = fields.integer("selector_top_k", maximum=_MOST_CANDIDATES)
         return {"selector_rank": fields.integer("selector_rank"), "selector_top_k": top_k}
+    if kind == "Domino":
+        if (plain := fields.get("pure_draft_prefix_len", 1)) != 1:
+            raise fields.error(f"`pure_draft_prefix_len` is {plain!r}; only 1 is supported.")
+        return {key: fields.integer(key) for key in ("gru_hidden_dim", "emb_dim")}
     if kind != "DSpark":
         return {}
     if (name := fields.get("markov_head_type", "vanilla")) != "vanilla":

@@ -1,8 +1,9 @@
-"""What config.json says of the backbone's attention: causality, RoPE and windows."""
+"""What config.json says of the backbone's attention: heads, causality, RoPE and windows."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from sglang_lilicorr.checkpoint.config import LatentConfig
 from sglang_lilicorr.checkpoint.fields import Fields
 
 _SHARE = "partial_rotary_factor"
@@ -10,8 +11,49 @@ _UNSCALED, _SCALED = ("default", "mrope"), ("yarn", "linear", "dynamic", "llama3
 _MOST_STRETCH = 4096
 
 
-def parse_attention(fields: Fields, layers: int, head_dim: int) -> dict[str, Any]:
-    return {"is_causal": _causality(fields)} | _rope(fields, head_dim) | _window(fields, layers)
+def parse_attention(fields: Fields, layers: int) -> dict[str, Any]:
+    heads = fields.integer("num_attention_heads")
+    own = _latent(fields, heads) if _is_latent(fields, layers) else _grouped(fields, heads)
+    both = {"num_attention_heads": heads, "is_causal": _causality(fields)}
+    return both | own | _window(fields, layers)
+
+
+def _is_latent(fields: Fields, layers: int) -> bool:
+    key = "attention_modes" if "attention_modes" in fields else "attention_mode"
+    given = fields.get(key, "gqa")
+    each = given if isinstance(given, list) and len(given) == layers else [given]
+    modes = {str(mode).lower() for mode in each}
+    if modes != {"mla"} and not modes <= {"gqa", "mha"}:
+        raise fields.error(f"`{key}` is {given!r}. Use 'gqa', 'mha' or, for all layers, 'mla'.")
+    return modes == {"mla"}
+
+
+def _grouped(fields: Fields, heads: int) -> dict[str, Any]:
+    kv_heads, head_dim = fields.integer("num_key_value_heads"), fields.integer("head_dim")
+    fields.divisible("num_attention_heads", heads, "num_key_value_heads", kv_heads)
+    return {"num_key_value_heads": kv_heads, "head_dim": head_dim} | _rope(fields, head_dim)
+
+
+def _latent(fields: Fields, heads: int) -> dict[str, Any]:
+    sizes = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    latent = LatentConfig(
+        q_lora_rank=fields.integer("q_lora_rank") if "q_lora_rank" in fields else None,
+        **{key: fields.integer(key) for key in sizes},
+    )
+    for key in ("attention_bias", "attention_sink_bias", "attention_value_scale"):
+        if fields.get(key):
+            raise fields.error(f"`{key}` is set, which latent attention ('mla') does not have.")
+    rope = _rope(fields, latent.qk_rope_head_dim)
+    scaling = rope["rope_scaling"] or {"type": "yarn"}
+    if rope["rotary_dim"] or scaling.get("rope_type", scaling.get("type")) != "yarn":
+        raise fields.error("latent attention turns all of `qk_rope_head_dim`, plain or by YaRN.")
+    return rope | {
+        "latent": latent,
+        "num_key_value_heads": heads,
+        "head_dim": latent.qk_nope_head_dim + latent.qk_rope_head_dim,
+        "rotary_dim": latent.qk_rope_head_dim,
+        "rope_is_neox_style": not fields.flag("rope_interleave", default=True),
+    }
 
 
 def _causality(fields: Fields) -> bool | None:

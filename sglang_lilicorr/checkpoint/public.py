@@ -51,11 +51,18 @@ def public_config(config: DrafterConfig) -> dict[str, Any]:
     if config.conv_kernel_size:
         dflash["conv_kernel_size"] = config.conv_kernel_size
         dflash["conv_group_size"] = config.conv_group_size
+    if config.latent:
+        dflash["attention_mode"] = "mla"
+    if config.gru_hidden_dim:
+        dflash |= {"projector_type": "domino", "pure_draft_prefix_len": 1}
+        dflash |= {"gru_hidden_dim": config.gru_hidden_dim, "emb_dim": config.emb_dim}
+        dflash["shift_label"] = config.sample_from_anchor
     if config.head is not None:
         dflash |= {"projector_type": "lilicorr", "lilicorr_enabled": True}
         dflash |= {f"lilicorr_{key}": value for key, value in asdict(config.head).items()}
+    kind = "DFlash" if config.gru_hidden_dim else config.kind  # SGLang has no class for Domino.
     return {
-        "architectures": [config.family or ARCHITECTURES[config.kind]],
+        "architectures": [config.family or ARCHITECTURES[kind]],
         "model_type": "qwen3",
         "hidden_act": "silu",
         "tie_word_embeddings": False,
@@ -81,7 +88,7 @@ def ignored_by_stock(config: DrafterConfig) -> list[str]:
         "has_own_lm_head": config.has_own_lm_head,
         "draft_vocab_size": config.draft_vocab_size,
         "input_embedding_scale": config.input_embedding_scale,
-        "sample_from_anchor": config.sample_from_anchor and config.kind != "DSpark",
+        "sample_from_anchor": config.sample_from_anchor and config.kind not in ("DSpark", "Domino"),
         "the logits' scale and soft cap": scaled and config.kind in ("LiLiCorr", "DSpark"),
     }
     return [name for name, is_set in settings.items() if is_set]
@@ -94,9 +101,11 @@ def _unusual(config: DrafterConfig) -> dict[str, Any]:
     if config.swiglu:
         slope, limit = config.swiglu
         keys |= {"hidden_act": "swigluoai", "swiglu_alpha": slope, "swiglu_limit": limit}
-    if config.rotary_dim:
+    if config.latent:
+        keys |= asdict(config.latent) | {"rope_interleave": not config.rope_is_neox_style}
+    elif config.rotary_dim:
         keys["partial_rotary_factor"] = config.rotary_dim / config.head_dim
-    if not config.rope_is_neox_style:
+    if not (config.rope_is_neox_style or config.latent):
         keys["rope_is_neox_style"] = False
     if config.sample_from_anchor or config.markov_rank:
         keys["sample_from_anchor"] = config.sample_from_anchor

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig, HeadConfig
+from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig, HeadConfig, LatentConfig
 from sglang_lilicorr.errors import LiLiCorrError
 
 HEAD_PREFIX = "lilicorr."
+DOMINO_PREFIXES = "prefix_gru.", "embed_proj."
 MASK_VECTOR = "mask_embedding"
 Shapes = dict[str, tuple[int, ...]]
 
@@ -35,6 +36,11 @@ def expected_shapes(config: DrafterConfig) -> Shapes:
     if rank := config.markov_rank:
         shapes["markov_head.markov_w1.weight"] = (config.vocab_size, rank)
         shapes["markov_head.markov_w2.weight"] = (config.logits_size, rank)
+    if state := config.gru_hidden_dim:
+        shapes["prefix_gru.weight_ih_l0"] = (3 * state, width)
+        shapes["prefix_gru.weight_hh_l0"] = (3 * state, state)
+        shapes["embed_proj.0.weight"] = (config.emb_dim, width + state)
+        shapes["embed_proj.2.weight"] = (config.vocab_size, config.emb_dim)
     if config.confidence_inputs:
         shapes |= _linear("confidence_head.proj", config.confidence_inputs, 1)
     for i in range(config.num_hidden_layers):
@@ -71,19 +77,44 @@ def _linear(name: str, inputs: int, outputs: int, bias: bool = True) -> Shapes:
     return weight | {f"{name}.bias": (outputs,)} if bias else weight
 
 
-def _backbone_layer(config: DrafterConfig) -> Shapes:
-    width, inner, bias = config.hidden_size, config.intermediate_size, config.attention_bias
+def _attention(config: DrafterConfig) -> Shapes:
+    width, bias = config.hidden_size, config.attention_bias
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
+    return {
+        "q_norm.weight": (config.head_dim,),
+        "k_norm.weight": (config.head_dim,),
+        **_linear("q_proj", width, queries, bias),
+        **_linear("k_proj", width, keys, bias),
+        **_linear("v_proj", width, keys, bias),
+        **_linear("o_proj", queries, width, bias),
+    }
+
+
+def _latent_attention(config: DrafterConfig, latent: LatentConfig) -> Shapes:
+    width, heads, rank = config.hidden_size, config.num_attention_heads, latent.kv_lora_rank
+    shapes: Shapes = {
+        "kv_a_proj_with_mqa.weight": (rank + latent.qk_rope_head_dim, width),
+        "kv_a_layernorm.weight": (rank,),
+        "kv_b_proj.weight": (heads * (latent.qk_nope_head_dim + latent.v_head_dim), rank),
+        "o_proj.weight": (width, heads * latent.v_head_dim),
+    }
+    if latent.q_lora_rank is None:
+        return shapes | {"q_proj.weight": (heads * config.head_dim, width)}
+    return shapes | {
+        "q_a_proj.weight": (latent.q_lora_rank, width),
+        "q_a_layernorm.weight": (latent.q_lora_rank,),
+        "q_b_proj.weight": (heads * config.head_dim, latent.q_lora_rank),
+    }
+
+
+def _backbone_layer(config: DrafterConfig) -> Shapes:
+    width, inner = config.hidden_size, config.intermediate_size
+    attention = _latent_attention(config, config.latent) if config.latent else _attention(config)
     shapes: Shapes = {
         "input_layernorm.weight": (width,),
         "post_attention_layernorm.weight": (width,),
-        "self_attn.q_norm.weight": (config.head_dim,),
-        "self_attn.k_norm.weight": (config.head_dim,),
-        **_linear("self_attn.q_proj", width, queries, bias),
-        **_linear("self_attn.k_proj", width, keys, bias),
-        **_linear("self_attn.v_proj", width, keys, bias),
-        **_linear("self_attn.o_proj", queries, width, bias),
+        **_under("self_attn.", attention),
         **_linear("mlp.gate_proj", width, inner, bias=False),
         **_linear("mlp.up_proj", width, inner, bias=False),
         **_linear("mlp.down_proj", inner, width, bias=False),

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from sglang_lilicorr.host.compat import added_to_tools
+
 Message = dict[str, Any]
 Conversation = list[Message]
 """Besides the chat's own roles, there are the next two."""
@@ -73,7 +75,7 @@ def to_tools(value: object) -> list[Message]:
             raise BadRecord(f"a tool's function must be an object, not {function!r:.60}.")
         own = {key: x for key, x in function.items() if key != "type" and x is not None}
         own |= {key: None for key in ("description", "parameters") if key not in own}
-        tools.append({"type": "function", "function": own, "defer_loading": None})
+        tools.append({"type": "function", "function": own, **added_to_tools()})
     return tools
 
 

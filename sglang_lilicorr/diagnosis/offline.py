@@ -53,8 +53,8 @@ class OfflineDrafter:
         self._row_of = row_of.index_put((rows + tensors.get("d2t", 0),), rows).to(target.device)
 
     def _head_tokens(self, tokens: Tensor) -> Tensor:
-        assert self._scorer.lilicorr is not None
-        return self._scorer.lilicorr.token_proj(self._embedder.candidates(tokens).float())
+        embeds, head = self._embedder.candidates(tokens).float(), self._scorer.lilicorr
+        return embeds if head is None else head.token_proj(embeds)
 
     @torch.no_grad()
     def draft(self, text: Text, every: int = 1, slots: int | None = None) -> Drafts:
@@ -74,7 +74,7 @@ class OfflineDrafter:
             hidden = slot_rows(self._backbone(embeds, [context], [some]), config)[:, :slots]
             logits = F.linear(hidden.flatten(0, 1).to(self._lm_head), self._lm_head)
             logits = scale_logits(logits, config)
-            best = top_k_torch(logits, config.topk)
+            best = top_k_torch(logits, config.pool)
             lattice = self._scorer(best, hidden, context.rows[some - 1], tokens[some])
             rows = self._row_of[true.flatten(), None]
             log_probs = (logits.gather(1, rows.clamp(min=0)) - best.log_partition).clamp(min=_FLOOR)

@@ -2,17 +2,22 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+import dllm_algorithms
+from sglang_lilicorr.diffusion.block import Block
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.lookahead import Lookahead, Place, State
 from sglang_lilicorr.diffusion.progress import Progress
-from sglang_lilicorr.diffusion.rows import schedule_rows
+from sglang_lilicorr.diffusion.rows import schedule_causal_rows, schedule_rows
 from sglang_lilicorr.diffusion.step import advance
-from sglang_lilicorr.host.api import DiffusionRunner, Ranks, Request
+from sglang_lilicorr.host.api import DiffusionRunner, Ranks, Request, Row
 from sglang_lilicorr.kernels.transfer import upload
+
+_AT_ONCE = dllm_algorithms.create("low_confidence", {"threshold": 0})
 
 
 class Denoiser:
@@ -37,13 +42,18 @@ class Denoiser:
     def step(self, progress: Mapping[Request, Progress]) -> bool:
         """A forward, each block's step, and one more for each guess that its block then reaches."""
         size, rows = self.config.block_size, self.config.rows
-        stepping, storing = schedule_rows(progress, rows, rows if self.config.is_fused else 1)
+        if self.config.is_causal:
+            stepping, storing = schedule_causal_rows(progress, rows)
+        else:
+            stepping, storing = schedule_rows(progress, rows, rows if self.config.is_fused else 1)
         rules = [progress[row.req].block.choices.rule for row in stepping]
         stepping.sort(key=lambda row: rules.index(progress[row.req].block.choices.rule))
         guesses = self.lookahead.plan(progress, stepping, len(stepping) + len(storing))
         hidden, replayed = self.runner.forward(stepping + storing + guesses.rows)
         for row in storing:
-            progress[row.req].stored += size
+            progress[row.req].stored = min(row.start + size, progress[row.req].block.start)
+        if self.config.is_causal:
+            self._begin_blocks(progress, storing, hidden[len(stepping) * size :])
 
         reqs = [row.req for row in stepping]
         self._advance([progress[req] for req in reqs], hidden[: len(reqs) * size], is_real=True)
@@ -63,6 +73,28 @@ class Denoiser:
         )
         return replayed
 
+    def _begin_blocks(
+        self, progress: Mapping[Request, Progress], storing: list[Row], hidden: Tensor
+    ) -> None:
+        """The last known token predicts a block's first, which is output as a block of its own."""
+        size, mask_id, lasts = self.config.block_size, self.config.mask_id, {}
+        for place, row in enumerate(storing):
+            block = progress[row.req].block
+            if not block.given and block.start <= row.start + size:
+                lasts[row.req] = place * size + block.start - 1 - row.start
+        if not lasts:
+            return
+        own = [progress[req] for req in lasts]
+        firsts = [
+            Block(replace(one.block.choices, rule=_AT_ONCE), one.block.start, 0, [mask_id], [0])
+            for one in own
+        ]
+        logits = self.runner.logits(hidden[upload([*lasts.values()], hidden.device)])
+        advance(firsts, logits.unsqueeze(1), mask_id)
+        for one, first in zip(own, firsts, strict=True):
+            one.done.append(first)
+            one.block.tokens[0], one.block.given = first.tokens[0], 1
+
     def _advance(self, progress: list[Progress], hidden: Tensor, is_real: bool) -> None:
         if not progress:
             return
@@ -73,7 +105,7 @@ class Denoiser:
         for own, block in zip(progress, blocks, strict=True):
             own.hunches = [hunch for hunch in own.hunches if hunch.follow(block)]
             if block.is_done:
-                if is_real and not block.changed:
+                if is_real and not (block.changed or self.config.is_causal):
                     own.stored = block.end
                 own.done.append(block)
                 own.block = block.following(mask_id)

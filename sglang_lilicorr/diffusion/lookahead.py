@@ -105,7 +105,7 @@ class Lookahead:
         block, masks = progress.block, (self._config.mask_id,) * self._config.block_size
         if (tokens := hunch.tokens(shape)) is None:
             return
-        if shape == NEXT and block.end > progress.last_start:
+        if shape == NEXT and (self._config.is_causal or block.end > progress.last_start):
             return
         state, places = State(req, tuple(tokens)), guesses.places
         is_new = tokens != block.tokens and state not in places

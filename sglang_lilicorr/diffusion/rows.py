@@ -37,3 +37,23 @@ def schedule_rows(
             else:
                 storing.append(Row(req, start, req.full_untruncated_fill_ids[start : start + size]))
     return stepping, storing
+
+
+def schedule_causal_rows(
+    progress: Mapping[Request, Progress], limit: int
+) -> tuple[list[Row], list[Row]]:
+    """For a model that reads known text causally. A block waits until all of that is stored.
+
+    A prompt's last row may reach into the block. Nothing sees that part, and it is overwritten.
+    """
+    stepping: list[Row] = []
+    storing: list[Row] = []
+    for req in sorted(progress, key=lambda one: progress[one].block.start - progress[one].stored):
+        block, stored = progress[req].block, progress[req].stored
+        size, room = len(block.tokens), limit - len(stepping) - len(storing)
+        if stored == block.start and room:
+            stepping.append(Row(req, stored, block.tokens))
+        for start in range(stored, block.start, size)[:room]:
+            tokens = req.full_untruncated_fill_ids[start : start + size]
+            storing.append(Row(req, start, tokens, is_causal=True))
+    return stepping, storing

@@ -18,8 +18,11 @@ def from_scores(tokens: Tensor, marginals: Tensor, scores: Tensor) -> Lattice:
     The head's softmax sums to one over the candidates even where the true token is not among
     them, so each slot is discounted by its coverage: the candidates' full-vocabulary mass.
     """
-    coverage = marginals.logsumexp(dim=-1).clamp(max=0.0)
-    return Lattice(tokens, scores.log_softmax(dim=-1) + coverage[..., None, None])
+    return Lattice(tokens, scores.log_softmax(dim=-1) + coverage_of(marginals))
+
+
+def coverage_of(marginals: Tensor) -> Tensor:
+    return marginals.logsumexp(dim=-1).clamp(max=0.0)[..., None, None]
 
 
 def from_marginals(tokens: Tensor, marginals: Tensor) -> Lattice:

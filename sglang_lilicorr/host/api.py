@@ -208,6 +208,8 @@ class Row(NamedTuple):
     """Its KV goes to slots that outlast no forward."""
     follows: int | None = None
     """The row that holds the block before it, if that is a guess too."""
+    is_causal: bool = False
+    """Each of its tokens sees only those before it."""
 
 
 Span: TypeAlias = "slice[int | None, int | None, None]"
@@ -231,12 +233,14 @@ class Ranks(Protocol):
 
 
 class DraftRunner(Protocol):
-    """The draft model with its KV pool, which has the target's slot ids."""
+    """The draft model with its KV pool, which has the target's slot ids unless it is a ring."""
 
     device: str
     dtype: torch.dtype
     slot_table: Tensor
     slot_count: int
+    """Of the target's pool."""
+    has_ring: bool
 
     def kv_buffers(self) -> list[Tensor]: ...
 
@@ -251,6 +255,9 @@ class DraftRunner(Protocol):
 
     def see(self, tokens: Tensor) -> None:
         """These are in a request's text, and so join the shortlist."""
+
+    def own_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
+        """For the target's `slots` [N, Q], which follow `lengths` tokens. Padding stays so."""
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Return the hidden states that the keys and values were projected from."""

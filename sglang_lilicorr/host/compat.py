@@ -22,6 +22,11 @@ def is_supported() -> bool:
     return version("sglang").partition("+")[0] in TESTED
 
 
+def added_to_tools() -> dict[str, None]:
+    """The keys that SGLang adds to each of a chat's tools."""
+    return {"defer_loading": None} if package() == "v0_5" else {}
+
+
 def is_ours(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:
     if dllm_algorithm is None:
         return (speculative_algorithm or "").upper() == ALGORITHM

@@ -12,6 +12,7 @@ from sglang_lilicorr.host import compat
 if TYPE_CHECKING:
     from sglang_lilicorr.host.v1_0 import (
         cpu_patches,
+        draft_ring,
         flags,
         flash_attention,
         names,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "cpu_patches",
+    "draft_ring",
     "flags",
     "flash_attention",
     "names",

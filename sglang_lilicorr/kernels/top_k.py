@@ -7,6 +7,8 @@ from torch import Tensor
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 from sglang_lilicorr.kernels.top_k_triton import top_k_triton
 
+_MOST_IN_A_TILE = 64
+
 
 class TopK(NamedTuple):
     tokens: Tensor
@@ -19,7 +21,9 @@ class TopK(NamedTuple):
 
 @kernel
 def top_k(logits: Tensor, k: int) -> TopK:
-    return TopK(*top_k_triton(logits, k)) if on_triton(logits) else top_k_torch(logits, k)
+    if on_triton(logits) and k <= _MOST_IN_A_TILE:
+        return TopK(*top_k_triton(logits, k))
+    return top_k_torch(logits, k)
 
 
 def top_k_torch(logits: Tensor, k: int) -> TopK:

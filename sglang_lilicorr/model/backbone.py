@@ -1,22 +1,13 @@
 """The DFlash backbone in plain torch, for many blocks over each of several sequences."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
-
-
-class Context(NamedTuple):
-    """What blocks attend to in one sequence."""
-
-    rows: Tensor  # [T, H]
-    positions: Tensor  # [T], rising
-    keys: list[Tensor]  # [T, kv heads, D] for each layer
-    values: list[Tensor]
+from sglang_lilicorr.model.attention import Context, attention_of
 
 
 class AuxNorms(nn.ModuleList):
@@ -55,73 +46,6 @@ class _Convolution(nn.Module):
         return mixed.flatten(2)
 
 
-class _Attention(nn.Module):
-    def __init__(self, config: DrafterConfig, index: int) -> None:
-        super().__init__()
-        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._index, self._kv_heads, self._size = index, kv_heads, size
-        self._is_neox, self._value_scale = config.rope_is_neox_style, config.attention_value_scale
-        self._window = config.sliding_window if index in config.sliding_layers else None
-        self._causal = self._window is not None if config.is_causal is None else config.is_causal
-        self.q_proj = nn.Linear(width, heads * size, bias)
-        self.k_proj = nn.Linear(width, kv_heads * size, bias)
-        self.v_proj = nn.Linear(width, kv_heads * size, bias)
-        self.o_proj = nn.Linear(heads * size, width, bias)
-        self.g_proj = nn.Linear(width, config.gate_size, bias=False) if config.gating else None
-        self.q_norm = nn.RMSNorm(size, config.rms_norm_eps)
-        self.k_norm = nn.RMSNorm(size, config.rms_norm_eps)
-        sinks = nn.Parameter(torch.zeros(heads)) if config.attention_sinks else None
-        self.attention_sink_bias = sinks
-
-    def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (p(x).unflatten(-1, (-1, self._size)) for p in (self.k_proj, self.v_proj))
-        return self._rotate(self.k_norm(keys.float()), turns), values * self._value_scale
-
-    def forward(
-        self, x: Tensor, turns: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
-    ) -> Tensor:
-        q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self._size)).float())
-        q = self._rotate(q, turns)
-        q = (q * self._size**-0.5).unflatten(2, (self._kv_heads, -1))
-        k, v = self.keys_and_values(x, turns)
-        # Indices: block a, rows b and c, key-value head h, its query head g, context row t.
-        row = torch.arange(x.shape[1], device=x.device)
-        back = row[:, None, None] - row
-        unseen = (back >= (self._window or len(row))) | ((back < 0) & self._causal)
-        inner = torch.einsum("abhgd,achd->habgc", q, k).masked_fill(unseen, -torch.inf)
-        if self.attention_sink_bias is not None:
-            sinks = self.attention_sink_bias.view(self._kv_heads, 1, 1, -1, 1)
-            inner = torch.cat([inner, sinks.expand(*inner.shape[:-1], 1)], dim=-1)
-        counts = [len(start) for start in starts]
-        from_context, inner_weights = [], []
-        for context, start, queries, own in zip(
-            contexts, starts, q.split(counts), inner.split(counts, dim=1), strict=True
-        ):
-            back = (start[:, None] - context.positions)[:, None, None]
-            unseen = back <= 0
-            if self._window:
-                unseen = unseen | (back + row[:, None, None] >= self._window)
-            outer = torch.einsum("abhgd,thd->habgt", queries, context.keys[self._index])
-            weights = torch.cat([outer + torch.where(unseen, -torch.inf, 0.0), own], -1).softmax(-1)
-            outer, own = weights.split([outer.shape[-1], own.shape[-1]], dim=-1)
-            values = context.values[self._index]
-            from_context.append(torch.einsum("habgt,thd->abhgd", outer, values))
-            inner_weights.append(own[..., : len(row)])
-        from_block = torch.einsum("habgc,achd->abhgd", torch.cat(inner_weights, dim=1), v)
-        mixed = torch.cat(from_context) + from_block
-        if self.g_proj is not None:
-            mixed = mixed * F.softplus(self.g_proj(x)).view(*mixed.shape[:-1], -1)
-        return self.o_proj(mixed.flatten(2))
-
-    def _rotate(self, x: Tensor, turns: Tensor) -> Tensor:
-        """The result has each pair's halves apart in either style, alike in queries and keys."""
-        (cos, sin), size = turns, 2 * turns.shape[-1]
-        turned, still = x[..., :size], x[..., size:]
-        low, high = turned.chunk(2, -1) if self._is_neox else (turned[..., ::2], turned[..., 1::2])
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
-
-
 class _MLP(nn.Module):
     def __init__(self, width: int, inner: int, swiglu: tuple[float, float] | None) -> None:
         super().__init__()
@@ -143,7 +67,7 @@ class _Layer(nn.Module):
     def __init__(self, config: DrafterConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = _Attention(config, index)
+        self.self_attn = attention_of(config, index)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = _MLP(config.hidden_size, config.intermediate_size, config.swiglu)
         self.attention_conv = _Convolution(config) if config.conv_kernel_size else None

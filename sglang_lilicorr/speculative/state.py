@@ -16,6 +16,7 @@ from sglang_lilicorr.host.api import (
     Request,
     VerifySlots,
 )
+from sglang_lilicorr.kernels.commit import SlotBuffers, commit
 from sglang_lilicorr.kernels.noise import noise_of
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative import mrope
@@ -30,12 +31,15 @@ class DraftState:
     """Its only writer, but that the commit kernel moves `slot_buffers` along with the target's.
 
     KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three.
+    Only a ring of KV has its own, and holds nothing of a cached prefix.
     """
 
     def __init__(self, config: SpeculativeConfig, runner: DraftRunner, ranks: Ranks) -> None:
         self._runner, self._slot_table, self._ranks = runner, runner.slot_table, ranks
-        self._backlog: list[tuple[VerifySlots, Tensor]] = []
+        self._backlog: list[tuple[VerifySlots, Tensor, Tensor]] = []
         self._owed, self._vocab_size = 0, config.drafter.vocab_size
+        is_moved = runner.has_ring and config.shape.is_tree
+        self._ring = SlotBuffers(runner.kv_buffers()) if is_moved else None
         rows, size = len(runner.slot_table), config.drafter.hidden_size
         with torch.device(runner.device):
             self._tokens = torch.zeros(runner.slot_count, dtype=torch.long)
@@ -52,6 +56,7 @@ class DraftState:
         tokens: Tensor,
         positions: Tensor,
         slots: Tensor,
+        own_slots: Tensor,
         aux_hidden: Tensor,
         ends: Tensor,
     ) -> None:
@@ -65,7 +70,7 @@ class DraftState:
             positions = positions + now
         self._tokens[slots] = tokens
         self._runner.see(tokens)
-        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)
+        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, own_slots)
         self._last_hidden[batch.req_pool_indices] = hidden[ends - 1]
 
     def write_text(self, req: Request, length: int) -> None:
@@ -98,29 +103,34 @@ class DraftState:
         if len(slots) == len(rows):
             return aux_hidden
         positions = self.draft_positions(verify.positions, rows)
-        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, slots)
+        own = self._runner.own_slots(rows, verify.seq_lens, slots.view(len(rows), -1))
+        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, own.flatten())
         return self._node_hidden[: len(hidden)].copy_(hidden)
 
     def commit(self, slots: VerifySlots, hidden: Tensor, accepted: AcceptResult) -> None:
         """`hidden` is what `write_draft_kv` returned."""
         if slots.width > 1:
             self._last_hidden[slots.rows] = hidden[accepted.last]
+            if self._ring is not None:
+                ids = self._runner.own_slots(slots.rows, slots.lengths, slots.ids)
+                commit(self._ring, ids, ids.gather(1, accepted.nodes), accepted.lengths)
             return
         positions = self.draft_positions(slots.positions.flatten(), slots.rows)
         own = slots._replace(positions=positions, rows=slots.rows.clone())  # Another stream's.
-        self._backlog.append((own, hidden[: len(positions)].clone()))
+        ids = self._runner.own_slots(slots.rows, slots.lengths, slots.ids)
+        self._backlog.append((own, ids, hidden[: len(positions)].clone()))
         self._owed += len(positions)
 
     def catch_up(self, beyond: int = 0) -> bool:
         """Write the KV that steps without a draft have put off, if over `beyond` tokens wait."""
         if self._owed <= beyond:
             return False
-        steps, aux_hidden = zip(*self._backlog, strict=True)
+        steps, own_slots, aux_hidden = zip(*self._backlog, strict=True)
         self.forget()
-        slots = torch.cat([step.ids for step in steps])
+        slots = torch.cat(own_slots)
         is_reused = (slots == slots.T).triu(1).any(1)  # The earlier token goes to the padding slot.
         slots, positions = slots[:, 0] * ~is_reused, torch.cat([step.positions for step in steps])
-        self._runner.see(self._tokens[slots])
+        self._runner.see(self._tokens[torch.cat([step.ids[:, 0] for step in steps])])
         hidden = self._runner.write_kv(torch.cat(aux_hidden), positions, slots)
         # Each request that still runs was in the last step.
         self._last_hidden[steps[-1].rows] = hidden[-len(steps[-1].rows) :]
@@ -142,7 +152,7 @@ class DraftState:
 
     def slot_buffers(self) -> list[Tensor]:
         """All that has a row for each KV slot."""
-        return [*self._runner.kv_buffers(), self._tokens]
+        return [*(() if self._runner.has_ring else self._runner.kv_buffers()), self._tokens]
 
     def last_hidden(self, rows: Tensor) -> Tensor:
         return self._last_hidden[rows]

@@ -165,7 +165,7 @@ def _check_fit(config: DrafterConfig, target: Outline, vocab: int) -> None:
 
 
 def _check_trainable(config: DrafterConfig) -> None:
-    if config.kind in ("DFlash2", "DSpark"):
+    if config.kind in ("DFlash2", "DSpark", "Domino"):
         raise LiLiCorrError(
             f"Training would drop the --init drafter's {config.kind} head. If you want that, run "
             "`lilicorr convert --backbone-only` on it first. `lilicorr adapt` keeps the head."

@@ -14,7 +14,9 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice, from_scores
-from sglang_lilicorr.model.backbone import Backbone, Context
+from sglang_lilicorr.model.attention import Context
+from sglang_lilicorr.model.backbone import Backbone
+from sglang_lilicorr.model.domino import DominoHead
 from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of, slot_rows
 from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead, tokens_before
@@ -27,6 +29,7 @@ _HEADS: dict[str, tuple[str, Callable[[DrafterConfig], nn.Module]]] = {
     "LiLiCorr": (HEAD_PREFIX, LiLiCorrHead),
     "DFlash2": ("candidate_selector.", CandidateSelector),
     "DSpark": ("markov_head.", MarkovHead),
+    "Domino": ("", DominoHead),
 }
 
 
@@ -112,12 +115,12 @@ class Drafter(nn.Module):
         if shortlist is None:
             logits = scale_logits(F.linear(hidden.to(self._lm_head.dtype), self._lm_head), config)
             log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            marginals, rows = log_probs.topk(config.topk)
+            marginals, rows = log_probs.topk(config.pool)
         else:
             weights, words = shortlist.log_weights, self._lm_head[shortlist.tokens].float()
             logits = scale_logits(F.linear(hidden, words), config) + weights
             log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            places = (log_probs.detach() - weights).topk(config.topk).indices
+            places = (log_probs.detach() - weights).topk(min(config.pool, len(weights))).indices
             marginals = log_probs.gather(-1, places) - weights[places]
             rows = shortlist.tokens[places]
         tokens = self._tokens[rows]
@@ -130,6 +133,10 @@ class Drafter(nn.Module):
             scores = scores + self.head(tokens_before(tokens, bonus_tokens), tokens, hidden)
         elif isinstance(self.head, MarkovHead):
             scores = scores + self.head(tokens_before(tokens, bonus_tokens), rows)
+        elif isinstance(self.head, DominoHead):
+            embed = self._embedder.candidates
+            places, scores = self.head(tokens, marginals, hidden, bonus_tokens, embed)
+            tokens, marginals = tokens.gather(2, places), marginals.gather(2, places)
         return Draft(log_probs, tokens, marginals, scores)
 
 

@@ -5,9 +5,9 @@ from array import array
 import pytest
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 from sglang_lilicorr.host.adapters.output.runs import cut
+from sglang_lilicorr.host.installed import names
 
 EOS = "<|im_end|>"
 
@@ -23,7 +23,7 @@ EOS = "<|im_end|>"
     ],
 )
 def test_the_earliest_stop_wins(run, options, length, reason, smollm):
-    tokenizer, params = get_tokenizer(smollm), SamplingParams(**options)
+    tokenizer, params = names.get_tokenizer(smollm), SamplingParams(**options)
     params.normalize(tokenizer)
     req = Req("id", "", array("q", [1]), params, vocab_size=len(tokenizer))
     req.tokenizer = tokenizer

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from harness import layouts, reference, retargeted, tiny
 from harness.lattices import assert_served, offline_lattices
 from harness.servers import rounds
+from harness.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.target.model import Target
@@ -28,6 +29,9 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
         ("qwen2", "DFlash", (1, 3), []),
         ("qwen3", "reduced DSpark", (0, 2), []),
         ("gemma3_text", "LiLiCorr", (0, 3), []),
+        ("llama", "Domino", (0, 2), []),
+        pytest.param("llama", "latent", (0, 2), [], marks=FROM_1_0),
+        pytest.param("llama", "latent, with YaRN", (0, 2), [], marks=FROM_1_0),
         pytest.param("gemma4_text", "DFlash", (1, 3), [], marks=pytest.mark.matrix),
     ],
 )

@@ -27,6 +27,10 @@ def graph_sizes(server_args: ServerArgs) -> list[int]:
     return [] if graphs.backend == Backend.DISABLED else graphs.bs
 
 
+def has_kv_store(args: ServerArgs) -> bool:
+    return any(getattr(args, name) for name in _KV_STORES)
+
+
 def config_of(server_args: ServerArgs) -> SpeculativeConfig:
     """`server_args` itself keeps the flags as they were given."""
     args, target, envs = resolving_view(server_args), model_config_of(server_args), Envs.read()
@@ -50,7 +54,7 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         shape=shape,
         widths=(*(one for one in narrower if divides(one, token_alignment(args))), shape.width),
         window=server_args.speculative_draft_window_size,
-        shares_kv=args.disaggregation_mode != "null" or any(getattr(args, x) for x in _KV_STORES),
+        shares_kv=args.disaggregation_mode != "null" or has_kv_store(args),
         uses_head=envs.head is not False,
         uses_lookup=not is_plain_chain if envs.lookup is None else envs.lookup,
         # These two learn from other requests, and at a fixed width a request's drafts must not.

@@ -22,7 +22,7 @@ from transformers import PretrainedConfig
 
 from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 from sglang_lilicorr.checkpoint.export import backbone_only
-from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR
+from sglang_lilicorr.checkpoint.tensors import DOMINO_PREFIXES, MASK_VECTOR
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.drafting.shortlist import Shortlist
@@ -36,6 +36,7 @@ from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
 
 logger = logging.getLogger(__name__)
 
+_OURS = "lm_head.", *DOMINO_PREFIXES
 _TOKENS_AT_ONCE = 8192
 _DENSE, _LEAST_VOCAB = (torch.float32, torch.bfloat16, torch.float16), 16384
 _WORTH_CUTTING = 1 / 8
@@ -61,8 +62,11 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 self.packing = Packing(quant_config, stored, is_at_load)
         if drafter.family == LAGUNA:
             self.decoder_layer_cls = DFlashLagunaDecoderLayer
-        config = copy.copy(config)  # Under its own name, SGLang's class knows special layouts.
-        config.architectures = [type(self).__name__]
+        config = copy.deepcopy(
+            config
+        )  # By these keys, SGLang's class would build heads and tables.
+        config.architectures, config.has_own_lm_head = [type(self).__name__], False
+        config.dflash_config.pop("projector_type", None)
         super().__init__(config, self.packing and self.packing.config, prefix)
         self.aux_hidden_norms = AuxNorms(drafter)
         self.drafter_config, self._tensors, self.is_packed = drafter, tensors, False
@@ -81,11 +85,13 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
     def load_weights(self, _placeholder: Iterable[tuple[str, Tensor]]) -> None:
         tensors, self._tensors = self._tensors, {}
         self.scorer.load(tensors)
+        if self.lm_head is not None:
+            self.lm_head.weight_loader(self.lm_head.weight, tensors["lm_head.weight"])
         if self.packing is not None:
             tensors = self.packing.for_loading(tensors)
             logger.info("LILICORR keeps %d linear layers quantised.", len(self.packing.layers))
             self.is_packed = bool(self.packing.layers)
-        super().load_weights(tensors.items())
+        super().load_weights(one for one in tensors.items() if not one[0].startswith(_OURS))
         self.packing = None
 
     @torch.no_grad()
@@ -162,7 +168,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         (lm_head,), config = self._borrowed, self.drafter_config
         if self.shortlist is not None:
             logits = scale_logits(self.shortlist.logits(hidden), config)
-            return self.shortlist.with_ids(top_k(logits, config.topk))
+            return self.shortlist.with_ids(top_k(logits, config.pool))
         method: Any = getattr(lm_head, "quant_method", None)
         # A GGUF head has only `qweight`.
         if not hasattr(lm_head, "weight") or should_apply_lm_head_quant_method(lm_head, method):
@@ -170,15 +176,15 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         else:
             logits = F.linear(hidden.to(lm_head.weight.dtype), lm_head.weight)
         if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
-            return top_k(scale_logits(logits[:, : config.logits_size], config), config.topk)
+            return top_k(scale_logits(logits[:, : config.logits_size], config), config.pool)
         shard = lm_head.shard_indices
         logits = scale_logits(logits[:, : shard.num_org_elements], config)
-        if (missing := config.topk - shard.num_org_elements) > 0:  # The last shard may be padding.
+        if (missing := config.pool - shard.num_org_elements) > 0:  # The last shard may be padding.
             logits = F.pad(logits, (0, missing), value=torch.finfo(logits.dtype).min)
-        best = top_k(logits, config.topk)
+        best = top_k(logits, config.pool)
         best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
         tokens, logits, log_partitions = map(tensor_model_parallel_all_gather, best)
-        logits, places = logits.topk(config.topk)
+        logits, places = logits.topk(config.pool)
         return TopK(tokens.gather(1, places), logits, log_partitions.logsumexp(1, keepdim=True))
 
     @torch.no_grad()
@@ -190,6 +196,11 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         for layer in self.layers:
             attention = layer.self_attn
             rows = layer.input_layernorm(context) if self.aux_hidden_norms else context
+            if self.drafter_config.latent:
+                attention.write_context_kv(
+                    pool=pool, positions=positions, hidden_states=rows, cache_loc=slots
+                )
+                continue
             keys, values = attention.kv_proj_only(rows)
             keys = attention.apply_k_rope(positions, attention.apply_k_norm(keys))
             heads = (-1, attention.num_kv_heads, attention.head_dim)

@@ -28,8 +28,7 @@ from sglang_lilicorr.host.adapters.block_forward import BlockForward, kv_buffers
 from sglang_lilicorr.host.adapters.draft_window import DraftWindow
 from sglang_lilicorr.host.adapters.launch.staging import Loaded
 from sglang_lilicorr.host.api import ForwardInputs, VerifySlots
-from sglang_lilicorr.host.compat import ALGORITHM
-from sglang_lilicorr.host.installed import pools
+from sglang_lilicorr.host.installed import draft_ring, pools
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 
@@ -37,7 +36,7 @@ class DraftRunner:
     def __init__(
         self, config: SpeculativeConfig, target: ModelRunner, **worker_args: object
     ) -> None:
-        self._width, self._window_size = config.draft_tokens, config.window
+        self._config, self._target, self._width = config, target, config.draft_tokens
         self._window: DraftWindow | None = None
         self.layout = resolve_draft_parallel_layout(
             draft_model.LiLiCorrTreeDraftModel.draft_parallel_spec, collapse_cp=True
@@ -45,7 +44,7 @@ class DraftRunner:
         draft_model.register()
         with self._as_a_plain_block():
             self.worker = build_draft_tp_worker(
-                target_model_config=target.model_config, algo_label=ALGORITHM, **worker_args
+                target_model_config=target.model_config, algo_label="DFLASH", **worker_args
             ).draft_worker
         self.runner: ModelRunner = self.worker.model_runner
         self.device: str = self.runner.device
@@ -60,14 +59,19 @@ class DraftRunner:
         )
 
     def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **others: object) -> None:
-        shared = None if self._window_size else req_to_token_pool
-        with draft_tp_context(self.layout):
-            self.worker.alloc_memory_pool(req_to_token_pool=shared, **others)
         self.slot_table: Tensor = req_to_token_pool.req_to_token
+        has_ring = self.has_ring = draft_ring.is_on()
+        size = self._config.drafter.sliding_window if has_ring else self._config.window
+        with draft_tp_context(self.layout):
+            self.worker.alloc_memory_pool(
+                req_to_token_pool=None if size else req_to_token_pool, **others
+            )
         pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
-        if self._window_size:
-            self._window = DraftWindow(self._window_size, pool.page_size, self.slot_table, own)
-        self.slot_count: int = pool.size + pool.page_size
+        self.ring = draft_ring.build(self.runner, self._config, len(self.slot_table))
+        if size:
+            self._window = DraftWindow(size, pool.page_size, self.slot_table, own, self.ring)
+        slots = self._target.max_total_num_tokens if has_ring else pool.size
+        self.slot_count: int = slots + pool.page_size
 
     def init_attention_backends(self) -> None:
         with self._as_a_plain_block():
@@ -128,6 +132,12 @@ class DraftRunner:
     def see(self, tokens: Tensor) -> None:
         if self.shortlist is not None:
             self.shortlist.see(tokens)
+
+    def own_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
+        if self.ring is None:
+            return slots
+        positions = lengths.unsqueeze(1) + torch.arange(slots.shape[1], device=slots.device)
+        return self.ring.locs(rows.unsqueeze(1), positions) * (slots != 0)
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         with draft_tp_context(self.layout):

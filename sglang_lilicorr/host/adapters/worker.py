@@ -73,6 +73,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         if columns < runner.model_config.context_len + pools.spare_columns():
             raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
         self.draft.alloc_memory_pool(**shared)
+        self.draft_kv_ring = self.draft.ring  # SGLang sends it to a decode server.
         self.step = DecodeStep(self.config, self.draft, self._target, Sampler(runner), self._ranks)
 
     def init_attention_backends(self) -> None:
@@ -137,7 +138,9 @@ class LiLiCorrWorker(BaseSpecWorker):
         aux_hidden, ends = take_hidden(result.logits_output), counts.cumsum(0)
         for row in range(mixed_chunk.prompts_in(batch)) if self.config.shares_kv else ():
             state.write_text(batch.reqs[row], batch.prefix_lens[row])
-        state.write_prompt(batch, tokens, positions, batch.out_cache_loc, aux_hidden, ends)
+        slots, ring = batch.out_cache_loc, self.draft.ring
+        own_slots = slots if ring is None else ring.for_prompts(batch, positions, counts)
+        state.write_prompt(batch, tokens, positions, slots, own_slots, aux_hidden, ends)
         state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
         if self.step.recorder is not None:
             self.step.recorder.prefill(batch, mixed_chunk.prompts_in(batch), aux_hidden)

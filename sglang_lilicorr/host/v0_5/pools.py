@@ -1,5 +1,7 @@
 """How a forward finds its slots in SGLang's pools."""
 
+from typing import TYPE_CHECKING
+
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
@@ -9,6 +11,9 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
 PLAN = "kv_loc_plan"
 """The field in which a batch and a verify's input keep their plan."""
@@ -45,3 +50,8 @@ def keep_no_accept_lengths(recurrent: AttentionBackend) -> None:
 
 def widen_window(triton: AttentionBackend) -> None:
     triton.sliding_window_size += 1
+
+
+def stage_plan(wrapper: "BatchPrefillWithPagedKVCacheWrapper", pinned: Tensor) -> None:
+    """FlashInfer's next plan goes to the device through `pinned`."""
+    wrapper._pin_memory_int_workspace_buffer = pinned

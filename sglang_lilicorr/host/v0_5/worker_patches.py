@@ -11,7 +11,6 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.session.session_controller import Session
-from sglang.srt.session.streaming_session import StreamingSession
 
 from sglang_lilicorr.host.adapters.output import runs
 from sglang_lilicorr.host.adapters.sampling import first_token
@@ -44,7 +43,9 @@ def _advance_grammar(
     original: Original, processor: SchedulerBatchResultProcessor, req: Req, run: int | list[int]
 ) -> list[int]:
     """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
-    return runs.advance_grammar(req, run, lambda token: original(processor, req, token))
+    return runs.advance_grammar(
+        req, run, lambda token: original(processor, req, token), goes_on=True
+    )
 
 
 @patch("model_executor.model_runner.ModelRunner._preprocess_logits", remove_when=first_token.ALONE)
@@ -97,24 +98,6 @@ def _override_only_the_target(original: Original, *args: object, **kwargs: objec
     if kwargs.get("is_draft_model"):
         kwargs["model_override_args"] = "{}"
     original(*args, **kwargs)
-
-
-@patch(
-    "session.streaming_session.StreamingSession.try_cache_finished_req",
-    remove_when="A streaming session keeps only committed KV.",
-)
-def _keep_only_written_kv(original: Original, sessions: StreamingSession, req: Req) -> bool:
-    """SGLang takes the last token's reserved slot for a written one, which it seldom is.
-
-    A recurrent state cannot go back to the turn's end, so the next turn computes it again.
-    """
-    kv, written = req.kv, req.kv.kv_committed_len
-    is_kept = original(sessions, req)
-    if is_kept:
-        kv.kv_committed_len = min(kv.kv_committed_len, written)
-        if kv.holds_mamba:
-            sessions.release_session(req.session.session_id)
-    return is_kept
 
 
 @patch("session.session_controller.Session.create_req", remove_when="SGLang iterates over a copy.")

@@ -3,6 +3,8 @@
 FIRST_STEP = "validate_sampling_mask_max_tokens"
 """Of SGLang's resolution of the arguments."""
 
+HAS_LATENT_DRAFTERS = HAS_NEMOTRON_DIFFUSION = True
+
 # Each with the values that we serve.
 SERVED: dict[str, tuple[object, ...]] = {}
 SERVED_BY_DIFFUSION: dict[str, tuple[object, ...]] = {}

@@ -1,5 +1,7 @@
 """How a forward finds its slots in SGLang's pools."""
 
+from typing import TYPE_CHECKING
+
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_max_decode_ahead
@@ -10,6 +12,9 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
 PLAN = "iteration_ids"
 """The field in which a batch and a verify's input keep their plan."""
@@ -46,3 +51,8 @@ def keep_no_accept_lengths(_recurrent: AttentionBackend) -> None:
 
 def widen_window(triton: AttentionBackend) -> None:
     triton.window_lengths = {name: size + 1 for name, size in triton.window_lengths.items()}
+
+
+def stage_plan(wrapper: "BatchPrefillWithPagedKVCacheWrapper", pinned: Tensor) -> None:
+    """FlashInfer's next plan goes to the device through `pinned`, in place of its own two."""
+    wrapper._pin_memory_int_workspace_buffers = [pinned, pinned]

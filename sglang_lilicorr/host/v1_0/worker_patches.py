@@ -32,8 +32,10 @@ def _settle(
 def _advance_grammar(
     original: Original, processor: SchedulerBatchResultProcessor, req: Req, run: int | list[int]
 ) -> tuple[list[int], bool]:
-    """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
-    kept = runs.advance_grammar(req, run, lambda token: original(processor, req, token)[0])
+    """SGLang would end a request at a grammar's error, even one that lies past its stop."""
+    kept = runs.advance_grammar(
+        req, run, lambda token: original(processor, req, token)[0], goes_on=False
+    )
     return kept, notes_of(req).failure is not None
 
 

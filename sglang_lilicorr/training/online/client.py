@@ -133,7 +133,7 @@ class Client:
         if response.status_code in (401, 403):
             raise LiLiCorrError(
                 f"The server wants its key for {route}. Give --api-key, and --admin-api-key if "
-                "it has one."
+                "it has one. SGLang 1.0 takes new weights only if it was started with that key."
             )
         if not response.ok:
             kind = {400: Refused, 503: Unreachable}.get(response.status_code, LiLiCorrError)

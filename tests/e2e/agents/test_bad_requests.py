@@ -9,10 +9,12 @@ from transformers import AutoConfig
 from harness import agent_model
 from harness.soak import chats, fuzz
 from harness.soak.traffic import held_slots
+from harness.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.slow
 
 EOS, NEVER = 1, -1e39
+BANNED = "regex and logit_bias" if BEFORE_1_0 else "logit_bias values must be finite"
 FILTERED = {"temperature": 1, "top_p": 0.9}
 
 
@@ -40,8 +42,8 @@ def beside_a_good_request(ours, plain, adding):
 @pytest.mark.parametrize(
     ("named", "options"),
     [
-        ("regex and logit_bias", {"regex": "a", "logit_bias": {EOS: NEVER}, **FILTERED}),
-        ("regex and logit_bias", {"regex": "abc", "logit_bias": {EOS: NEVER}}),
+        (BANNED, {"regex": "a", "logit_bias": {EOS: NEVER}, **FILTERED}),
+        (BANNED, {"regex": "abc", "logit_bias": {EOS: NEVER}}),
         ("regex and min_new_tokens", {"regex": "a", "min_new_tokens": 5, **FILTERED}),
         ("ebnf and min_new_tokens", {"ebnf": 'root ::= ""', "min_new_tokens": 5, **FILTERED}),
         ("custom_logit_processor failed: KeyError", failing("raise", 0)),
@@ -49,7 +51,7 @@ def beside_a_good_request(ours, plain, adding):
         ("custom_logit_processor failed: RuntimeError", failing("cut", 2)),
         ("satisfies custom_logit_processor", failing("nan", 0)),
         ("satisfies custom_logit_processor", failing("-inf", 3)),
-        ("stop_regex took over", {"stop_regex": r"((.|\n)*)*\0"}),
+        ("stop_regex took over", {"stop_regex": "(|)" * 40 + r"\0"}),
         ("top_logprobs_num", {"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}),
         ("return_sampling_mask", {"extra": {"return_sampling_mask": True}, "temperature": 1}),
         ("--enable-return-routed-experts", {"extra": {"return_routed_experts": True}}),
@@ -72,7 +74,8 @@ def test_a_failure_past_the_answers_end_is_none(ours, adding, widths):
 
 def test_stop_tokens_outside_the_vocabulary_never_match(beside_a_good_request, adding):
     response = beside_a_good_request(adding, 12, stop_token_ids=[-1, 10**6])
-    assert response.json()["meta_info"]["finish_reason"] == {"type": "length", "length": 12}
+    reason = response.json()["meta_info"]["finish_reason"]
+    assert (reason["type"], reason["length"]) == ("length", 12)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +116,7 @@ def test_a_streamed_chat_gets_its_400_before_the_stream(ours):
     assert "top_k" in error["message"]
 
 
+@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 refuses `replace`")
 def test_a_session_whose_turns_are_all_replaced(ours, adding):
     session = {"id": ours.post("/open_session", capacity_of_str_len=1000).json()}
     first = ours.generate(adding, 5, {"session_params": session})

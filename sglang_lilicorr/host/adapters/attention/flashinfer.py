@@ -69,7 +69,8 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         self.needs_cpu_seq_lens = self.enable_deterministic or bool(block_size)
         self._block_size, self._translator = block_size, pools.translator_of(runner)
         self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
-        self._scratch = {kind: self._scratch_for(kind) for kind in map(_Kind.of, layers_of(runner))}
+        kinds = (k for k in map(_Kind.of, layers_of(runner)) if not (block_size and k.is_causal))
+        self._scratch = {kind: self._scratch_for(kind) for kind in kinds}
         # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
         self.use_paged: bool = self.use_paged or any(kind.window >= 0 for kind in self._scratch)
         self._settled = self._table.new_zeros(len(self._table), dtype=torch.long)
@@ -177,7 +178,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
                 indices.copy_(self._in_window_pool(indices))
             staging = self._scratch[kind].staging
             staging.rotate()
-            wrapper._pin_memory_int_workspace_buffer = staging[0]
+            pools.stage_plan(wrapper, staging[0])
             wrapper.plan(
                 *(host[2], host[3], indices, host[4, 1:]),
                 *(shapes.num_qo_heads, shapes.num_kv_heads, shapes.head_dim),

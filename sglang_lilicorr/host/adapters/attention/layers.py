@@ -1,23 +1,44 @@
 """What the split attentions read of SGLang's layers and batches."""
 
+from functools import cache
+
+import torch
+from sglang.srt.dllm.config import DllmConfig
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import KVCache
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_device, get_server_args
 from torch import Tensor
 
+from sglang_lilicorr.host.adapters.dllm.config import is_causal
 from sglang_lilicorr.host.installed import pools
 from sglang_lilicorr.kernels.near_attention import Scales
 
+_MOST_ROWS = 2**20
+
 
 def nodes_mask(forward_batch: ForwardBatch) -> Tensor | None:
-    """[N, Q, Q]: which nodes each node sees, if the batch verifies trees."""
+    """[N, Q, Q]: which nodes each node sees, if the batch has trees or causal rows."""
     spec_info = forward_batch.spec_info
+    if forward_batch.forward_mode.is_dllm_extend() and (flags := causal_rows()) is not None:
+        rows = forward_batch.batch_size
+        places = torch.arange(len(forward_batch.input_ids) // rows, device=flags.device)
+        return ((places <= places.unsqueeze(1)) | (flags[:rows, None, None] == 0)).byte()
     if not forward_batch.forward_mode.is_target_verify() or spec_info.custom_mask is None:
         return None
     requests, width = forward_batch.batch_size, spec_info.draft_token_num
     return spec_info.custom_mask[: requests * width * width].view(requests, width, width)
+
+
+@cache
+def causal_rows() -> Tensor | None:
+    """A flag for each row of a diffusion forward, if the model reads known text causally."""
+    config = DllmConfig.from_server_args(get_server_args())
+    if not is_causal(config):
+        return None
+    return torch.zeros(_MOST_ROWS, dtype=torch.long, device=get_device().device)
 
 
 def layers_of(runner: ModelRunner) -> list[RadixAttention]:

@@ -57,6 +57,8 @@ def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: ran
             choices = choices_of(req, seeds.getrandbits(63), scheduler.device)
         begin(scheduler, req, choices)
     req.init_next_round_input(scheduler.tree_cache)
+    if req.dllm_config.requires_separate_context_encoding:
+        req.init_next_round_input()  # Only now does SGLang make room for a block.
     lock = scheduler.tree_cache.lock(req.last_node)  # A cached prefix that is in use frees nothing.
     if adder.can_run_list and _new_slots(req) + _later_slots(req) > adder.rem_total_tokens:
         scheduler.tree_cache.unlock(lock)

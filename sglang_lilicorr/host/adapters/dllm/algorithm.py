@@ -15,6 +15,7 @@ from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.host.adapters.dllm import backends, results, rounds, runner
 from sglang_lilicorr.host.adapters.dllm.config import (
     STORE_BEFORE_READING,
+    is_causal,
     load_config,
     lookahead_of,
 )
@@ -35,6 +36,7 @@ class RegistryAlgorithm(DllmAlgorithm):
         super().__init__(config)
         self._denoiser: Denoiser | None = None
         self._lookahead = lookahead_of(config)
+        self._is_causal = is_causal(config)
         backends.register(config.block_size)
         install(patches_in(rounds, runner, results, gate, server_info, stop_regex, streams))
 
@@ -52,6 +54,7 @@ class RegistryAlgorithm(DllmAlgorithm):
                 rows=model_runner.max_running_requests,
                 is_fused=is_fused,
                 first_done_first_out=self.fdfo,
+                is_causal=self._is_causal,
                 lookahead=self._lookahead if is_fused else 0,
             )
             self._runner = runner.DiffusionRunner(model_runner, self.block_size)

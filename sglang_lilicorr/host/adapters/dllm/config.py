@@ -9,16 +9,18 @@ from sglang.srt.dllm.config import DllmConfig
 from sglang.srt.server_args import ServerArgs
 
 import dllm_algorithms
-from sglang_lilicorr.diffusion.config import FAMILIES
+from sglang_lilicorr.diffusion.config import CAUSAL_FAMILY, FAMILIES
 from sglang_lilicorr.diffusion.guesses import MOST_GUESSES
 from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import PORTABLE_BACKEND
-from sglang_lilicorr.host.installed import names
+from sglang_lilicorr.host.installed import flags, names
 
 STORE_BEFORE_READING = ("fa3", "flashinfer", "triton", PORTABLE_BACKEND)
 """Attention backends, the first two through our subclasses."""
+MASK_EACH_ROW = ("flashinfer", PORTABLE_BACKEND)
+"""Of those, the ones that can run causal rows beside the others."""
 _CHECKPOINT_KEYS = {
     "block_size": ("block_size", "block_length"),
     "mask_id": ("mask_token_id", "mask_id"),
@@ -38,6 +40,8 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         server_args, model_path=args.model_path, model_revision=args.revision
     )
     family = (model.hf_config.architectures or ["a model without `architectures`"])[0]
+    if family == CAUSAL_FAMILY and not flags.HAS_NEMOTRON_DIFFUSION:
+        raise LiLiCorrError(f"{family} needs SGLang 1.0.")
     if family not in FAMILIES:
         raise LiLiCorrError(
             f"--dllm-algorithm {args.dllm_algorithm} serves {', '.join(FAMILIES)}, not {family}. "
@@ -59,7 +63,7 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
     block_size, mask_id = (
         _in_range(key, given.get(key) or _from_checkpoint(key, args, model, family), valid)
         for key, valid in (
-            ("block_size", range(1, _MAX_BLOCK + 1)),
+            ("block_size", range(1 + (family == CAUSAL_FAMILY), _MAX_BLOCK + 1)),
             ("mask_id", range(model.vocab_size)),
         )
     )
@@ -77,12 +81,16 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         max_running_requests=args.max_running_requests or max(16, 256 // block_size),
         first_done_first_out_mode=args.dllm_fdfo,
     )
-    config.lilicorr_lookahead = lookahead
+    config.lilicorr_lookahead, config.lilicorr_is_causal = lookahead, family == CAUSAL_FAMILY
     return config
 
 
 def lookahead_of(config: DllmConfig) -> int | None:
     return vars(config)["lilicorr_lookahead"]
+
+
+def is_causal(config: DllmConfig) -> bool:
+    return vars(config).get("lilicorr_is_causal", False)
 
 
 def rows_of(config: DllmConfig) -> int:

@@ -10,7 +10,9 @@ from sglang.srt.server_args import ServerArgs
 import dllm_algorithms
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.dllm.config import (
+    MASK_EACH_ROW,
     STORE_BEFORE_READING,
+    is_causal,
     load_config,
     lookahead_of,
     rows_of,
@@ -47,7 +49,13 @@ def plan(server_args: ServerArgs) -> None:
         )
     if read_recording(writers=1):
         logger.warning("SGLANG_LILICORR_RECORD has no effect: a diffusion model has no drafter.")
-    backend = args.prefill_attention_backend or args.attention_backend or _fastest_backend()
+    backend = args.prefill_attention_backend or args.attention_backend
+    backend = backend or ("flashinfer" if is_causal(config) else _fastest_backend())
+    if is_causal(config) and backend not in MASK_EACH_ROW:
+        raise LiLiCorrError(
+            f"On {backend} attention no row can be causal, which this model's known text is. Leave "
+            "out --attention-backend."
+        )
     if backend not in STORE_BEFORE_READING and lookahead_of(config):
         raise LiLiCorrError(
             f"On {backend} attention no row can read another's KV, which lookahead needs. Leave "

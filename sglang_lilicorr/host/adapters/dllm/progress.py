@@ -1,10 +1,13 @@
 """A request's progress, kept in the field that SGLang leaves to a diffusion algorithm."""
 
+import copy
+
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler import Scheduler
 
 from sglang_lilicorr.diffusion.block import Block, Choices
 from sglang_lilicorr.diffusion.progress import Progress
+from sglang_lilicorr.host.adapters.dllm.config import is_causal
 
 
 def progress_of(req: Req) -> Progress:
@@ -15,5 +18,11 @@ def begin(scheduler: Scheduler, req: Req, choices: Choices) -> None:
     size, prompt = req.dllm_config.block_size, req.origin_input_ids
     room = min(scheduler.model_config.context_len, scheduler.max_total_num_tokens)
     last_start = min(len(prompt) + req.sampling_params.max_new_tokens - 1, room - size)
-    block = Block.after(prompt + req.output_ids, size, req.dllm_config.mask_id, choices)
+    known, mask_id = prompt + req.output_ids, req.dllm_config.mask_id
+    block = Block.after(known, size, mask_id, choices)
+    if is_causal(req.dllm_config):
+        block = Block(choices, len(known), 0, [mask_id] * size, [0] * size)
+        # A cached prefix then ends before the last known token. Graphs must not see this flag.
+        req.dllm_config = copy.copy(req.dllm_config)
+        req.dllm_config.requires_separate_context_encoding = True
     req.dllm_algo_state = Progress(block, last_start)

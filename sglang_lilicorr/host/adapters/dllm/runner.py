@@ -16,6 +16,7 @@ from sglang.srt.model_executor.forward_batch_info import (
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
+from sglang_lilicorr.host.adapters.attention.layers import causal_rows
 from sglang_lilicorr.host.adapters.block_forward import BlockForward
 from sglang_lilicorr.host.api import Row
 from sglang_lilicorr.host.installed import pools
@@ -39,6 +40,8 @@ class DiffusionRunner:
         return min(rows, self._allocator.available_size() // self._size)
 
     def forward(self, rows: Sequence[Row]) -> tuple[Tensor, bool]:
+        if (is_causal := causal_rows()) is not None:
+            is_causal[: len(rows)] = upload([row.is_causal for row in rows], is_causal.device)
         with self._table_rows(rows) as table_rows:
             result = self.block_forward(forward_batch_of(rows, table_rows, self._runner))
         return result.logits_output.full_logits, result.can_run_graph

@@ -31,6 +31,7 @@ from sglang_lilicorr.host.adapters.launch.refusals import check_launch
 from sglang_lilicorr.host.adapters.launch.targets import check_ranks, layer_kind, token_alignment
 from sglang_lilicorr.host.adapters.launch.untrained import untrained_drafter
 from sglang_lilicorr.host.compat import ALGORITHM
+from sglang_lilicorr.host.installed import draft_ring, flags
 from sglang_lilicorr.recording.format import claim
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.envs import Envs
@@ -58,8 +59,10 @@ def plan(server_args: ServerArgs) -> None:
     target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
     check_fit(config, target.hf_text_config, target.model_path)
     config = fit_to(files, config, tensors).config
+    if config.latent and not flags.HAS_LATENT_DRAFTERS:
+        raise LiLiCorrError(f"{source} has latent attention ('mla'), which needs SGLang 1.0.")
     _asked_shape(server_args, config)
-    _stage(server_args, partial(staging.stage, source, config, files, target.dtype))
+    _stage(server_args, config, partial(staging.stage, source, config, files, target.dtype))
     if args.enable_memory_saver:  # Weight updates restore only the target after a release.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
     _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
@@ -90,9 +93,10 @@ def finish(server_args: ServerArgs) -> None:
         _declare(server_args, speculative_draft_attention_backend="triton")
         if wanted == "flashinfer":
             logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
+    draft_ring.resolve(server_args, config_of(server_args))
 
 
-def _stage(server_args: ServerArgs, stage: Callable[[bool], Path]) -> None:
+def _stage(server_args: ServerArgs, config: DrafterConfig, stage: Callable[[bool], Path]) -> None:
     """Packed, where this device has SGLang's kernels for the drafter's quantisation."""
 
     def declare(is_packed: bool) -> None:
@@ -105,6 +109,7 @@ def _stage(server_args: ServerArgs, stage: Callable[[bool], Path]) -> None:
 
     method = server_args.speculative_draft_model_quantization  # SGLang would copy the target's.
     is_packed = packing.has_kernels(resolving_view(server_args).device) and method != "unquant"
+    is_packed = is_packed and config.latent is None
     declare(is_packed)
     if is_packed and method is None and (reason := packing.why_not(server_args)):
         logger.warning("%s expands the drafter's quantised weights: %s", ALGORITHM, reason)

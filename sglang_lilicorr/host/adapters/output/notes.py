@@ -11,8 +11,8 @@ from torch import Tensor
 class Notes:
     offered: int = 0
     """The output tokens that the streamer has seen."""
-    is_past_grammar: bool = False
-    """The latest run ends with a token that follows the grammar's end."""
+    ends_grammar: bool = False
+    """With the latest run's last token, its grammar ends the answer."""
     failure: FINISH_ABORT | None = None
     """The grammar's error after the latest run. It counts only if no stop comes before it."""
     cause: str | None = None

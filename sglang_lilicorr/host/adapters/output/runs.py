@@ -51,8 +51,8 @@ def settle(
 def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[int]:
     """`run` through its first stop. If it has none, `failure` ends the request after it."""
     known, notes = len(req.output_ids), notes_of(req)
-    abort, is_past_grammar = req.to_finish, notes.is_past_grammar
-    req.to_finish, notes.is_past_grammar = None, False
+    abort, ends_grammar = req.to_finish, notes.ends_grammar
+    req.to_finish, notes.ends_grammar = None, False
     length = len(run)
     # SGLang checks the last token itself, so only a failure needs to know of it here.
     for count, token in enumerate(run if failure else run[:-1], 1):
@@ -63,7 +63,7 @@ def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[i
             break
     del req.output_ids[known:]
     req.finished_reason = req.finished_len = None
-    req.to_finish, notes.is_past_grammar = abort or failure, is_past_grammar
+    req.to_finish, notes.ends_grammar = abort or failure, ends_grammar
     return run[:length]
 
 
@@ -81,23 +81,27 @@ def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
 def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> None:
     """SGLang asks a grammar about the end of a run. `cut` has checked all but its last token."""
     grammar = req.grammar
-    if grammar is not None and not notes_of(req).is_past_grammar:
+    if grammar is not None and not notes_of(req).ends_grammar:
         req.grammar = None
     original(req, min(run_length, 1))
     req.grammar = grammar
 
 
 def advance_grammar(
-    req: Req, run: int | list[int], accept: Callable[[int], list[int]]
+    req: Req, run: int | list[int], accept: Callable[[int], list[int]], goes_on: bool
 ) -> list[int]:
-    """Token by token, with SGLang's `accept`. Return those that the grammar took."""
+    """Token by token, with SGLang's `accept`. Return those that the grammar took.
+
+    With `goes_on`, plain decoding adds one token after a grammar's end, under `ignore_eos`.
+    """
     notes, abort = notes_of(req), req.to_finish
     kept: list[int] = []
     for token in [run] if isinstance(run, int) else run:
-        if notes.failure or notes.is_past_grammar:
+        if notes.failure or notes.ends_grammar:
             break
-        notes.is_past_grammar, req.to_finish = req.grammar.is_terminated(), None
+        had_ended, req.to_finish = req.grammar.is_terminated(), None
         kept += accept(token)
+        notes.ends_grammar = had_ended if goes_on else req.grammar.is_terminated()
         notes.failure, req.to_finish = req.to_finish, abort
     return kept
 

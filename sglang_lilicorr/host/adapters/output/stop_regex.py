@@ -33,6 +33,6 @@ def _search_briefly(original: Original, req: Req, *args: int) -> bool:
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     req.finished_reason = bad_request(
-        f"stop_regex took over {_CPU_SECONDS} seconds on one token. Avoid a repeat inside a repeat."
+        f"stop_regex took over {_CPU_SECONDS} seconds on one token. Give it fewer ways to match."
     )
     return True
