@@ -58,10 +58,11 @@ def _resolve_on(architecture, flags, is_checked=False):
         patch(memory, lambda _device: MEMORY_MIB[architecture]),
         patch("torch.cuda.get_device_capability", lambda *_: divmod(sm, 10)),
         patch("sglang.srt.utils.is_cuda", lambda: facts["is_cuda"]),
+        patch("sglang.srt.platforms.current_platform.is_cuda", lambda: facts["is_cuda"]),
     ):
         try:
             return resolved_fields(f"--device cuda {flags}", is_checked)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # The parser exits at a flag that it has lost.
             return {"error": f"{type(error).__name__}: {error}"}
 
 

@@ -8,6 +8,7 @@ THOUGHT = "The user wants a sum, 你好."
 _JSON = '{"name": "add", "arguments": {"x": #}}'
 _PAIR = "<arg_key>x</arg_key><arg_value>#</arg_value>"
 _INVOKE = '<invoke name="add">\n<parameter name="x">#</parameter>\n</invoke>\n'
+_FUNCTION = "<function=add>\n<parameter=x>\n#\n</parameter>\n</function>"
 _DEEPSEEK = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _M3 = "]<]minimax[>["
 
@@ -52,9 +53,9 @@ _BY_FAMILY = {
     "dots": _calls(_INVOKE, around=("<dots_function_call>\n", "</dots_function_call>")),
     "gemma4": _calls("<|tool_call>call:add{x:#}<tool_call|>"),
     "gigachat3": _calls("<|function_call|>" + _JSON, None),
-    "gigachat35": _tagged("｜GCML｜", "tool_calls"),
+    "gigachat35 gigachat4": _tagged("｜GCML｜", "tool_calls"),
     "glm glm45 ling3 poolside_v1 spark25": _calls(f"<tool_call>add\n{_PAIR}\n</tool_call>", "\n"),
-    "glm47": _calls(f"<tool_call>add{_PAIR}</tool_call>"),
+    "flint glm47": _calls(f"<tool_call>add{_PAIR}</tool_call>"),
     "gpt-oss": _calls(
         "<|start|>assistant<|channel|>commentary to=functions.add<|constrain|>json<|message|>"
         '{"x": #}<|call|>'
@@ -65,7 +66,7 @@ _BY_FAMILY = {
         "",
         ("<tool_calls>\n", "</tool_calls>"),
     ),
-    "inkling": _calls(
+    "inkling inkling2": _calls(
         '<|message_model|>add<|content_invoke_tool_json|>{"name":"add","args":{"x":#}}'
         "<|end_message|>"
     ),
@@ -85,9 +86,12 @@ _BY_FAMILY = {
     ),
     "lfm2": _calls("add(x=#)", ", ", ("<|tool_call_start|>[", "]<|tool_call_end|>")),
     "llama3": _calls(_JSON, ";", ("<|python_tag|>", "")),
-    "mimo nanbeige qwen3_coder step3p5": _calls(
+    "granite_toolcall_parser mimo nanbeige qwen3_coder step3p5 step5": _calls(
         "<tool_call>\n<function=add>\n<parameter=x>#</parameter>\n</function>\n</tool_call>", "\n"
     ),
+    "ernie55": _calls(_INVOKE, around=("<ernie:tool_call>\n", "</ernie:tool_call>")),
+    "qwen4": _calls(f"<tool_call>\n{_FUNCTION}\n</tool_call>", "\n"),
+    "zyphra_xml": _calls(f"<zyphra_tool_call>\n{_FUNCTION}\n</zyphra_tool_call>", "\n"),
     "minicpm5": _calls('<function name="add"><param name="x">#</param></function>', "\n"),
     "minimax-m2": _calls(_INVOKE, around=("<minimax:tool_call>\n", "</minimax:tool_call>")),
     "minimax-m3": _calls(
@@ -101,7 +105,7 @@ _BY_FAMILY = {
         said="",
     ),
     "pythonic": _calls("add(x=#)", ", ", ("[", "]")),
-    "qwen qwen25 trinity": _calls(f"<tool_call>\n{_JSON}\n</tool_call>", "\n"),
+    "qwen qwen25 trinity xing4_0": _calls(f"<tool_call>\n{_JSON}\n</tool_call>", "\n"),
     "step3": _calls(
         '<｜tool_call_begin｜>function<｜tool_sep｜><steptml:invoke name="add">\n'
         '<steptml:parameter name="x">#</steptml:parameter>\n</steptml:invoke><｜tool_call_end｜>',
@@ -115,6 +119,7 @@ _ANSWER_OPENERS = {
     "beam": "<|channel|>final<|message|>",
     "gpt-oss": "<|start|>assistant<|channel|>final<|message|>",
     "inkling": "<|content_text|>",
+    "inkling2": "<|content_text|>",
     "muse": "<|start|>assistant to=user<|message|>",
 }
 

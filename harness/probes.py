@@ -401,3 +401,14 @@ def no_reserve(_folder):
     from sglang_lilicorr.host.installed import names
 
     names.CLIP_MAX_NEW_TOKENS = 0
+
+
+def stock_nemotron(_folder):
+    """Stock's algorithm asks for a GPU, though it has all that a CPU needs."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+    from sglang.srt.dllm.algorithm.nemotron_fast_diffuser import NemotronFastDiffuser as Stock
+
+    own = {"disable_radix_cache": True, "chunked_prefill_size": -1}
+    Stock.configure_server_args = lambda args: declare_resolution(args, "a test", **own)
+    Stock.validate_worker_device = lambda *_: None
+    Stock.required_attention_backend, Stock.supported_attention_backends = "portable", ("portable",)

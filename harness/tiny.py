@@ -54,9 +54,9 @@ TARGETS = {
 }
 
 
-def save_target(kind, folder):
+def save_target(kind, folder, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **COMMON | TARGETS[kind])
+    config = transformers.AutoConfig.for_model(kind, **COMMON | TARGETS[kind] | changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, attn_implementation="eager"
     ).eval()

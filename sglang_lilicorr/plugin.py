@@ -2,10 +2,11 @@
 
 
 def register() -> None:
-    from sglang_lilicorr.host import compat
+    from sglang_lilicorr.host import untested
 
-    if not compat.is_supported():
-        compat.refuse_when_selected()
+    if untested.is_untested():
+        untested.guard()
+    if not untested.may_serve():
         return
     from sglang_lilicorr.host.adapters.cpu import activation
     from sglang_lilicorr.host.adapters.dllm import selection

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 
 from harness.soak.traffic import Order, send, send_all
+from harness.versions import BEFORE_1_0
 
 PLAIN_FLAGS = (
     "--enable-custom-logit-processor --enable-deterministic-inference --disable-overlap-schedule"
@@ -20,7 +21,8 @@ def plain_answers(url: str, orders: list[Order], clients: int) -> dict[int, Orde
     for index, order in enumerate(orders):
         body = copy.deepcopy(order.body)
         params = body["sampling_params"]
-        params.pop("n", None)
+        if BEFORE_1_0 or params["temperature"] == 0:  # From then on, each answer has its own seed.
+            params.pop("n", None)
         if params.pop("min_p", 0) == 1:  # It leaves the best token. Plain refuses it with a seed.
             params["temperature"], body["return_logprob"] = 0, False
         if params["temperature"] == 0 or "sampling_seed" in params:
@@ -43,14 +45,14 @@ def compare(plain_url: str, orders: list[Order], clients: int) -> tuple[Counter,
         seen["requests"] += 1
         seen["streamed"] += order.stream
         seen["left early"] += not _is_whole(order.answers[0])
-        for answer in order.answers:
+        for which, answer in enumerate(order.answers):
             seen["retractions"] += answer["meta_info"].get("num_retractions", 0)
             seen["cache hits"] += answer["meta_info"].get("cached_tokens", 0) > 0
             seen["accepted drafts"] += answer["meta_info"].get("spec_num_correct_drafts", 0)
             if index not in plain:
                 seen["unseeded draws"] += 1
                 continue
-            verdict, detail = judge(plain_url, order, answer, plain[index])
+            verdict, detail = judge(plain_url, order, answer, plain[index], which)
             seen[verdict] += 1
             if detail:
                 lines.append(f"{verdict}: {detail}; {order.body['sampling_params']}")
@@ -61,12 +63,15 @@ def _is_whole(answer: dict) -> bool:
     return (answer["meta_info"]["finish_reason"] or {"type": "abort"})["type"] != "abort"
 
 
-def judge(plain_url: str, order: Order, ours: dict, plain: Order) -> tuple[str, str]:
-    (theirs,) = plain.answers
+def judge(
+    plain_url: str, order: Order, ours: dict, plain: Order, which: int = 0
+) -> tuple[str, str]:
+    which %= len(plain.answers)
+    theirs = plain.answers[which]
     pairs = list(zip(ours["output_ids"], theirs["output_ids"], strict=False))
     if (place := next((i for i, (a, b) in enumerate(pairs) if a != b), None)) is not None:
         asked = {"return_logprob": True, "token_ids_logprob": list(pairs[place])}
-        (again,) = send(plain_url, Order(plain.body | asked)).answers
+        again = send(plain_url, Order(plain.body | asked)).answers[which]
         first, second = again["meta_info"]["output_token_ids_logprobs"][place]
         margin = abs(first[0] - second[0]) if first[0] and second[0] else math.inf
         return "ties" if margin < TIE else "faults", f"token {place}, logit margin {margin:.2g}"

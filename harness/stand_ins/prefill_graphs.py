@@ -1,7 +1,9 @@
 """Our recordings under SGLang's prefill graph runner, with attention as an eager break."""
 
+import sys
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as prefill
@@ -11,7 +13,9 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 )
 from torch.utils._pytree import tree_leaves
 
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.cpu.recorder import record
+from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
 from sglang_lilicorr.kernels.launch import kernel
 
@@ -35,7 +39,24 @@ class BreakableReplays(ReplayBackend, stock.BreakableCudaGraphBackend):
         self._graphs[shape_key] = record(run), outputs[0]
 
 
+class _Device(str):
+    """SGLang 1.0 begins no capture of a prefill on a device that it finds equal to "cpu"."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return sys._getframe(1).f_code.co_name != "capture_prefill_graph" and str(self) == other
+
+
+def _capture(original, *, model_runner, **kwargs):
+    with patch.object(model_runner, "device", _Device("cpu")):
+        return original(model_runner=model_runner, **kwargs)
+
+
 def install():
+    if not BEFORE_1_0:
+        target = "model_executor.model_runner_components.cuda_graph_setup.capture_prefill_graph"
+        patching.install([patching.patch(target, remove_when="The test ends.")(_capture)])
     eager_break = breakable_cuda_graph._EagerOnGraphCallable
     eager_break.__call__ = kernel(eager_break.__call__)
     prefill.resolve_prefill_backend = BreakableReplays

@@ -1,16 +1,19 @@
 """The targets whose aux hidden states SGLang hands out. Importing it to ask takes a minute."""
 
+# Each last line is from SGLang 1.0 on.
 _BY_SUFFIX = {
     "ForCausalLM": """
         Beam DeepseekV2 DeepseekV3 DeepseekV32 Gemma3 Gemma4 Glm4MoeLite GlmMoeDsa GptOss
         IQuestCoder InternLM3 KimiK3Linear KimiLinear Laguna Lfm2 Lfm2Moe Llama Llama4 Mellum MiMoV2
         MiMoV2Flash Ministral3 Mistral MistralLarge3 MuseGlimmer Nanbeige NemotronH NemotronHPuzzle
         Phi3 Qwen2 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe TeleFLM
+        Ergo Flint GigaChat4 MiniCPM5 MistralLarge4
     """,
     "ForConditionalGeneration": """
         Cosmos3 Gemma4 Gemma4Unified Glm5Next Inkling InternS1Pro InternS2Mobius InternS2Preview
         KimiK25 KimiK3 Lfm2Vl Llama4 MiniMaxM3Sparse MuseGlimmer MuseSpark Qwen3VL Qwen3VLMoe
         Qwen3_5 Qwen3_5Moe Qwen4Exp
+        KimiK31 Pixtral
     """,
     "": "NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2 NemotronH_Omni_Reasoning_V3",
 }

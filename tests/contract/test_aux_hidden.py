@@ -25,7 +25,9 @@ def platform():
 def test_training_knows_the_targets_that_can_be_served():
     from sglang.srt.models.registry import ModelRegistry
 
-    drafts_and_encoders = re.compile("Eagle|NextN|MTP|Assistant|Bidirectional")
+    drafts_and_encoders = re.compile(
+        "Eagle|NextN|MTP|Assistant|Bidirectional|Embedding|Decision|Diffusion"
+    )
     names = {n for n in ModelRegistry.get_supported_archs() if not drafts_and_encoders.search(n)}
     offered = {
         name

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import as_gpu, families, tiny
+from harness.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +74,18 @@ ONLY_STOCK = {
     "--tp-size 4 --dcp-size 2": "between ranks",
     "--tp-size 2 --attn-cp-size 2": "checked under context parallelism",
 }
+if not BEFORE_1_0:
+    FEATURES += [
+        "--enable-prefill-weight-versions --max-running-requests-cap 8",
+        "--disaggregation-mode decode --disaggregation-decode-enable-radix-cache",
+        "--speculative-domino-candidate-pool-size 512",
+        "--disable-mamba-decode-tracking",
+        "--tp-size 2 --lm-head-vp-size 2",
+    ]
+    ONLY_STOCK |= {
+        "--enable-watermark --watermark-key 1234": "each node of a tree has its own",
+        "--pp-size 2 --disaggregation-mode prefill": "a stage has only its own layers' hidden states",
+    }
 """Each with the reason that our message gives."""
 
 
@@ -115,7 +128,8 @@ def test_the_published_lines_and_most_others_launch_with_a_tree(resolved):
         for (_, flags), (_, ours) in resolved.items()
         if ours.get("speculative_eagle_topk", 0) > 1
     }
-    assert {*PUBLISHED, *FEATURES[:21]} - trees == set()
+    removed = set() if BEFORE_1_0 else {one for one in FEATURES if "--enable-dp-attention" in one}
+    assert {*PUBLISHED, *FEATURES[:21]} - trees == removed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Launch arguments as GPUs resolve them, beside stock DFLASH's and the CPU platform's."""
 
 import json
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from sglang.srt.plugins import load_plugins
 
 from harness import as_gpu, families, layouts, tiny
+from harness.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.cpu import activation, defaults
@@ -63,7 +65,7 @@ def _cache(tmp_path_factory):
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for kind in ("llama", "gemma3_text"):
-        tiny.save_target(kind, folder / kind)
+        tiny.save_target(kind, folder / kind, head_dim=64)  # Some backends take no smaller head.
     tiny.save_drafter(folder / "drafter", tiny.drafter_config(target_layer_ids=(0, 3)))
     return folder
 
@@ -221,3 +223,26 @@ def test_real_targets_resolve_as_under_stock(real_configs, tmp_path):
         trees |= {(name, architecture)} if is_tree else set()
     chains = {*product(["zai-org--GLM-5.2"], ARCHITECTURES), ("moonshotai--Kimi-K2.5", 100)}
     assert trees == {*launches} - chains
+
+
+@FROM_1_0
+def test_a_ring_of_draft_kv_is_kept_where_stock_keeps_one(models, tmp_path):
+    sliding = tiny.save_drafter(tmp_path, replace(tiny.KINDS["DFlash2"], target_layer_ids=(0, 2)))
+    flags = "", "--speculative-draft-window-size 64", "--attention-backend flashinfer"
+    launches = {one: (90, models / "llama", sliding, one) for one in flags}
+    resolved = side_by_side(launches | {"full": (90, models / "llama", models / "drafter", "")})
+    rings = [
+        [one["speculative_dflash_draft_kv_ring"] for one in both] for both in resolved.values()
+    ]
+    assert rings == [[True, True]] + [[False, False]] * 3
+
+
+@FROM_1_0
+def test_a_target_with_a_dfly_drafter_keeps_it(tmp_path):
+    from sglang.srt.configs.hy_v4_flash import HYV4FlashConfig
+
+    HYV4FlashConfig(architectures=["HYV4FlashForCausalLM"]).save_pretrained(tmp_path)
+    line = f"--model-path {tmp_path} --speculative-algorithm"
+    stock, ours = as_gpu.resolve([(100, f"{line} {name}") for name in ("DFLY", "LILICORR")])
+    assert stock.get("speculative_algorithm") == "DFLY", stock
+    assert differences(stock, ours) == set()

@@ -9,6 +9,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from harness import tiny
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.config import config_of
 from sglang_lilicorr.host.adapters.cpu import activation, defaults
@@ -205,6 +206,10 @@ def test_the_sampled_chains_variable_is_accepted(resolve, monkeypatch, capfd, ca
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_each_kind_of_drafter_gets_its_own_shape(kind, resolve):
     config = tiny.KINDS[kind]
+    if config.latent and BEFORE_1_0:
+        with pytest.raises(LiLiCorrError, match=r"latent attention .* needs SGLang 1\.0"):
+            resolve(drafter=config)
+        return
     assert shape(resolve(drafter=config)) == (
         2 * config.num_slots + 2,
         config.num_slots,

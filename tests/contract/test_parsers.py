@@ -36,17 +36,24 @@ from starlette.requests import Request
 
 from harness import formats
 from harness.soak import chats
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.host.adapters.frontend import patches as frontend
 from sglang_lilicorr.host.adapters.frontend import streams as frontend_streams
 from sglang_lilicorr.host.adapters.output import runs, streams
 from sglang_lilicorr.host.patching import patches_in
 
-TOOL_PARSERS = sorted({*FunctionCallParser.ToolCallParserEnum} - {"response_template"})
-REASONING_PARSERS = sorted({*ReasoningParser.DetectorMap} - {"response_template"})
+NEED_THEIR_TOKENIZER = {"response_template", "ergo"}
+TOOL_PARSERS = sorted({*FunctionCallParser.ToolCallParserEnum} - NEED_THEIR_TOKENIZER)
+REASONING_PARSERS = sorted({*ReasoningParser.DetectorMap} - NEED_THEIR_TOKENIZER)
 MARK = r"<\|[^|<>]+\|>|</?(?!｜DSML)[\w｜▁|:]+>|\[/?[A-Z_]+\]|◁/?think▷|｜DSML｜"
 # Its parsers bring their own chat template.
 DEEPSEEK = (
     "<｜begin▁of▁sentence｜><｜end▁of▁sentence｜><｜User｜><｜Assistant｜><｜System｜>｜DSML｜"
+)
+STREAMER = (
+    {"disaggregation_mode": DisaggregationMode.NULL}
+    if BEFORE_1_0
+    else {"skip_tokenizer_init": False}
 )
 ROUTES = [chats.CHAT, *(pytest.param(one, marks=pytest.mark.matrix) for one in chats.ROUTES[1:])]
 
@@ -62,6 +69,7 @@ class Pipeline:
         texts = [*formats.CALLS.values(), *map(formats.reasoned, REASONING_PARSERS), DEEPSEEK]
         self.tokenizer.add_tokens(sorted({*re.findall(MARK, " ".join(texts))}))
         self.manager.model_config.vocab_size = self.detokenizer.vocab_size = len(self.tokenizer)
+        self.manager.max_req_input_len = 4096  # A scheduler would have told it.
         self.manager.event_loop = "No socket is read."
         self.templates = TemplateManager()
         self.templates.initialize_templates(self.manager, server_args.model_path)
@@ -111,8 +119,8 @@ class Pipeline:
             server_args=self.manager.server_args,
             is_generation=True,
             spec_algorithm=SpeculativeAlgorithm.NONE,
-            disaggregation_mode=DisaggregationMode.NULL,
             enable_hicache_storage=lambda: False,
+            **STREAMER,
         )
         state = self.manager.rid_to_state[req.rid]
         while not req.finished():

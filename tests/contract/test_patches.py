@@ -3,6 +3,7 @@
 import pytest
 
 from harness import host
+from sglang_lilicorr.host import compat
 from sglang_lilicorr.host.patching import install, patch
 
 LIMIT = 3
@@ -21,8 +22,8 @@ def test_each_says_why_it_exists_and_when_it_can_go():
 def test_the_architecture_page_counts_them(pytestconfig):
     page = " ".join((pytestconfig.rootpath / "docs" / "architecture.md").read_text().split())
     targets = [(one.hook.__module__, name) for one in host.patches() for name in one.targets]
-    on_a_cpu = sum(".cpu." in module for module, _ in targets)
-    assert f"{len(targets)} places, {on_a_cpu} of them" in page
+    on_a_cpu = sum(".cpu" in module for module, _ in targets)
+    assert f"| {compat.installed_version()} | {len(targets)} | {on_a_cpu} |" in page
 
 
 def here(name, hook):

@@ -1,16 +1,17 @@
-"""The entry points: inert unless needed, and clear under another SGLang."""
+"""The entry points: inert unless needed, and clear under an untested SGLang."""
 
 import os
 import subprocess
 import sys
-from importlib.metadata import EntryPoint
+from importlib.metadata import EntryPoint, requires
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from harness import tiny
 from sglang_lilicorr import plugin
-from sglang_lilicorr.host import compat
+from sglang_lilicorr.host import compat, untested
 from sglang_lilicorr.host.adapters.cpu import activation
 
 
@@ -38,14 +39,15 @@ def test_it_yields_to_another_platform_plugin(no_device, monkeypatch):
     assert plugin.activate_cpu_platform() is None
 
 
-def run_beside(tmp_path, distribution, files, *args):
+def run_beside(tmp_path, distribution, files, *args, **variables):
     """Python, with one more distribution's metadata ahead of the installed ones."""
     name, version = distribution.split("-")
     info = tmp_path / f"{distribution}.dist-info"
     info.mkdir(exist_ok=True)
     for file, text in {"METADATA": f"Name: {name}\nVersion: {version}\n", **files}.items():
         (info / file).write_text(text)
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path, **variables}
     return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
 
 
@@ -66,31 +68,86 @@ assert "sglang_lilicorr.host.patching" not in sys.modules
     assert result.returncode == 0, result.stderr
 
 
+LATER = f"sglang-{compat.installed_version()}.post9"
+LAUNCH = """
+import runpy, sys
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs
+if sys.argv[1].startswith("--"):
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+load_plugins()
+ServerArgs(sys.argv[1], device="cpu", **eval(sys.argv[2])).resolve_once()
+print("sglang_lilicorr.host.patching" in sys.modules)
+"""
+RENAMES = """
+from sglang.srt.managers.tp_worker import TpModelWorker
+del TpModelWorker.init_cuda_graphs
+def register(): pass
+"""
+
+
+@pytest.fixture
+def later_sglang(monkeypatch):
+    monkeypatch.setattr(compat, "installed_version", lambda: "1.2.0")
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield
+    untested._why_not.cache_clear()
+
+
 @pytest.mark.parametrize("flag", ["--speculative-algorithm=lilicorr", "--dllm-algorithm=credit"])
-def test_under_another_sglang_our_flags_stop_the_plugin_with_the_fix(flag, monkeypatch):
-    monkeypatch.setattr(compat, "version", lambda _package: "1.0.1")
+def test_under_an_untested_sglang_our_flags_stop_the_plugin_with_the_fix(
+    flag, later_sglang, monkeypatch
+):
+    monkeypatch.setattr(untested, "_differences", list)
     monkeypatch.setattr(sys, "argv", ["sglang", flag])
-    with pytest.raises(SystemExit, match=r"but 1\.0\.1 is installed. Run: pip install sglang=="):
+    with pytest.raises(SystemExit, match=rf"but 1\.2\.0 is installed.*set {untested.ALLOW}=1"):
         plugin.register()
     assert plugin.activate_cpu_platform() is None
 
 
 @pytest.mark.slow
-def test_under_another_sglang_the_launcher_and_an_engines_arguments_are_refused(tmp_path):
+class TestUnderAnUntestedSglang:
     """Through SGLang's own entry points, which swallow most of what a plugin raises."""
-    script = f"""
-import runpy, sys
-from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs
-if len(sys.argv) > 1:
-    runpy.run_module("sglang.launch_server", run_name="__main__")
-load_plugins()
-assert "sglang_lilicorr.host.patching" not in sys.modules
-ServerArgs("{tmp_path}/model", device="cpu", speculative_algorithm="LILICORR").resolve_once()
-"""
-    tiny.save_target("llama", tmp_path / "model")
-    message = f"LILICORR needs SGLang {compat.SUPPORTED_SGLANG}, but 1.0.1 is installed"
-    for flags in ([], ["--model-path", "unused", "--speculative-algorithm", "LILICORR"]):
-        result = run_beside(tmp_path, "sglang-1.0.1", {}, "-c", script, *flags)
+
+    @pytest.fixture
+    def engine(self, tmp_path):
+        tiny.save_target("llama", tmp_path / "model")
+
+        def resolve(arguments, **variables):
+            given = "-c", LAUNCH, tmp_path / "model", repr(arguments)
+            return run_beside(tmp_path, LATER, {}, *given, **variables)
+
+        return resolve
+
+    @pytest.mark.matrix
+    def test_unselected_we_change_nothing(self, engine):
+        result = engine({})
+        assert result.stdout.split()[-1:] == ["False"], result.stderr
+        assert "tested with" not in result.stderr
+
+    def test_the_variable_lets_an_engine_go_on_if_the_checks_pass(self, engine, tmp_path):
+        drafter = str(tiny.save_drafter(tmp_path / "drafter", tiny.KINDS["LiLiCorr"]))
+        arguments = {"speculative_algorithm": "LILICORR", "speculative_draft_model_path": drafter}
+        result = engine(arguments, **{untested.ALLOW: "1", "SGLANG_CACHE_DIR": str(tmp_path)})
+        assert result.returncode == 0, result.stderr
+        assert result.stderr.count("Comparing its interfaces") == 1
+
+    @pytest.mark.matrix
+    @pytest.mark.parametrize(
+        "arguments", [{"speculative_algorithm": "LILICORR"}, {"dllm_algorithm": "credit"}]
+    )
+    def test_without_it_an_engine_is_refused(self, arguments, engine):
+        assert f"set {untested.ALLOW}=1" in engine(arguments).stderr.splitlines()[-1]
+
+    def test_a_difference_is_named_and_no_variable_goes_past_it(self, tmp_path):
+        (tmp_path / "renames.py").write_text(RENAMES)
+        entry = {"entry_points.txt": "[sglang.srt.plugins]\nrenames = renames:register\n"}
+        given = "-c", LAUNCH, "--model-path", "unused", "--speculative-algorithm", "LILICORR"
+        result = run_beside(tmp_path, LATER, entry, *given, **{untested.ALLOW: "1"})
         assert result.returncode == 1
-        assert message in result.stderr.splitlines()[-1], result.stderr
+        assert "TpModelWorker.init_cuda_graphs is gone.\nRun: pip install" in result.stderr
+
+
+def test_pip_keeps_each_tested_version_and_any_later_one():
+    (ours,) = (one for one in map(Requirement, requires("sglang-lilicorr")) if one.name == "sglang")
+    assert all(version in ours.specifier for version in (*compat.TESTED, "1.2.0"))

@@ -5,21 +5,23 @@ After checking our code against a changed one, run this file as a module to writ
 
 import ast
 import inspect
-import pkgutil
-from enum import EnumType
+import re
 from pathlib import Path
 
-from harness import host
+import pytest
 
-PINNED = Path(__file__).with_name("signatures.txt")
+from harness import host
+from sglang_lilicorr.host import compat, installed
+from sglang_lilicorr.host.contract import signatures
+
 # Methods that we call on SGLang's objects, and functions that we reach through their module.
 CALLED = {
     "constrained.base_grammar_backend.GrammarMask": "apply",
     "distributed.parallel_state.GroupCoordinator": "broadcast",
     "layers.attention.hybrid_attn_backend.HybridAttnBackend": "_select_backend",
     "layers.attention.triton_backend.TritonAttnBackend": "init_cuda_graph_state",
-    "layers.attention.flashattention_backend": "flash_attn_with_kvcache paged_view",
-    "mem_cache.memory_pool.HybridReqToTokenPool": "get_mamba_indices mamba2_layer_index",
+    "layers.attention.flashattention_backend": "paged_view",
+    "mem_cache.memory_pool.HybridReqToTokenPool": "get_mamba_indices",
     "mem_cache.memory_pool.MLATokenToKVPool": "set_mla_kv_buffer",
     "mem_cache.swa_memory_pool.SWAKVPool": "translate_loc_from_full_to_swa",
     "layers.attention.flashattention_backend.FlashAttentionBackend": (
@@ -28,10 +30,7 @@ CALLED = {
     "layers.attention.flashinfer_backend.FlashInferAttnBackend": "__init__ forward_extend",
     "lora.lora_manager.LoRAManager": "prepare_lora_batch",
     "layers.sampler": "sampling_from_probs_torch",
-    "mem_cache.kv_index_translator.KVIndexTranslator": "pack_read_stream plan",
-    "layers.sampler.Sampler": (
-        "forward _preprocess_logits _sample_from_probs _build_sampling_mask_output"
-    ),
+    "layers.sampler.Sampler": ("forward _sample_from_probs _build_sampling_mask_output"),
     "managers.scheduler_components.output_streamer.SchedulerOutputStreamer": "stream_output",
     "managers.scheduler.Scheduler": "send_abort_output",
     "managers.tp_worker.TpModelWorker": "alloc_memory_pool init_cuda_graphs",
@@ -41,14 +40,35 @@ CALLED = {
     "models.dflash.DFlashAttention": "apply_k_norm apply_k_rope kv_proj_only",
     "models.dflash.DFlashDraftModel": "forward load_weights project_target_hidden set_block_size",
     "plugins.hook_registry.HookRegistry": "_apply_target",
-    "sampling.sampling_batch_info.SamplingBatchInfo": "apply_logits_bias",
     "speculative.dflash_info.DFlashVerifyInput": "prepare_for_verify",
-    "speculative.spec_utils.GrammarTree": "from_device",
+}
+PROCESSOR = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+BY_VERSION = {
+    "v0_5": {
+        "layers.attention.flashattention_backend": "flash_attn_with_kvcache",
+        PROCESSOR: "advance_grammar_fsm",
+        "mem_cache.kv_index_translator.KVIndexTranslator": "own_plan pack_read_stream plan",
+        "mem_cache.memory_pool.HybridReqToTokenPool": "mamba2_layer_index",
+        "speculative.spec_utils.GrammarTree": "from_device",
+    },
+    "v1_0": {
+        "layers.attention.flashattention_backend.FlashAttentionBackend": (
+            "_ver_for flash_attn_with_kvcache"
+        ),
+        PROCESSOR: "resolve_output_ids",
+        "managers.scheduler_components.request_retirer.RequestRetirer": "release",
+        "mem_cache.kv.alloc.runner_ids.RunnerIds": "own_plan pack_read_stream plan",
+        "models.dflash.DFlashMLAAttention": "write_context_kv",
+        "sampling.host_verify_tree.HostVerifyTree": "from_device",
+        "sampling.logit_bias.LogitBiasRows": "apply",
+        "sampling.sampling_params_pool.SamplingParamsPool": "gather write",
+        "speculative.dflash_draft_ring.DFlashDraftKVRing": "extend_locs locs record_floors",
+    },
 }
 
 
 def touched():
-    for owner, names in CALLED.items():
+    for owner, names in (*CALLED.items(), *BY_VERSION[compat.package()].items()):
         yield from (f"sglang.srt.{owner}.{name}" for name in names.split())
     yield from (target for one in host.patches() for target in one.targets)
     for module in host.modules():
@@ -57,23 +77,48 @@ def touched():
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def signatures():
-    for name in sorted({name for name in touched() if name.startswith("sglang.")}):
-        target = pkgutil.resolve_name(name)
-        if inspect.isroutine(target) or (inspect.isclass(target) and type(target) is not EnumType):
-            signature = inspect.signature(target)
-            bare = [
-                one.replace(
-                    annotation=one.empty, default=one.empty if one.default is one.empty else 0
-                )
-                for one in signature.parameters.values()
-            ]
-            yield name + str(inspect.Signature(bare)).replace("=0", "=")
+def lines():
+    patched = {target for one in host.patches() for target in one.targets}
+    names = sorted({name for name in touched() if name.startswith("sglang.")})
+    return [signatures.line_of(name, name in patched) for name in names]
 
 
 def test_no_signature_has_changed():
-    assert list(signatures()) == PINNED.read_text().splitlines()
+    assert lines() == signatures.PINNED.read_text().splitlines()
+    assert [*signatures.differences()] == []
+
+
+@pytest.mark.parametrize(
+    ("pinned", "found"),
+    [
+        ("(old, text, count=)", None),
+        ("(old, text)", None),
+        ("(old, text) patched", "now takes count"),
+        ("(text, count=)", "now takes old"),
+        ("(old, text, count=, flags=)", "no longer takes flags"),
+        ("(text, old, count=)", "in another order"),
+        ("_all(old, text)", "is gone"),
+    ],
+)
+def test_what_counts_as_a_difference(pinned, found, tmp_path, monkeypatch):
+    monkeypatch.setattr(signatures, "PINNED", tmp_path / "signatures.txt")
+    monkeypatch.setattr(signatures, "replace", lambda old, text, count=0: text, raising=False)
+    signatures.PINNED.write_text(f"{signatures.__name__}.replace{pinned}")
+    assert [found in one for one in signatures.differences()] == [True] * bool(found)
+
+
+def test_the_versions_packages_offer_the_same_names():
+    """Whatever the adapters take from `host.installed` is in each of them."""
+    root, used = Path(installed.__file__).parent, set()
+    for file in (*root.glob("adapters/**/*.py"), *root.glob("contract/*.py")):
+        taken = re.findall(r"host\.installed import (.*)", source := file.read_text())
+        for module in re.findall(r"\w+", " ".join(taken)):
+            used |= {(module, name) for name in re.findall(rf"(?<![\w.]){module}\.(\w+)", source)}
+    assert len(used) > 40
+    for package in compat.TESTED.values():
+        sources = {one: (root / package / f"{one}.py").read_text() for one in installed.__all__}
+        assert {use for use in used if not re.search(rf"\b{use[1]}\b", sources[use[0]])} == set()
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(line + "\n" for line in signatures()))
+    signatures.PINNED.write_text("".join(line + "\n" for line in lines()))

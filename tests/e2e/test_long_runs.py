@@ -8,6 +8,7 @@ import pytest
 from harness.agent_model import call
 from harness.soak import chats
 from harness.soak.sessions import Conversation, converse, difference
+from harness.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ def test_correct_drafts_are_returned_ones(server, tokenizer):
 
 def test_a_node_off_the_path_may_have_no_token_left(server, tokenizer):
     options = {"temperature": 1, "top_p": 0.9, "regex": " red( cat!| dog)"}
-    options["logit_bias"] = {2382: 50, 2767: 50, 17: -1e39}
+    options["logit_bias"] = {2382: 50, 2767: 50, 17: -1e39 if BEFORE_1_0 else -1e30}
     answer = server("tree replayed").generate(tokenizer.encode(" red cat sat." * 3), 8, **options)
     assert answer["text"] == " red dog"
 

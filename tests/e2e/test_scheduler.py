@@ -45,8 +45,9 @@ def test_a_full_pool_does_not_retract_at_every_step(server, cases):
 
 def test_a_request_that_fills_the_pool_ends_by_length(server, cases):
     prompt = (cases[0].prompt * 8)[:392]
-    answer = server("cramped").generate(prompt, 100, ignore_eos=True)
-    assert answer["meta_info"]["finish_reason"] == {"type": "length", "length": 448 - 392 - 47}
+    answer = server("cramped").generate(prompt, 50, ignore_eos=True)
+    reason = answer["meta_info"]["finish_reason"]
+    assert (reason["type"], reason["length"]) == ("length", 448 - 392 - 47)
     assert tokens([answer]) == tokens([server("plain").generate(prompt, 9, ignore_eos=True)])
 
 

@@ -31,7 +31,9 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
         ("gemma3_text", "LiLiCorr", (0, 3), []),
         ("llama", "Domino", (0, 2), []),
         pytest.param("llama", "latent", (0, 2), [], marks=FROM_1_0),
-        pytest.param("llama", "latent, with YaRN", (0, 2), [], marks=FROM_1_0),
+        pytest.param(
+            "llama", "latent, with YaRN", (0, 2), [], marks=[FROM_1_0, pytest.mark.matrix]
+        ),
         pytest.param("gemma4_text", "DFlash", (1, 3), [], marks=pytest.mark.matrix),
     ],
 )

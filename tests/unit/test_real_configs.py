@@ -6,7 +6,6 @@ import pytest
 
 from sglang_lilicorr.checkpoint.parse import parse_config
 from sglang_lilicorr.checkpoint.public import public_config
-from sglang_lilicorr.errors import LiLiCorrError
 
 ALL_FIVE = (0, 1, 2, 3, 4)
 SETTINGS = {
@@ -79,6 +78,7 @@ def test_the_right_settings(name, real_configs):
     assert parse_config(public_config(config)) == config
 
 
-def test_domino_is_refused_by_name(real_configs):
-    with pytest.raises(LiLiCorrError, match=r"DominoDraftModel.*not supported"):
-        parse_config(json.loads((real_configs / "domino_qwen3-8b.json").read_text()))
+def test_domino(real_configs):
+    config = parse_config(json.loads((real_configs / "domino_qwen3-8b.json").read_text()))
+    assert (config.kind, config.gru_hidden_dim, config.emb_dim) == ("Domino", 1024, 256)
+    assert (config.num_slots, config.sample_from_anchor) == (16, True)

@@ -22,6 +22,8 @@ __all__ = [
     "require_mlp_tp_gather",
 ]
 
-# For patches.
+# For patches and the contract checks.
+IMAGES = "managers.schedule_batch.MultimodalInputs"
+KV = "managers.schedule_batch.ReqKvInfo"
 PREFILL_ADDER = "managers.schedule_policy.PrefillAdder"
 TRAVERSE_TREE = "speculative.spec_utils.traverse_tree"

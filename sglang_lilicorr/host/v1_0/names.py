@@ -27,6 +27,8 @@ __all__ = [
     "require_mlp_tp_gather",
 ]
 
-# For patches.
+# For patches and the contract checks.
+IMAGES = "managers.req_types.MultimodalInputs"
+KV = "managers.req.ReqKvInfo"
 PREFILL_ADDER = "managers.scheduler_components.prefill_admission.PrefillAdder"
 TRAVERSE_TREE = "sampling.grammar_mask.traverse_tree"

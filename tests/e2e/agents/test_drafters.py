@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from harness import layouts, reference, tiny
 from harness.lattices import offline_lattices
 from harness.servers import rounds
+from harness.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.config import LAGUNA
 from sglang_lilicorr.checkpoint.export import backbone_only
 from sglang_lilicorr.checkpoint.load import load_drafter
@@ -44,6 +45,23 @@ def test_a_window_gives_stocks_drafts(launch, models, long_prompt, tmp_path):
     with launch(f"{flags} {CHAIN}", drafter=drafter) as server:
         _, ours = drafts(server, long_prompt)
     assert ours == stocks_drafts(launch, flags, drafter, long_prompt)
+
+
+@FROM_1_0
+@pytest.mark.matrix
+def test_a_latent_drafter_gives_stocks_drafts(launch, models, long_prompt, tmp_path):
+    latent = tiny.KINDS["latent, with YaRN"]
+    own = ("latent", "head_dim", "rotary_dim", "rope_is_neox_style", "rope_scaling")
+    config = backbone_only(*load_drafter(models[1]))[0]
+    config = replace(config, **{name: getattr(latent, name) for name in own})
+    drafter = tiny.save_drafter(
+        tmp_path, replace(config, num_key_value_heads=config.num_attention_heads)
+    )
+    flags = "--speculative-dflash-block-size 6"
+    with launch(f"{flags} {CHAIN}", drafter=drafter) as server:
+        _, ours = drafts(server, long_prompt)
+    assert ours == stocks_drafts(launch, flags, drafter, long_prompt)
+    assert len({*map(tuple, ours)}) > 10
 
 
 @pytest.mark.parametrize("backend", ["flashinfer", pytest.param("fa3", marks=pytest.mark.matrix)])

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from sglang_lilicorr.host import compat
+from sglang_lilicorr.host import untested
 
 PLATFORM = "sglang_lilicorr.host.adapters.cpu.platform:PortableCpuPlatform"
 
@@ -19,7 +19,7 @@ def is_needed() -> bool:
         not entry.value.startswith("sglang_lilicorr.")
         for entry in entry_points(group="sglang.srt.platforms")
     )
-    return compat.is_supported() and not other_plugins and not _sglang_has_a_device()
+    return untested.may_serve() and not other_plugins and not _sglang_has_a_device()
 
 
 def _sglang_has_a_device() -> bool:

@@ -41,6 +41,7 @@ from sglang_lilicorr.target.geometry import UNTRAINED
 
 logger = logging.getLogger(__name__)
 
+_WITH_DFLY = "hy_v4_flash"
 _MAX_RUNNING_REQUESTS = 48  # As for SGLang's own speculative algorithms.
 
 
@@ -50,6 +51,14 @@ def plan(server_args: ServerArgs) -> None:
     So each default that depends on the algorithm or the fanout, such as the backend, is stock's.
     """
     args = resolving_view(server_args)
+    if model_config_of(server_args).hf_config.model_type == _WITH_DFLY:
+        logger.warning(
+            "%s hands this launch to SGLang's own DFLY, the one algorithm that SGLang allows for "
+            "this model. Its drafter shares the target's sparse index, so there is no tree.",
+            ALGORITHM,
+        )
+        _declare(server_args, speculative_algorithm="DFLY")
+        return
     check_launch(args)
     stock_flags.install()
     _declare(server_args, **stock_flags.without_effect(server_args))
@@ -70,6 +79,8 @@ def plan(server_args: ServerArgs) -> None:
 
 def finish(server_args: ServerArgs) -> None:
     """What depends on the attention backend, now that SGLang has chosen it."""
+    if resolving_view(server_args).speculative_algorithm == "DFLY":
+        return
     _declare(server_args, speculative_algorithm=ALGORITHM)
     args = resolving_view(server_args)
     check_launch(args)

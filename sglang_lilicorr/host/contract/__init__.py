@@ -1,0 +1,1 @@
+"""All that we use of SGLang, held against the installed version without a server."""

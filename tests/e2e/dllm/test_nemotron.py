@@ -1,0 +1,92 @@
+"""Nemotron's diffusion model, which reads known text causally, against SGLang's own algorithm."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from harness import tiny
+from harness.diffusion import ask, forwards, hits, together
+from harness.servers import logprobs, tokens
+from harness.versions import FROM_1_0
+
+pytestmark = FROM_1_0
+SIZE, MASK, THRESHOLD = 4, 3, 0.3
+FLAGS = "--skip-tokenizer-init --max-running-requests 3"
+_RNG = random.Random(0)
+CASES = [([_RNG.randrange(4, 256) for _ in range(n)], 26 - n % 7) for n in (1, 4, 7, 8, 21, 150)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A Llama under Nemotron's names."""
+    folder = tmp_path_factory.mktemp("nemotron")
+    llama = tiny.save_target("llama", folder)
+    llama.lm_head.weight.data[MASK] = 0
+    tensors = load_file(folder / "model.safetensors") | {
+        "lm_head.weight": llama.lm_head.weight.data
+    }
+    renamed = {
+        name.replace("model.", "encoder.").replace("lm_head.", "diffusion_head."): tensor
+        for name, tensor in tensors.items()
+    }
+    save_file(renamed, folder / "model.safetensors")
+    own = {"architectures": ["NemotronLabsDiffusionModel"], "model_type": "nemotron_labs_diffusion"}
+    config = json.loads((folder / "config.json").read_text()) | own
+    (folder / "config.json").write_text(
+        json.dumps(config | {"block_size": SIZE, "mask_token_id": MASK})
+    )
+    return folder, llama
+
+
+@pytest.fixture(scope="module")
+def stocks(serve_dllm, model):
+    flags = f"NemotronFastDiffuser {FLAGS} --disable-decode-cuda-graph"
+    with serve_dllm(flags, ["stock_nemotron"], model[0], threshold=THRESHOLD) as server:
+        return tokens(server.generate(*case, ignore_eos=True) for case in CASES)
+
+
+@pytest.fixture(scope="module")
+def ours(serve_dllm, model):
+    flags = f"low_confidence {FLAGS} --cuda-graph-bs-decode 1 2 4 8"
+    with serve_dllm(flags, (), model[0], threshold=THRESHOLD, lookahead=3) as server:
+        yield server
+
+
+def test_stocks_tokens_alone_together_and_from_the_prefix_cache(ours, stocks):
+    alone = [ask(ours, *case) for case in CASES]
+    again = together(lambda *case: ask(ours, *case), CASES)
+    assert tokens(alone) == tokens(again) == stocks
+    assert [one["meta_info"]["cached_tokens"] for one in again] == [0, 0, 4, 4, 20, 148]
+    assert forwards(ours)["replayed"] > 50 and hits(ours) > 0
+    steps = [step for one in alone for step in one["meta_info"]["dllm_steps"]]
+    assert {*steps} == {1, 2, 3} and steps.count(1) > steps.count(3)
+
+
+def test_a_blocks_first_token_is_the_causal_models_own_draw(ours, model):
+    prompt, options = CASES[2][0], {"temperature": 1.0, "sampling_seed": 1}
+    answer = ask(ours, prompt, 13, {"return_logprob": True}, **options)
+    own = answer["output_ids"]
+    with torch.no_grad():
+        causal = model[1](torch.tensor([prompt + own])).logits[0, len(prompt) - 1 :].log_softmax(1)
+    firsts = range(0, len(own), SIZE)
+    assert logprobs(answer)[::SIZE] == pytest.approx([causal[i, own[i]] for i in firsts], abs=1e-3)
+    assert own[::SIZE] != causal[firsts].argmax(1).tolist()
+    assert tokens([ask(ours, prompt, 13, **options)]) == [own]
+
+
+@pytest.mark.parametrize(
+    ("flags", "probes"),
+    [
+        ("--attention-backend flashinfer --cuda-graph-bs-decode 4", ["gpu_kernels"]),
+        pytest.param("--no-dllm-fdfo --disable-radix-cache", [], marks=pytest.mark.matrix),
+        pytest.param("--max-total-tokens 184", ["no_reserve"], marks=pytest.mark.matrix),
+    ],
+)
+def test_other_launches(flags, probes, serve_dllm, model, stocks):
+    line = f"low_confidence {FLAGS} {flags}"
+    with serve_dllm(line, probes, model[0], threshold=THRESHOLD, lookahead=1) as server:
+        assert tokens(together(lambda *case: ask(server, *case), CASES[::-1])) == stocks[::-1]
+        assert ("The KV cache is full" in server.log()) == ("no_reserve" in probes)
