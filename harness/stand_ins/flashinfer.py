@@ -141,6 +141,7 @@ def install():
 
     triton.install()
     prefill.get_batch_prefill_module = PrefillModule
+    prefill._check_head_dim = lambda *_: None  # Only its compiled kernels need 64 channels.
     prefill.determine_attention_backend = lambda *args, **kwargs: "fa2"
     prefill.is_sm100a_supported = prefill.is_sm110a_supported = lambda _device: False
     packbits = importlib.import_module("flashinfer.quantization.packbits")

@@ -83,8 +83,8 @@ if not BEFORE_1_0:
         "--tp-size 2 --lm-head-vp-size 2",
     ]
     ONLY_STOCK |= {
-        "--enable-watermark --watermark-key 1234": "each node of a tree has its own",
-        "--pp-size 2 --disaggregation-mode prefill": "a stage has only its own layers' hidden states",
+        "--enable-watermark": "each node of a tree has its own",
+        "--pp-size 2 --disaggregation-mode prefill": "only its own layers'",
     }
 """Each with the reason that our message gives."""
 

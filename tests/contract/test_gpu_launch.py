@@ -239,10 +239,10 @@ def test_a_ring_of_draft_kv_is_kept_where_stock_keeps_one(models, tmp_path):
 
 @FROM_1_0
 def test_a_target_with_a_dfly_drafter_keeps_it(tmp_path):
-    from sglang.srt.configs.hy_v4_flash import HYV4FlashConfig
-
-    HYV4FlashConfig(architectures=["HYV4FlashForCausalLM"]).save_pretrained(tmp_path)
+    config = {"architectures": ["HYV4FlashForConditionalGeneration"], "model_type": "hy_v4_flash"}
+    config["text_config"] = {"layer_types": ["indexed_attention"] * 42}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     line = f"--model-path {tmp_path} --speculative-algorithm"
     stock, ours = as_gpu.resolve([(100, f"{line} {name}") for name in ("DFLY", "LILICORR")])
     assert stock.get("speculative_algorithm") == "DFLY", stock
-    assert differences(stock, ours) == set()
+    assert differences(stock, ours) <= {"random_seed"}

@@ -69,7 +69,7 @@ class Pipeline:
         texts = [*formats.CALLS.values(), *map(formats.reasoned, REASONING_PARSERS), DEEPSEEK]
         self.tokenizer.add_tokens(sorted({*re.findall(MARK, " ".join(texts))}))
         self.manager.model_config.vocab_size = self.detokenizer.vocab_size = len(self.tokenizer)
-        self.manager.max_req_input_len = 4096  # A scheduler would have told it.
+        self.manager.max_req_input_len = self.manager.max_req_len = 4096  # As a scheduler says.
         self.manager.event_loop = "No socket is read."
         self.templates = TemplateManager()
         self.templates.initialize_templates(self.manager, server_args.model_path)

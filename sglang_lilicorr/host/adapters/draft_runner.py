@@ -1,5 +1,6 @@
 """The draft model in a model runner of SGLang's, with its own KV pool and graphs."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -62,10 +63,11 @@ class DraftRunner:
         self.slot_table: Tensor = req_to_token_pool.req_to_token
         has_ring = self.has_ring = draft_ring.is_on()
         size = self._config.drafter.sliding_window if has_ring else self._config.window
+        requests = copy.copy(req_to_token_pool) if size else req_to_token_pool
+        if size:
+            requests.req_to_token = torch.zeros_like(self.slot_table)
         with draft_tp_context(self.layout):
-            self.worker.alloc_memory_pool(
-                req_to_token_pool=None if size else req_to_token_pool, **others
-            )
+            self.worker.alloc_memory_pool(req_to_token_pool=requests, **others)
         pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
         self.ring = draft_ring.build(self.runner, self._config, len(self.slot_table))
         if size:

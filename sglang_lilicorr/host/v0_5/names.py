@@ -27,3 +27,8 @@ IMAGES = "managers.schedule_batch.MultimodalInputs"
 KV = "managers.schedule_batch.ReqKvInfo"
 PREFILL_ADDER = "managers.schedule_policy.PrefillAdder"
 TRAVERSE_TREE = "speculative.spec_utils.traverse_tree"
+
+
+def flashinfer_serves(_model: object) -> bool:
+    """This version knows of no head size that FlashInfer refuses."""
+    return True

@@ -1,5 +1,8 @@
 """What has another name or place in another version."""
 
+from sglang.srt.arg_groups.model_override_base import (
+    flashinfer_fa2_serves_head_dims as flashinfer_serves,
+)
 from sglang.srt.hf_transformers import get_tokenizer
 from sglang.srt.layers.dp_attention import require_mlp_sync, require_mlp_tp_gather
 from sglang.srt.managers.req import ReqLogprob
@@ -21,6 +24,7 @@ __all__ = [
     "HostTree",
     "PrefillAdder",
     "ReqLogprob",
+    "flashinfer_serves",
     "get_tokenizer",
     "is_pin_memory_available",
     "require_mlp_sync",

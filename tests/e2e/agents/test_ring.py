@@ -55,6 +55,7 @@ def test_the_same_trees_and_plain_decodings_tokens(
         assert "keeps a ring of 2" in server.log()
         others = [agent_model.prompt(tokenizer, q) for q in ("Count to 6", "Greet Oslo")]
         with server.scripted(8, 1, 4):  # With a cached prefix, and past the largest graph.
+            server.generate(long_prompt[:-20], 1)
             answers = server.generate([long_prompt, *others], 40)
     assert expected[0] == plain.generate(long_prompt, 90, ignore_eos=True)["output_ids"]
     assert any(path != [*range(len(path))] for _, path in expected[1])

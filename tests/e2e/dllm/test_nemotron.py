@@ -72,7 +72,9 @@ def test_a_blocks_first_token_is_the_causal_models_own_draw(ours, model):
     with torch.no_grad():
         causal = model[1](torch.tensor([prompt + own])).logits[0, len(prompt) - 1 :].log_softmax(1)
     firsts = range(0, len(own), SIZE)
-    assert logprobs(answer)[::SIZE] == pytest.approx([causal[i, own[i]] for i in firsts], abs=1e-3)
+    assert logprobs(answer)[::SIZE] == pytest.approx(
+        [float(causal[i, own[i]]) for i in firsts], abs=1e-3
+    )
     assert own[::SIZE] != causal[firsts].argmax(1).tolist()
     assert tokens([ask(ours, prompt, 13, **options)]) == [own]
 

@@ -7,6 +7,7 @@ from harness.device import ON_GPU
 from harness.exactness import check_later_siblings, took_a_later_sibling
 from harness.servers import logprobs, rounds, tokens
 from harness.soak.traffic import held_slots
+from harness.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these tiny heads are too small for a GPU's kernels")
 
@@ -89,7 +90,9 @@ def test_the_next_turn_starts_from_what_decoding_has_cached(width, served):
     with server.scripted(width):
         prompt = prompt + server.generate(prompt, 16)["output_ids"] + cases[0].prompt
         answer = server.generate(prompt, 4, {"return_logprob": True})
-    assert answer["meta_info"]["cached_tokens"] >= (64 if has_overlap(server) else 57)
+    # Without overlap, SGLang 1.0 keeps only a request's last state, which a cut run has passed.
+    least = 64 if has_overlap(server) else 57 if BEFORE_1_0 or width == 1 else 0
+    assert answer["meta_info"]["cached_tokens"] >= least
     assert_exact(model, prompt, answer)
 
 

@@ -7,6 +7,7 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.host.compat import PORTABLE_BACKEND
+from sglang_lilicorr.host.installed import names
 
 
 class StepBackends(NamedTuple):
@@ -45,6 +46,8 @@ def _tree_backends(target: ModelConfig) -> tuple[str, ...]:
         return "triton", "fa3", PORTABLE_BACKEND
     if target.has_asymmetric_kv or target.swa_head_dim != target.head_dim:
         return "triton", "fa3", "fa4", PORTABLE_BACKEND  # FlashInfer's plans take one head size.
+    if not names.flashinfer_serves(target):
+        return "triton", "fa3", "fa4", "flashinfer", PORTABLE_BACKEND
     return "flashinfer", "triton", "fa3", "fa4", PORTABLE_BACKEND
 
 

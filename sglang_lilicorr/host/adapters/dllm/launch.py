@@ -2,7 +2,7 @@
 
 import logging
 
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.dllm.algorithm import algo_name_to_cls
 from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
@@ -18,6 +18,7 @@ from sglang_lilicorr.host.adapters.dllm.config import (
     rows_of,
 )
 from sglang_lilicorr.host.adapters.launch.refusals import DIFFUSION, refused_flags
+from sglang_lilicorr.host.installed import names
 from sglang_lilicorr.speculative.envs import read_recording
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def plan(server_args: ServerArgs) -> None:
     if read_recording(writers=1):
         logger.warning("SGLANG_LILICORR_RECORD has no effect: a diffusion model has no drafter.")
     backend = args.prefill_attention_backend or args.attention_backend
-    backend = backend or ("flashinfer" if is_causal(config) else _fastest_backend())
+    backend = backend or ("flashinfer" if is_causal(config) else _fastest_backend(server_args))
     if is_causal(config) and backend not in MASK_EACH_ROW:
         raise LiLiCorrError(
             f"On {backend} attention no row can be causal, which this model's known text is. Leave "
@@ -83,7 +84,7 @@ def plan(server_args: ServerArgs) -> None:
         )
 
 
-def _fastest_backend() -> str:
+def _fastest_backend(server_args: ServerArgs) -> str:
     """The first two split a long prefix over the card, and fill their tiles with a KV head's rows.
 
     Triton's does neither, so a block of 4 tokens would use 4 of a tile's 128 rows.
@@ -91,4 +92,7 @@ def _fastest_backend() -> str:
     platform = get_platform()
     if platform.is_hopper_with_cuda_12_3:
         return "fa3"
-    return "flashinfer" if platform.has_flashinfer else "triton"
+    has_flashinfer = platform.has_flashinfer and names.flashinfer_serves(
+        model_config_of(server_args)
+    )
+    return "flashinfer" if has_flashinfer else "triton"
