@@ -84,7 +84,7 @@ class Pipeline:
 
     async def _events(self, route, body, tokens, run_lengths):
         inbox = asyncio.Queue()
-        self.manager._dispatch_to_scheduler = inbox.put_nowait
+        self.manager._dispatch_to_scheduler = lambda x: asyncio.ensure_future(inbox.put(x))
 
         async def read():
             response = await self._call(route, body)
@@ -96,7 +96,7 @@ class Pipeline:
 
     def _call(self, route, body):
         parts = self.manager, self.templates
-        raw = Request({"type": "http", "path": route, "headers": []})
+        raw = Request({"type": "http", "path": route, "headers": []}, asyncio.Queue().get)
         if route == chats.RESPONSES:
             request = protocol.ResponsesRequest(**body)
             return _streaming(OpenAIServingResponses(*parts).create_responses(request, raw))

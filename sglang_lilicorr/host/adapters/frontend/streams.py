@@ -6,6 +6,7 @@ request with a `stream_interval` gets the events that `output.streams` cuts for 
 
 import asyncio
 import dataclasses
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -49,6 +50,17 @@ def choose_interval(
 
 
 @patch(
+    "managers.tokenizer_manager.ReqState.__init__",
+    remove_when="Every parser gives the same for any split of an answer.",
+)
+def _from_the_start(original: Original, state: ReqState, *args: object, **kwargs: object) -> None:
+    """Events can arrive before the route begins to read."""
+    original(state, *args, **kwargs)
+    if getattr(state.obj, "stream", False):
+        state.out_list = _Early(state)
+
+
+@patch(
     "managers.tokenizer_manager.TokenizerManager._stream_one_response",
     remove_when="Every parser gives the same for any split of an answer.",
 )
@@ -74,24 +86,35 @@ class _Arrival(NamedTuple):
     tokens: int
     lists: dict[str, int]
 
+    @classmethod
+    def of(cls, event: Event, state: ReqState) -> "_Arrival":
+        lists = {key: len(one) for key, one in event["meta_info"].items() if isinstance(one, list)}
+        return cls(event, len(state.get_text()), len(event["output_ids"]), lists)
+
+
+class _Early(list[Event]):
+    """A request's first `out_list`, which SGLang's own reader can use as well."""
+
+    def __init__(self, state: ReqState) -> None:
+        self._state, self.arrivals = weakref.proxy(state), deque[_Arrival]()
+
+    def append(self, event: Event) -> None:
+        super().append(event)
+        self.arrivals.append(_Arrival.of(event, self._state))
+
 
 class _Backlog:
     """Takes the place of a request's `out_list`. The route reads a state with one event at most."""
 
     def __init__(self, state: ReqState) -> None:
         self._state = state
-        self._arrivals: deque[_Arrival] = deque()
-        self.reader = dataclasses.replace(
-            state, out_list=[], event=asyncio.Event(), lora_released=True
-        )
-        early, state.out_list = state.out_list, self
-        for event in early:
-            self.append(event)
+        self._arrivals: deque[_Arrival] = state.out_list.arrivals
+        self.reader = dataclasses.replace(state, event=asyncio.Event(), lora_released=True)
+        self.reader.out_list, state.out_list = [], self
+        self._offer()
 
     def append(self, event: Event) -> None:
-        lists = {key: len(one) for key, one in event["meta_info"].items() if isinstance(one, list)}
-        text, tokens = len(self._state.get_text()), len(event["output_ids"])
-        self._arrivals.append(_Arrival(event, text, tokens, lists))
+        self._arrivals.append(_Arrival.of(event, self._state))
         self._offer()
 
     async def paced(self, events: Events) -> Events:
