@@ -18,7 +18,7 @@ import typer
 from matplotlib.figure import Figure
 
 from benchmarks import traffic
-from harness.servers import Server, rounds, tokens
+from harness.servers import ADMIN, ADMIN_KEY, Server, rounds, tokens
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.server import launched_server
@@ -42,6 +42,7 @@ def accepted(answers):
 def adapt(server, output, *flags):
     """Its seconds, its longest silence, and its peak memory in GiB."""
     command = [sys.executable, "-m", "sglang_lilicorr.cli", "adapt", "--server", server.url]
+    command += ["--admin-api-key", ADMIN_KEY] if ADMIN else []
     times = [time.monotonic()]
     process = subprocess.Popen([*command, "--output", output, *flags], stdout=subprocess.PIPE)
     peak = 0

@@ -53,6 +53,7 @@ def adapt(
         served = client.served()  # Before the slow imports.
         if not rollback:
             served.recording()
+            client.check_may_swap()
 
         from sglang_lilicorr.training.online.adapt import adapt
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
 from dllm_algorithms import Rule, registry
-from sglang_lilicorr.diffusion.config import FAMILIES
+from sglang_lilicorr.diffusion.config import CAUSAL_FAMILY, FAMILIES
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.dllm import launch, selection
 from sglang_lilicorr.host.adapters.dllm.config import lookahead_of
@@ -46,7 +46,7 @@ def resolve(tmp_path_factory, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [one for one in FAMILIES if one != CAUSAL_FAMILY])
 def test_the_last_resort_is_stocks_table_and_stock_is_untouched(family, resolve):
     _, ours = resolve(architectures=[family])
     _, stock = resolve("LowConfidence", "treshold: 1", architectures=[family], mask_token_id=5)

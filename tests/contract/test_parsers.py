@@ -68,7 +68,8 @@ class Pipeline:
         self.tokenizer = self.detokenizer.tokenizer = self.manager.tokenizer
         texts = [*formats.CALLS.values(), *map(formats.reasoned, REASONING_PARSERS), DEEPSEEK]
         self.tokenizer.add_tokens(sorted({*re.findall(MARK, " ".join(texts))}))
-        self.manager.model_config.vocab_size = self.detokenizer.vocab_size = len(self.tokenizer)
+        model, size = self.manager.model_config, len(self.tokenizer)
+        model.vocab_size = model.token_id_vocab_size = self.detokenizer.vocab_size = size
         self.manager.max_req_input_len = self.manager.max_req_len = 4096  # As a scheduler says.
         self.manager.event_loop = "No socket is read."
         self.templates = TemplateManager()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +102,11 @@ class Client:
             )
         names = info.model_path, info.tokenizer_path or info.model_path, info.revision
         return Served(*names, states[0].drafter, [x.recording for x in states if x.recording])
+
+    def check_may_swap(self) -> None:
+        """SGLang looks at the key before it refuses this order, which names no weights."""
+        with suppress(Refused):
+            self._call("/update_weights_from_disk", {}, 60, self.admin_api_key)
 
     def swap(self, drafter: Path) -> None:
         order = {"model_path": str(drafter.resolve())}

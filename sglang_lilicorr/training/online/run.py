@@ -34,6 +34,8 @@ _LAST_WRITES = 1.0
 def train(settings: Settings, client: Client, report: Report) -> History:
     served, folder = client.served(), RunFolder(settings.output)
     recording = Recording(served.recording(), report.say)
+    if Path(served.drafter.path).name == UNTRAINED:
+        client.check_may_swap()
     with folder.claimed(), beside_a_server():
         spool_prompts(settings, folder, report)
         report.doing("Loading the tokenizer, and the target's embedding and LM head")

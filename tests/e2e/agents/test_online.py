@@ -20,6 +20,7 @@ from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.online.client import Client
 
 KEY = "--admin-api-key secret"
 FLAGS = "--speculative-num-draft-tokens 8 --max-running-requests 16 --max-total-tokens 4096"
@@ -53,12 +54,14 @@ def ends_only(models, tmp_path_factory):
     return folder
 
 
-def test_train_then_adapt_then_roll_back(launch, models, ends_only, tokenizer, tmp_path):
+def test_train_then_adapt_then_roll_back(
+    launch, models, ends_only, tokenizer, tmp_path, monkeypatch
+):
     unseen, env = questions(tokenizer, 1, 12), {"SGLANG_LILICORR_RECORD": tmp_path / "recording"}
     with launch(f"{FLAGS} {KEY}", "without_lookup", drafter="untrained", **env) as server:
         common = f"--server {server.url} --model-path {ends_only} --output {tmp_path}"
         with pytest.raises(LiLiCorrError, match="has 0 requests"):
-            lilicorr(f"adapt {common}/early")
+            lilicorr(f"adapt {common}/early {KEY}")
         untrained = answers(server, unseen, record=False)
 
         prompts = models[0].parent / "prompts.jsonl"
@@ -71,6 +74,10 @@ def test_train_then_adapt_then_roll_back(launch, models, ends_only, tokenizer, t
 
         adapt = f"adapt {common}/adapted --epochs 8"
         with pytest.raises(LiLiCorrError, match="--admin-api-key"):
+            lilicorr(adapt)
+        assert not (tmp_path / "adapted").exists()
+        with monkeypatch.context() as patch, pytest.raises(LiLiCorrError, match="--admin-api-key"):
+            patch.setattr(Client, "check_may_swap", lambda _: None)  # The key changes meanwhile.
             lilicorr(adapt)
         said = lilicorr(f"{adapt} {KEY}")
         assert "Resuming" in said and "sees it: '<|im_start|>user" in said and "--rollback" in said
@@ -107,7 +114,7 @@ def test_published_kinds_adapt_on_several_schedulers(
     with launch(f"{FLAGS} {flags}", "without_lookup", drafter=drafter, **env) as server:
         before, first = answers(server, unseen, record=False), drafter_of(server)
         answers(server, questions(tokenizer, 2, 60))
-        said = lilicorr(f"adapt --server {server.url} --output {tmp_path}/out --epochs 8")
+        said = lilicorr(f"adapt --server {server.url} --output {tmp_path}/out --epochs 8 {KEY}")
         after = answers(server, unseen, record=False)
         states = local_session().get(f"{server.url}/server_info").json()["internal_states"]
     assert "has the new drafter" in said and tokens(after) == tokens(before)
@@ -149,7 +156,7 @@ def test_kills_at_random_points_lose_nothing(launch, models, tokenizer, tmp_path
         with ExitStack() as stack:
             server = stack.enter_context(launch(FLAGS, **env))
             answers(server, questions(tokenizer, turn, 40))
-            line = f"adapt --server {server.url} --output {output} --watch --minutes 0.05"
+            line = f"adapt --server {server.url} --output {output} --watch --minutes 0.05 {KEY}"
             log = stack.enter_context(said.open("w"))
             command = [sys.executable, "-u", "-m", "sglang_lilicorr.cli", *line.split()]
             watcher = subprocess.Popen(command, stdout=log, stderr=log)

@@ -84,11 +84,12 @@ def test_a_blocks_first_token_is_the_causal_models_own_draw(ours, model):
     [
         ("--attention-backend flashinfer --cuda-graph-bs-decode 4", ["gpu_kernels"]),
         pytest.param("--no-dllm-fdfo --disable-radix-cache", [], marks=pytest.mark.matrix),
-        pytest.param("--max-total-tokens 184", ["no_reserve"], marks=pytest.mark.matrix),
+        pytest.param("--max-total-tokens 64", ["no_reserve"], marks=pytest.mark.matrix),
     ],
 )
 def test_other_launches(flags, probes, serve_dllm, model, stocks):
     line = f"low_confidence {FLAGS} {flags}"
+    cases = CASES[:-1] if "no_reserve" in probes else CASES  # The longest would not fit.
     with serve_dllm(line, probes, model[0], threshold=THRESHOLD, lookahead=1) as server:
-        assert tokens(together(lambda *case: ask(server, *case), CASES[::-1])) == stocks[::-1]
+        assert tokens(together(lambda *case: ask(server, *case), cases)) == stocks[: len(cases)]
         assert ("The KV cache is full" in server.log()) == ("no_reserve" in probes)

@@ -1,4 +1,4 @@
-"""A GGUF target's RoPE. llama.cpp reorders Llama's heads, and SGLang 0.5.23 does not notice."""
+"""A GGUF target's RoPE. llama.cpp reorders Llama's heads, and SGLang does not notice."""
 
 import json
 from pathlib import Path
