@@ -21,11 +21,19 @@ _COMMON = (
 )
 
 
-def serve_ours(zygote: Zygote, models: tuple[Path, Path], flags: str, is_scripted: bool = True):
+def serve_ours(
+    zygote: Zygote,
+    models: tuple[Path, Path],
+    flags: str,
+    is_scripted: bool = True,
+    env: dict | None = None,
+):
     target, drafter = models
     algorithm = "--speculative-algorithm LILICORR --speculative-draft-model-path"
     probes = [PROBES + "random_widths", PROBES + "noises"] * is_scripted
-    return zygote.serve("--model-path", target, algorithm, drafter, _COMMON, flags, probes=probes)
+    return zygote.serve(
+        "--model-path", target, algorithm, drafter, _COMMON, flags, probes=probes, env=env
+    )
 
 
 def serve_plain(zygote: Zygote, models: tuple[Path, Path], flags: str = ""):

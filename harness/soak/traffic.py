@@ -7,6 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from harness.servers import ADMIN
 from sglang_lilicorr.cli.server import local_session
 
 _PATIENCE = 600
@@ -50,7 +51,9 @@ def send(url: str, order: Order) -> Order:
                 if order.leave == "disconnect":
                     break
                 if order.leave == "abort" and len(order.chunks) == 1:
-                    local_session().post(f"{url}/abort_request", json={"rid": body["rid"]})
+                    local_session().post(
+                        f"{url}/abort_request", json={"rid": body["rid"]}, headers=ADMIN
+                    ).raise_for_status()
     return order
 
 

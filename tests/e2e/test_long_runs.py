@@ -18,7 +18,7 @@ ABC = "a b c " * 10 + "a"
 def test_a_grammar_under_ignore_eos_ends_as_in_plain_decoding(server, tokenizer):
     prompt = tokenizer.encode('{"a":1}<|im_end|>\n' * 8)
     answer = server("tree replayed").generate(prompt, 20, regex=r'\{"a":1\}', ignore_eos=True)
-    assert answer["output_ids"] == [39428, 81, 1799, 33, 109, 2, 198]
+    assert answer["output_ids"] == [39428, 81, 1799, 33, 109, 2, *[198] * BEFORE_1_0]
 
 
 def test_a_session_holds_no_token_from_past_the_stop(server):

@@ -44,6 +44,8 @@ def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, 
     config = replace(tiny.KINDS[kind], target_layer_ids=aux_layers)
     drafter, case = tiny.save_drafter(tmp_path / "d", config), reference.greedy(model, PROMPT, 20)
     flags, probes = f"{FIXED} 12 {EAGER}", ["steps", "lattices", *probes]
+    if family == "qwen2":  # It ignores this key, which must not reach the drafter.
+        flags += ' --json-model-override-args {"rope_is_neox_style":false}'
     parent = request.getfixturevalue("zygote")
     if family == "gemma4_text":  # SGLang allows it none of the CPU's attention backends.
         flags += " --attention-backend triton"

@@ -4,6 +4,7 @@ from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.adapters import (
     aux_hidden,
     disaggregation,
+    draft_overrides,
     recurrent,
     reserve,
 )
@@ -23,7 +24,7 @@ from sglang_lilicorr.host.installed import draft_ring, worker_patches
 
 
 def install(kind: LayerKind) -> None:
-    models = aux_hidden, reserve, mask, grammar
+    models = aux_hidden, draft_overrides, reserve, mask, grammar
     scheduler = admission, gate, recording, server_info, weights, disaggregation
     output = figures, internals, runs, sessions, stop_regex, streams
     patching.install(patching.patches_in(*models, *scheduler, *output, worker_patches, draft_ring))

@@ -89,17 +89,6 @@ def _draft_without_the_others(_original: Original, runner: ModelRunner) -> bool:
     return runner.is_draft_worker
 
 
-@patch(
-    "configs.model_config.ModelConfig.__init__",
-    remove_when="SGLang keeps the target's overrides from the draft model.",
-)
-def _override_only_the_target(original: Original, *args: object, **kwargs: object) -> None:
-    """SGLang applies --json-model-override-args, such as the target's RoPE, to the drafter too."""
-    if kwargs.get("is_draft_model"):
-        kwargs["model_override_args"] = "{}"
-    original(*args, **kwargs)
-
-
 @patch("session.session_controller.Session.create_req", remove_when="SGLang iterates over a copy.")
 def _replace_every_turn(
     original: Original,

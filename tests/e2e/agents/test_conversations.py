@@ -107,10 +107,10 @@ def test_a_thinking_budget(strict, zygote, models, tokenizer, adding):
 
 
 @pytest.mark.matrix
-@pytest.mark.matrix
 def test_the_workers_of_several_tokenizers_have_our_patches(zygote, models, plain):
     rng = random.Random(0)
-    with agents.serve_ours(zygote, models, "--tokenizer-worker-num 2") as ours:
+    patient = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": 300}  # A worker imports SGLang anew.
+    with agents.serve_ours(zygote, models, "--tokenizer-worker-num 2", env=patient) as ours:
         for route in chats.ROUTES:
             body = chats.body_for(route, question(rng), 70, stream=True)
             assert chats.ask(ours.url, route, body) == chats.ask(plain.url, route, body)

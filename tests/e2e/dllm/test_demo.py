@@ -25,9 +25,10 @@ def test_the_demo_unmasks_with_a_third_partys_rule(small_model, tmp_path):
     ]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     command = ["demo", "--dllm", "--model-path", small_model, "--dllm-algorithm", "left_to_right"]
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.getenv("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, "-m", "sglang_lilicorr.cli", *command, "--max-new-tokens", "12"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
