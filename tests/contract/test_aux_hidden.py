@@ -10,6 +10,7 @@ from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_st
 from sglang.srt.plugins import load_plugins
 
 from harness import tiny
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.checkpoint.config import MUSE
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.errors import LiLiCorrError
@@ -35,6 +36,8 @@ def test_training_knows_the_targets_that_can_be_served():
         if hasattr(ModelRegistry.resolve_model_cls([name])[0], "set_dflash_layers_to_capture")
     }
     offered |= {f"{name}ForCausalLM" for name in ("Qwen2", "Gemma3", "KimiLinear")}
+    if BEFORE_1_0:  # Training does not ask for the version, and takes the newer one's too.
+        offered.add("PixtralForConditionalGeneration")
     assert set(filter(is_servable, names)) == offered | {"Llama4ForConditionalGeneration"}
 
 

@@ -6,7 +6,6 @@ from sglang.srt.speculative.domino_utils import domino_greedy_rollout
 from torch import nn
 
 from harness import tiny
-from harness.versions import BEFORE_1_0
 from sglang_lilicorr.drafting.scorer import Scorer
 from sglang_lilicorr.kernels.top_k import top_k_torch
 
@@ -40,7 +39,7 @@ def case():
         vocab_size=tiny.VOCAB,
         shift_label=True,
         candidate_pool_size=0,
-        **({} if BEFORE_1_0 else {"in_cuda_graph": False}),
+        in_cuda_graph=False,
     )
     assert (chains != (hidden @ lm_head.T).argmax(2)).float().mean() > 0.3
     return lambda topk: lattice(topk)[0], chains

@@ -62,10 +62,9 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 self.packing = Packing(quant_config, stored, is_at_load)
         if drafter.family == LAGUNA:
             self.decoder_layer_cls = DFlashLagunaDecoderLayer
-        config = copy.deepcopy(
-            config
-        )  # By these keys, SGLang's class would build heads and tables.
-        config.architectures, config.has_own_lm_head = [type(self).__name__], False
+        # By these keys, SGLang's class would build heads and tables.
+        config = copy.deepcopy(config)
+        config.update({"architectures": [type(self).__name__], "has_own_lm_head": False})
         config.dflash_config.pop("projector_type", None)
         super().__init__(config, self.packing and self.packing.config, prefix)
         self.aux_hidden_norms = AuxNorms(drafter)
