@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 
-_CONTEXT = r"(fc|hidden_norm|aux_hidden_norms)\..*|.*\.self_attn\.([kv]_proj|k_norm|kv_a_\w+)\..*"
+_CONTEXT = r"(fc|hidden_norm|aux_hidden_norms)\..*|.*\.self_attn\.([kv]_proj|k_norm|kv_\w+)\..*"
 _SAMPLES = 1021
 
 

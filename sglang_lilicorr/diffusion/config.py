@@ -22,7 +22,7 @@ class DiffusionConfig:
     is_fused: bool
     """The attention backend lets a row read the KV of another row of its forward."""
     first_done_first_out: bool
-    is_causal: bool = False
-    """The model is of the causal family."""
     lookahead: int | None = 0
     """Guesses for each block. None leaves that to the load."""
+    is_causal: bool = False
+    """The model is of the causal family."""

@@ -2,14 +2,31 @@
 
 import graphlib
 import re
+from pathlib import Path
 
 import grimp
 import pytest
+
+from sglang_lilicorr.host.compat import TESTED
+
+INSTALLED = "sglang_lilicorr.host.installed"
+
+
+def taken_from_installed(module):
+    """It imports only the module that is asked of it, which may be either version's."""
+    path = Path(__file__).parents[2].joinpath(*module.split("."))
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    lines = re.findall(rf"from {INSTALLED} import ([\w, ]+|\([^)]+)", source)
+    names = re.findall(r"\w+", " ".join(lines))
+    assert names, module
+    return {f"sglang_lilicorr.host.{one}.{name}" for one in TESTED.values() for name in names}
 
 
 def test_no_module_imports_itself_through_others():
     graph = grimp.build_graph("sglang_lilicorr", "dllm_algorithms", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    for name in graph.find_modules_that_directly_import(INSTALLED):
+        imports[name] = imports[name] - {INSTALLED} | taken_from_installed(name)
     assert len([*graphlib.TopologicalSorter(imports).static_order()]) > 150
 
 
