@@ -33,6 +33,11 @@ def without_seeds_or_processors(info: SamplingBatchInfo) -> SamplingBatchInfo:
     return replace(info, sampling_seed=None, has_custom_logit_processor=False)
 
 
+def as_greedy(info: SamplingBatchInfo) -> SamplingBatchInfo:
+    """SGLang's flag stays false after the last request that samples has left the batch."""
+    return replace(info, is_all_greedy=True)
+
+
 def set_penalties(info: SamplingBatchInfo, apply: Callable[[Tensor], None]) -> None:
     info.acc_additive_penalties = info.acc_scaling_penalties = None
     info.penalizer_orchestrator = SimpleNamespace(is_required=True, apply=apply)

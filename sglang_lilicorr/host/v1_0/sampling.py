@@ -45,6 +45,10 @@ def without_seeds_or_processors(info: SamplingBatchInfo) -> SamplingBatchInfo:
     return replace(info, sampling_seeds=None, custom_logit_processors=None, facts=facts)
 
 
+def as_greedy(info: SamplingBatchInfo) -> SamplingBatchInfo:
+    return replace(info, facts=msgspec.structs.replace(info.facts, all_greedy=True))
+
+
 def set_penalties(info: SamplingBatchInfo, apply: Callable[[Tensor], None]) -> None:
     info.penalties = SimpleNamespace(apply=apply, commit=lambda _tokens: None)
 

@@ -6,6 +6,7 @@ import pytest
 
 from harness.servers import logprobs, tokens
 from harness.soak.traffic import Order, held_slots, send
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.cli.server import local_session
 from tests.e2e.test_options import EXACT, outcome
 
@@ -16,7 +17,6 @@ OPTIONS = EXACT | {
     "stop_regex": {"stop_regex": [r"[a-z] now$"]},
     "logit_bias": {"logit_bias": {"1": -50, "223": -5}},
     "grammar past its end": {"regex": r"<think>3 and then 8\.", "ignore_eos": True},
-    "grammar that ends at once": {"ebnf": 'root ::= ""', "ignore_eos": True},
 }
 
 
@@ -26,6 +26,13 @@ def test_an_option_gives_plain_decodings_tokens_and_logprobs(name, ours, plain, 
     mine, right = (one.generate(adding, 40, **options) for one in (ours, plain))
     assert outcome(mine) == outcome(right)
     assert logprobs(mine) == pytest.approx(logprobs(right), abs=2e-3)
+
+
+def test_a_grammar_that_ends_at_once(ours, plain, adding):
+    """On 1.0, SGLang adds a token after that end only without overlap, as `plain` runs."""
+    options = {"ebnf": 'root ::= ""', "ignore_eos": True}
+    mine, right = tokens(one.generate(adding, 40, **options) for one in (ours, plain))
+    assert len(right) == 2 and mine == right[: 2 if BEFORE_1_0 else 1]
 
 
 @pytest.mark.parametrize("session", [None, "plain", "streaming"])

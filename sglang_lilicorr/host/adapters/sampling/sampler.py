@@ -29,7 +29,7 @@ class Sampler:
     ) -> Tensor:
         info, width = batch.sampling_info, positions.shape[1]
         if is_greedy(batch):
-            info = sampling.without_seeds_or_processors(info)
+            info = sampling.as_greedy(sampling.without_seeds_or_processors(info))
         else:
             info = seeds.with_seeds(info, batch.reqs[requests], width, spares_probs=False)
             for name in _PER_REQUEST:
