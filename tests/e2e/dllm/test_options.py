@@ -150,7 +150,10 @@ def test_a_step_waits_for_the_device_once(dllm, prompts):
         ask(server, prompts[0][:6], 8, extra, {"dllm_algorithm": rule}, **options)
 
     with server.recording("dllm_syncs") as seen:
-        together(send, [("credit", rich), ("joint_threshold", {}), ("frechet", rich)])
+        cases = [("credit", rich), ("joint_threshold", {}), ("frechet", rich)]
+        together(send, cases)
+        # Together their guesses can overflow the graph, and in so few draws none may be reached.
+        together(send, [*cases, ("top_k", {})] * 3, 1)
     assert len(seen) > 4
     assert [one["syncs"] for one in seen] == [["tolist"] * one["steps"] for one in seen]
     assert any(one["replayed"] and one["steps"] > 1 for one in seen)
