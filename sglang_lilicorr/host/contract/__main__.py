@@ -3,9 +3,9 @@
 from sglang_lilicorr.host.contract import attributes, modules, signatures
 from sglang_lilicorr.host.untested import DIFFERS
 
-# Attributes can be checked only on classes that are there.
-differences = [*signatures.differences(), *modules.failures()]
-if not modules.failures():
+failures = modules.failures()  # First, since it loads the plugins as a launch does.
+differences = [*signatures.differences(), *failures]
+if not failures:  # Attributes can be checked only on classes that are there.
     differences += attributes.differences()
 for difference in dict.fromkeys(differences):
     print(DIFFERS + difference)
