@@ -17,7 +17,8 @@ def installed_version() -> str:
 
 def package() -> str:
     """An untested version gets that of its own series."""
-    return "v0_5" if installed_version().startswith("0.") else "v1_0"
+    own = installed_version()
+    return TESTED.get(own, "v0_5" if own.startswith("0.") else "v1_0")
 
 
 def added_to_tools() -> dict[str, None]:

@@ -1,1 +1,1 @@
-"""The adapters and patches for SGLang 0.5."""
+"""The adapters and patches that SGLang's versions share. `host.installed` has the rest."""
