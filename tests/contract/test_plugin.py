@@ -119,7 +119,6 @@ class TestUnderAnUntestedSglang:
 
         return resolve
 
-    @pytest.mark.matrix
     def test_unselected_we_change_nothing(self, engine):
         result = engine({})
         assert result.stdout.split()[-1:] == ["False"], result.stderr

@@ -18,6 +18,9 @@ OPTIONS = EXACT | {
     "logit_bias": {"logit_bias": {"1": -50, "223": -5}},
     "grammar past its end": {"regex": r"<think>3 and then 8\.", "ignore_eos": True},
 }
+AT_ONCE = {"ebnf": 'root ::= ""', "ignore_eos": True}
+if BEFORE_1_0:
+    OPTIONS["grammar that ends at once"] = AT_ONCE
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -30,8 +33,7 @@ def test_an_option_gives_plain_decodings_tokens_and_logprobs(name, ours, plain, 
 
 def test_a_grammar_that_ends_at_once(ours, plain, adding):
     """On 1.0, SGLang adds a token after that end only without overlap, as `plain` runs."""
-    options = {"ebnf": 'root ::= ""', "ignore_eos": True}
-    mine, right = tokens(one.generate(adding, 40, **options) for one in (ours, plain))
+    mine, right = tokens(one.generate(adding, 40, **AT_ONCE) for one in (ours, plain))
     assert len(right) == 2 and mine == right[: 2 if BEFORE_1_0 else 1]
 
 
