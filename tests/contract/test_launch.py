@@ -9,7 +9,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from harness import tiny
-from harness.versions import BEFORE_1_0
+from harness.versions import BEFORE_1_0, FROM_1_0
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.config import config_of
 from sglang_lilicorr.host.adapters.cpu import activation, defaults
@@ -80,6 +80,8 @@ def test_a_backend_without_masks_gets_the_chain_and_one_log_line(resolve, capfd,
         "--speculative-dflash-block-size 1",
         "--speculative-draft-window-size 0",
         "--kv-cache-dtype nvfp4",
+        pytest.param("--cuda-graph-persistence save", marks=FROM_1_0),
+        pytest.param('--training-free-loop {"start":1,"end":2}', marks=FROM_1_0),
     ],
 )
 def test_refused_by_name(flag, resolve):

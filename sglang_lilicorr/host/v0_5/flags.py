@@ -5,6 +5,8 @@ FIRST_STEP = "handle_deprecated_dp_attention"
 
 HAS_LATENT_DRAFTERS = HAS_NEMOTRON_DIFFUSION = False
 
+REFUSED_FIRST: tuple[str, ...] = ()
+
 # Each with the values that we serve.
 SERVED: dict[str, tuple[object, ...]] = {"enable_pdmux": (None, False)}
 SERVED_BY_DIFFUSION: dict[str, tuple[object, ...]] = {"enable_dp_attention": (None, False)}

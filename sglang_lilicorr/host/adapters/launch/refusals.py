@@ -95,7 +95,13 @@ _LIMITS = {
 }
 
 
-def check_limits(args: ServerArgs) -> None:
+def check_first(args: ServerArgs) -> None:
+    for name in flags.REFUSED_FIRST:
+        if getattr(args, name):
+            raise LiLiCorrError(
+                f"{args.dllm_algorithm or ALGORITHM} does not support "
+                f"{_with_cause('--' + name.replace('_', '-'))}. Remove that."
+            )
     for name, (least, most) in _LIMITS.items():
         given = getattr(args, name)
         for value in given if isinstance(given, list) else [given]:

@@ -21,9 +21,9 @@ def _first(server_args: ServerArgs, previous: Step) -> None:
     """An absurd value is refused before anything is downloaded or sized by it."""
     args = resolving_view(server_args)
     if is_ours(args.speculative_algorithm, args.dllm_algorithm):
-        from sglang_lilicorr.host.adapters.launch.refusals import check_limits
+        from sglang_lilicorr.host.adapters.launch.refusals import check_first
 
-        check_limits(args)
+        check_first(args)
     previous(server_args)
 
 
