@@ -19,3 +19,8 @@ def test_that_check_finds_a_write_to_a_renamed_field():
     source = "def finish(req: Req):\n    req.finished_len = req.finished_length = 0"
     uses = attributes.used_on_parameters(module, source)
     assert attributes.missing(uses) == {"Req.finished_length"}
+
+
+def test_that_check_finds_a_write_that_flashinfer_would_not_read():
+    source = "wrapper._int_workspace_buffer = wrapper._pinned_workspace = None"
+    assert attributes.not_on_wrapper(source) == {"_pinned_workspace"}

@@ -33,6 +33,11 @@ def differences() -> list[str]:
     return [
         *(f"{name} is gone." for name in sorted(missing(uses))),
         *(f"Nothing is named {name} any more." for name in sorted(_unknown_names())),
+        *(
+            f"FlashInfer's prefill wrapper has no {name}."
+            for one in modules.loaded()
+            for name in sorted(not_on_wrapper(inspect.getsource(one)))
+        ),
     ]
 
 
@@ -55,6 +60,21 @@ def used_on_parameters(module: ModuleType, source: str) -> Iterator[Use]:
                     kind = kinds.get(node.value.id)
                     if isinstance(kind, type) and kind.__module__.startswith("sglang."):
                         yield kind, node.attr
+
+
+def not_on_wrapper(source: str) -> set[str]:
+    """The private ones that `source` uses on FlashInfer's wrapper, and that it does not have."""
+    names = {*re.findall(r"\bwrapper\.(_\w+)", source)}
+    spec = find_spec("flashinfer")
+    if not (names and spec and spec.origin):  # Without FlashInfer, no launch can use it.
+        return set()
+    theirs = Path(spec.origin).with_name("prefill.py").read_text()
+    return names - _used_on_self("BatchPrefillWithPagedKVCacheWrapper", theirs)
+
+
+def _used_on_self(class_name: str, source: str) -> set[str]:
+    own = re.findall(rf"(?ms)^class {class_name}\b.*?(?=^class |\Z)", source)
+    return {*re.findall(r"\bself\.(\w+)", "".join(own))}
 
 
 def _look_up(owner: object, dotted: str) -> object:
@@ -92,9 +112,7 @@ def _attributes_of(kind: type) -> set[str]:
     for base in kind.__mro__:
         names |= {*vars(base), *vars(base).get("__annotations__", ())}
         if base.__module__.startswith("sglang."):
-            source = Path(inspect.getfile(base)).read_text()
-            own = re.findall(rf"(?ms)^class {base.__name__}\b.*?(?=^class |\Z)", source)
-            names |= {*re.findall(r"\bself\.(\w+)", "".join(own))}
+            names |= _used_on_self(base.__name__, Path(inspect.getfile(base)).read_text())
     return names
 
 
