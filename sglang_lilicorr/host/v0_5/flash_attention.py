@@ -12,14 +12,7 @@ def kernel(backend: stock.FlashAttentionBackend, layer: RadixAttention) -> Calla
     return partial(stock.flash_attn_with_kvcache, ver=backend.fa_impl_ver)
 
 
-def cast_query(
-    backend: stock.FlashAttentionBackend, q: Tensor, layer: RadixAttention, requests: int
-) -> tuple[Tensor, dict[str, Tensor | None]]:
-    """For a KV cache in 8 bits, with the kernel's arguments that then undo its scales."""
-    q, _, _, keys, values = backend.prepare_paged_mha_query(
-        *(q, None, None, layer),
-        logical_batch_size=requests,
-        kv_head_num=layer.tp_k_head_num,
-        is_prefill=True,
-    )
-    return q, {"k_descale": keys, "v_descale": values}
+def query_caster(
+    backend: stock.FlashAttentionBackend, layer: RadixAttention
+) -> Callable[..., tuple[Tensor, ...]]:
+    return backend.prepare_paged_mha_query

@@ -40,6 +40,19 @@ class _Prefix(NamedTuple):
     """[N * Q, 1]: the nodes that see none of them."""
 
 
+def cast_query(
+    backend: stock.FlashAttentionBackend, q: Tensor, layer: RadixAttention, requests: int
+) -> tuple[Tensor, dict[str, Tensor | None]]:
+    """For a KV cache in 8 bits, with the kernel's arguments that then undo its scales."""
+    q, _, _, keys, values = flash_attention.query_caster(backend, layer)(
+        *(q, None, None, layer),
+        logical_batch_size=requests,
+        kv_head_num=layer.tp_k_head_num,
+        is_prefill=True,
+    )
+    return q, {"k_descale": keys, "v_descale": values}
+
+
 class TreeFlashAttention(stock.FlashAttentionBackend):
     tree_mask_spans_prefix = False
     local_attn_builder: object
@@ -145,7 +158,7 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             window_slots = self.forward_metadata.swa_out_cache_loc
             layers.store_kv(pool, layer, forward_batch, k, v, window_slots)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
-        cast, descales = flash_attention.cast_query(self, q, layer, len(near.slots))
+        cast, descales = cast_query(self, q, layer, len(near.slots))
         far = None
         if prefix is not None:
             caches = self.get_paged_mha_kv_cache(layer)

@@ -7,6 +7,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
+from sglang_lilicorr.host.adapters.attention.flash_attention import cast_query
 from sglang_lilicorr.host.adapters.attention.layers import store_kv
 from sglang_lilicorr.host.installed import flash_attention
 
@@ -47,7 +48,7 @@ class BlockFlashAttention(stock.FlashAttentionBackend):
         if save_kv_cache:
             store_kv(self.token_to_kv_pool, layer, forward_batch, k, v)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
-        q, descales = flash_attention.cast_query(self, q, layer, len(self._lengths))
+        q, descales = cast_query(self, q, layer, len(self._lengths))
         return flash_attention.kernel(self, layer)(
             *(q, *self.get_paged_mha_kv_cache(layer)),
             page_table=self._pages,
