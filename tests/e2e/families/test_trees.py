@@ -87,12 +87,12 @@ def test_the_next_turn_starts_from_what_decoding_has_cached(width, served):
     """A recurrent state is kept at each 64 tokens, which this answer passes."""
     server, model, cases = served
     prompt = cases[2].prompt[:57]
-    with server.scripted(width):
+    # Without overlap, SGLang 1.0 keeps only a request's last state, so no run may pass its end.
+    last_steps = () if has_overlap(server) or BEFORE_1_0 else (width, *[1] * 32)
+    with server.scripted(width, *last_steps):
         prompt = prompt + server.generate(prompt, 16)["output_ids"] + cases[0].prompt
         answer = server.generate(prompt, 4, {"return_logprob": True})
-    # Without overlap, SGLang 1.0 keeps only a request's last state, which a cut run has passed.
-    least = 64 if has_overlap(server) else 57 if BEFORE_1_0 or width == 1 else 0
-    assert answer["meta_info"]["cached_tokens"] >= least
+    assert answer["meta_info"]["cached_tokens"] >= (64 if has_overlap(server) else 57)
     assert_exact(model, prompt, answer)
 
 
