@@ -45,6 +45,11 @@ def stack_bytes(binary, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def known_spill(on_sm_100):
+    """Bytes that ptxas spills for Blackwell to stay at 128 registers: see docs/gpu-path.md."""
+    return on_sm_100 if jit.driver.active.get_current_target().arch == 100 else 0
+
+
 def test_one_commit_serves_every_batch_and_width(compiled, tmp_path):
     for requests, width in ((1, 4), (16, 16), (48, 32), (7, 12)):
         slots, lengths = torch.empty(requests, width).long(), torch.empty(requests).int()
@@ -57,7 +62,7 @@ def test_one_of_each_filter_serves_every_batch(compiled, tmp_path):
         probs, floats = torch.empty(rows, 151_936), torch.empty(rows)
         truncate_triton(probs, floats.int(), floats, floats)
         draw_by_rank_triton(probs, floats.int(), floats, floats, *[floats.long()] * 3)
-    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0, 0]
+    assert sorted(stack_bytes(binary, tmp_path) for binary in compiled) == [0, known_spill(8)]
 
 
 def test_one_of_each_noise_kernel_serves_every_batch(compiled, tmp_path):
@@ -87,7 +92,8 @@ def test_near_attention(width, near, dim, stored, compiled, tmp_path):
         keys = torch.empty(requests, near).long(), torch.empty(requests, width, near).byte()
         far, sinks = ((queries, mass), None) if near < 99 else ((None, None), torch.empty(32))
         attend_near_triton(queries, cache, cache[..., :512], *far, 1.0, *keys, 0.1, 1.0, 0.0, sinks)
-    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [0]
+    spill = known_spill(8) if dim == 576 else 0
+    assert [stack_bytes(binary, tmp_path) for binary in compiled] == [spill]
 
 
 @pytest.mark.parametrize(
@@ -107,4 +113,5 @@ def test_recurrent_layers(kind, sizes, width, compiled, tmp_path, monkeypatch):
         slots = StateSlots(case.slots, lengths, 256)
         for nodes in (case.parents, case.parents[:, :1]):
             commit_states(case.pool, slots, nodes, lengths, lengths)
-    assert {stack_bytes(binary, tmp_path) for binary in compiled} == {0}
+    spill = known_spill(16) if kind == "KDA" else 0
+    assert {stack_bytes(binary, tmp_path) for binary in compiled} == {0, spill}
