@@ -26,6 +26,7 @@ from sglang_lilicorr.data import chat
 
 FLAGS = f"--model-path {DEMO_TARGET} --speculative-algorithm LILICORR --max-total-tokens 8192"
 FLAGS += " --speculative-num-draft-tokens 8 --max-running-requests 32 --cuda-graph-bs-decode 1"
+FLAGS += f" --admin-api-key {ADMIN_KEY}" if ADMIN else ""
 CATEGORIES = ["math_reasoning", "mt_bench", "qa"]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import tempfile
 import time
 from contextlib import ExitStack, closing, nullcontext
@@ -11,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from harness.servers import Folders, Server, Zygote
+from harness.servers import ADMIN_KEY, Folders, Server, Zygote
 from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
 from sglang_lilicorr.cli.bench.load import take_turn
 from sglang_lilicorr.cli.bench.prompts import read_groups, sample
@@ -64,6 +65,7 @@ def main(
     repeats: Annotated[int, typer.Option(help="Of the table. 0 leaves it out.")] = 3,
     pairs: Annotated[int, typer.Option(min=2, help="Of paused and plain turns.")] = 40,
 ) -> None:
+    os.environ["SGLANG_ADMIN_API_KEY"] = ADMIN_KEY
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     prompts = sample(tokenizer, read_groups(spec_bench, None, ["mt_bench"])["mt_bench"], 16)
     common = "--model-path", download(DEMO_TARGET), FLAGS

@@ -14,5 +14,8 @@ ApiKey = Annotated[
 ]
 AdminApiKey = Annotated[
     str | None,
-    typer.Option(envvar="SGLANG_LILICORR_ADMIN_API_KEY", help="The server's, if it has one."),
+    typer.Option(
+        envvar=["SGLANG_LILICORR_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY"],
+        help="The server's, if it has one.",
+    ),
 ]

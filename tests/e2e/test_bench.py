@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 from typer.testing import CliRunner
 
+from harness.servers import ADMIN_KEY
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.cli.bench import measure
 from sglang_lilicorr.cli.server import Launched
@@ -21,6 +22,7 @@ def launches(server, monkeypatch):
         return nullcontext(Launched(server(name).url, server(name).pid, lambda: None))
 
     monkeypatch.setattr(measure, "launched_server", launch)
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     return launches
 
 

@@ -82,6 +82,8 @@ def test_an_answer_is_cut_where_its_repeat_starts():
         ("--request-rate 2 --samples 4", "needs 4 different prompts"),
         ("--model-path some/other", "Add --draft-model-path"),
         ("-- --speculative-num-steps 3", "sets --speculative-num-steps"),
+        ("-- --api-key=secret", "^--api-key would lock"),
+        ("-- --admin-api-key secret", "^--admin-api-key would lock"),
         ("--output {earlier}", "earlier run"),
         ("--output {earlier}/results.json/below", "Cannot make"),
     ],

@@ -152,6 +152,10 @@ def _check(
     for flag in server_args:
         if flag.startswith(("--speculative-", "--dllm-")) or flag.partition("=")[0] == "--port":
             raise LiLiCorrError(f"The benchmark sets {flag} for each server itself. Leave it out.")
+        if (name := flag.partition("=")[0]) in ("--api-key", "--admin-api-key"):
+            raise LiLiCorrError(
+                f"{name} would lock the benchmark out of its servers. Leave it out."
+            )
     if (output / "results.json").exists():
         raise LiLiCorrError(f"{output} holds an earlier run's results. Name another --output.")
     try:

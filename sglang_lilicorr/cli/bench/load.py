@@ -1,6 +1,7 @@
 """One timed batch of requests against one server."""
 
 import json
+import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -40,9 +41,11 @@ class Turn(NamedTuple):
 
 @contextmanager
 def _opened(url: str, body: dict[str, Any] | None) -> Iterator[requests.Response]:
+    key = os.getenv("SGLANG_ADMIN_API_KEY")  # SGLang 1.0 reads it, and then guards its cache.
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        method = "GET" if body is None else "POST"
-        with local_session().request(method, url, json=body, stream=True) as response:
+        send = local_session().get if body is None else local_session().post
+        with send(url, json=body, headers=headers, stream=True) as response:
             if not response.ok:
                 raise LiLiCorrError(f"The server refused: {response.text}")
             yield response

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from harness import agent_model
+from harness.servers import ADMIN_KEY
 from sglang_lilicorr.cli.bench.load import take_turn
 from sglang_lilicorr.cli.bench.measure import Workload
 from sglang_lilicorr.kernels.hashing import gumbel
@@ -52,7 +53,8 @@ def test_a_draft_sees_the_noise_that_the_target_then_draws_with(seed, ours, addi
         assert torch.allclose(torch.tensor(draft["noise"]), right.float(), atol=1e-4)
 
 
-def test_requests_arrive_at_their_times(ours, plain, tokenizer):
+def test_requests_arrive_at_their_times(ours, plain, tokenizer, monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     prompts = [agent_model.prompt(tokenizer, f"Add twice {n}") for n in range(6)]
     arrivals = Workload("all", 6, 0, prompts, 9, False, request_rate=2.0).arrivals(repeat=0)
     mine, right = (take_turn(one.url, prompts, [9] * 6, 6, 0, arrivals) for one in (ours, plain))
