@@ -75,7 +75,7 @@ def test_sglangs_load_generator(server, smollm, tmp_path):
         "--dataset-name random-ids --num-prompts 4 --random-input-len 8 --random-output-len 6 "
         f"--random-range-ratio 1 --output-file {tmp_path}/results.jsonl"
     )
-    command = [sys.executable, "-m", "sglang.bench_serving", *flags.split()]
+    command = [sys.executable, "-m", "sglang.benchmark.serving", *flags.split()]
     subprocess.run(command, check=True, env=os.environ | {"NO_PROXY": "127.0.0.1"})
     results = json.loads((tmp_path / "results.jsonl").read_text())
     assert (results["completed"], results["total_output_tokens"]) == (4, 24)
