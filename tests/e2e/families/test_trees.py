@@ -7,7 +7,7 @@ from harness.device import ON_GPU
 from harness.exactness import check_later_siblings, took_a_later_sibling
 from harness.servers import logprobs, rounds, tokens
 from harness.soak.traffic import held_slots
-from harness.versions import BEFORE_1_0
+from harness.versions import BEFORE_1_0, FROM_1_0
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these tiny heads are too small for a GPU's kernels")
 
@@ -88,11 +88,26 @@ def test_the_next_turn_starts_from_what_decoding_has_cached(width, served):
     server, model, cases = served
     prompt = cases[2].prompt[:57]
     # Without overlap, SGLang 1.0 keeps only a request's last state, so no run may pass its end.
-    last_steps = () if has_overlap(server) or BEFORE_1_0 else (width, *[1] * 32)
+    last_steps = () if has_overlap(server) or BEFORE_1_0 else (1,) * 32
     with server.scripted(width, *last_steps):
         prompt = prompt + server.generate(prompt, 16)["output_ids"] + cases[0].prompt
         answer = server.generate(prompt, 4, {"return_logprob": True})
     assert answer["meta_info"]["cached_tokens"] >= (64 if has_overlap(server) else 57)
+    assert_exact(model, prompt, answer)
+
+
+@FROM_1_0
+@pytest.mark.matrix
+@pytest.mark.parametrize(("level", "cached"), [(2, 0), (3, 57)])
+def test_without_overlap_a_cut_run_leaves_the_prompts_checkpoint_at_most(level, cached, family):
+    model, cases = family("lfm2")[:2]
+    flags = f"--hybrid-cache-checkpoints-level {level}"
+    with family("lfm2").serve("LILICORR", flags, PROBES) as server, server.scripted(12) as steps:
+        prompt = cases[2].prompt[:57]
+        prompt = prompt + server.generate(prompt, 16)["output_ids"] + cases[0].prompt
+        answer = server.generate(prompt, 1, {"return_logprob": True})
+    assert sum(len(step["path"]) for step in steps) > 15
+    assert answer["meta_info"]["cached_tokens"] == cached
     assert_exact(model, prompt, answer)
 
 
