@@ -112,17 +112,21 @@ def test_syncs_and_launches_beside_stocks(serve_dllm, prompts):
 def test_bench_takes_a_diffusion_model(small_model, prompts, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join("".join(TOKENS[x] for x in one) for one in prompts))
     line = f"bench --model-path {small_model} --prompts {tmp_path}/a.txt --output {tmp_path}/out"
-    line += " --concurrency 2 --samples 4 --repeats 2 --max-new-tokens 16 --dllm-algorithm factor"
+    line += " --concurrency 1 --concurrency 2 --samples 4 --repeats 2 --max-new-tokens 16"
+    line += " --dllm-algorithm factor"
     said = CliRunner().invoke(app, line.split(), catch_exceptions=False).output
     results = json.loads((tmp_path / "out" / "results.json").read_text())["results"]
-    results, sampled = results[:3], results[3:]
+    alone, results, sampled = results[:3], results[5:8], results[8:]
     assert [(one["system"], one["agreement"]) for one in sampled] == [
         ("factor", None),
         ("factor, lookahead", None),
     ]
     own = {one["system"]: one for one in results}
     assert [*own] == ["stock LowConfidence", "factor", "factor, lookahead"]
-    stock, plain, guessing = (one["tokens_a_forward"] for one in results)
-    assert 1 < stock < plain <= guessing
+    stock, *ours = (one["tokens_a_forward"] for one in results)
+    assert 1 < stock < min(ours)
+    # Only a lone request's forwards do not depend on when another arrives.
+    stock, plain, guessing = (one["tokens_a_forward"] for one in alone)
+    assert stock < plain <= guessing
     assert 0.5 < own["factor"]["agreement"] == own["factor, lookahead"]["agreement"] <= 1
     assert "tokens/forward" in said
