@@ -58,6 +58,8 @@ def pytest_collection_modifyitems(config, items):
             group = item.path.parent.name
             if group == "e2e":
                 group = "shared servers" if "server" in item.fixturenames else "own servers"
+            elif group == "contract" and item.get_closest_marker("slow"):
+                group = "own interpreters"
             item.add_marker(pytest.mark.xdist_group(group))
 
 

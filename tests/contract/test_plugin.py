@@ -10,6 +10,7 @@ import torch
 from packaging.requirements import Requirement
 
 from harness import tiny
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr import plugin
 from sglang_lilicorr.host import compat, untested
 from sglang_lilicorr.host.adapters.cpu import activation
@@ -105,7 +106,7 @@ def test_under_an_untested_sglang_our_flags_stop_the_plugin_with_the_fix(
     assert plugin.activate_cpu_platform() is None
 
 
-@pytest.mark.slow
+@(pytest.mark.matrix if BEFORE_1_0 else pytest.mark.slow)  # CI has it on the newer one.
 class TestUnderAnUntestedSglang:
     """Through SGLang's own entry points, which swallow most of what a plugin raises."""
 

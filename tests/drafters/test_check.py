@@ -43,6 +43,7 @@ def test_a_fault_is_named(kind, trained_drafter, target, texts):
         assert repair.value == (getattr(config, key) or kind == "embedding scale")
 
 
+@pytest.mark.matrix  # In CI the command finds no fault in its repaired copy.
 def test_a_sound_drafter_raises_no_alarm(source, target, texts):
     assert find_repairs(Fitted(*load_drafter(source), None), target, texts) == []
 

@@ -95,6 +95,7 @@ def test_dspark_scores_as_stocks_does_and_low_acceptance_is_logged_once(serve, t
             row = wanted.argmax()
 
 
+@pytest.mark.matrix  # CI has its lattice, in tests/drafters.
 def test_a_rotated_target_takes_the_same_rounds(
     serve, smollm, trained_drafter, alone, cases, tmp_path
 ):

@@ -89,6 +89,7 @@ def test_an_epoch_anchors_each_training_token_once_and_no_held_out_one(trained):
     assert sorted(torch.cat(anchors).tolist()) == list(range(10, 99))
 
 
+@pytest.mark.matrix  # CI has the next.
 def test_init_wins_back_most_of_what_a_changed_target_cost(trained, tmp_path):
     """Noise makes this target harder to predict, so the mark is a new drafter trained for longer.
 
@@ -108,7 +109,6 @@ def test_init_wins_back_most_of_what_a_changed_target_cost(trained, tmp_path):
     assert after - dropped > 0.5 * (mark - dropped)
 
 
-@pytest.mark.matrix
 def test_init_adds_a_head_and_convolutions_to_plain_dflash(trained, tiny_path, tmp_path):
     config, tensors = load_drafter(trained[0].output)
     plain = {n: t for n, t in tensors.items() if "lilicorr." not in n and "_conv." not in n}

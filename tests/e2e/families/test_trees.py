@@ -161,10 +161,8 @@ def test_a_dropped_part_fails_the_check(name, backend, fault, family):
         check_later_siblings(faulty, model, cases[0].prompt, 50)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [in_ci_if(one == "qwen3_5_text", one) for one in (*WINDOWS, *RECURRENT, "deepseek_v3")],
-)
+@pytest.mark.matrix  # CI has it on SmolLM2.
+@pytest.mark.parametrize("name", [*WINDOWS, *RECURRENT, "deepseek_v3"])
 def test_a_tree_gives_plain_decodings_tokens_in_fewer_verifies_than_a_chain(name, family):
     _, cases, serve, _ = family(name)
     launches = {
