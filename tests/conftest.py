@@ -50,7 +50,7 @@ def _give_one_tier(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under `--dist loadgroup`, the tests that share servers or models go to one process."""
+    """Under `-n`, the tests that share servers or models go to one process."""
     for item in items:
         _give_one_tier(item)
     if config.pluginmanager.hasplugin("xdist"):

@@ -124,8 +124,7 @@ def test_draws_follow_the_target(served, model, cases):
     assert fit(draws, **settings) > SIGNIFICANCE
 
 
-@pytest.mark.slow
-@on_one_server
+@pytest.mark.matrix  # CI checks the accepted paths of each backend's trained families.
 @pytest.mark.skipif(ON_GPU, reason="the portable backend is the CPU's")
 def test_acceptance_is_the_portable_backends(served, alone, cases):
     with served.scripted(16):
