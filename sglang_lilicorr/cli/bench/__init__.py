@@ -150,9 +150,10 @@ def _check(
     if not all(map(math.isfinite, temperatures)):
         raise LiLiCorrError("--temperature must be a finite number.")
     for flag in server_args:
-        if flag.startswith(("--speculative-", "--dllm-")) or flag.partition("=")[0] == "--port":
+        name = flag.partition("=")[0]
+        if name.startswith(("--speculative-", "--dllm-")) or name == "--port":
             raise LiLiCorrError(f"The benchmark sets {flag} for each server itself. Leave it out.")
-        if (name := flag.partition("=")[0]) in ("--api-key", "--admin-api-key"):
+        if name in ("--api-key", "--admin-api-key"):
             raise LiLiCorrError(
                 f"{name} would lock the benchmark out of its servers. Leave it out."
             )
