@@ -66,7 +66,7 @@ def on_meta(folder: str) -> None:
     from triton.runtime.jit import JITFunction
 
     from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
-    from sglang_lilicorr.host.adapters.cpu.linear import pack_linears
+    from sglang_lilicorr.host.adapters.cpu.linear import use_our_product
     from sglang_lilicorr.host.adapters.profiling import fit_costs
     from sglang_lilicorr.host.adapters.rehearsal import rehearse
 
@@ -103,7 +103,7 @@ def on_meta(folder: str) -> None:
     around(Scheduler.init_all_cuda_graphs, capture)
     around(rehearse, measure)
     skip(Calibration.learn)  # Its tensors are small, and partly real.
-    for work in (initialize_dummy_weights, pack_linears, ReplayBackend.capture_one, fit_costs):
+    for work in (initialize_dummy_weights, use_our_product, ReplayBackend.capture_one, fit_costs):
         skip(work)
 
 

@@ -253,7 +253,7 @@ def without_lookup(_folder):
 def quantised_lm_head(_folder):
     """The target's head in int8 behind SGLang's `quant_method`. SGLang's own methods need a GPU."""
     from harness.tiny import to_int8
-    from sglang_lilicorr.host.adapters.cpu.linear import pack_linears
+    from sglang_lilicorr.host.adapters.cpu.linear import use_our_product
 
     class Int8Method:
         def apply(self, layer, x, bias=None):
@@ -266,7 +266,7 @@ def quantised_lm_head(_folder):
             model.lm_head.weight = torch.nn.Parameter(codes, requires_grad=False)
             model.lm_head.quant_method = Int8Method()
 
-    around(pack_linears, hook)
+    around(use_our_product, hook)
 
 
 def modelslim_in_float32(_folder):

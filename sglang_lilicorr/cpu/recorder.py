@@ -1,23 +1,29 @@
 """Graph capture on a CPU: record a function's operators once, and replay them without its Python.
 
 Like a CUDA graph, a recording freezes which tensors, constants and branches the function used. A
-replay sees new input only where it was copied into those very tensors.
+replay sees new input only where it was copied into those very tensors. Our C++ kernels that
+follow one another replay as one call.
 """
 
+import inspect
 import operator
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from sglang_lilicorr.cpu.scratch import Scratch, address_of
+from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.launch import LaunchObserver, kernel
 
 _aten = torch.ops.aten
 _LITERALS = (bool, int, float, str, type(None), torch.dtype)
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
 _HOST_READS = (_aten.item, _aten.is_nonzero)
+_OUTPUT, _LAUNCH = inspect.unwrap(native.output), inspect.unwrap(native.launch)
 
 
 def needs_the_host(op: Any, args: tuple[Any, ...]) -> bool:
@@ -43,12 +49,19 @@ class _Recorder(LaunchObserver):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self.frozen: list[Any] = []
+        self.frozen: dict[fx.Node, Any] = {}
+        self.scratch = Scratch()
+        self._step = 0
         self._nodes: dict[int, fx.Node] = {}
         self._alive: list[Any] = []  # So that no id or address is used twice.
         self._computed_storage: set[int] = set()
 
     def launched(self, target: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self._step += 1
+        if target is _OUTPUT:
+            self.scratch.add(result, self._step)
+            self._alive.append(result)
+            return
         is_operator = isinstance(target, torch._ops.OpOverload)
         if is_operator and needs_the_host(target, args):
             raise RuntimeError(f"{target} would sync with the host inside a graph.")
@@ -67,8 +80,9 @@ class _Recorder(LaunchObserver):
 
     def _is_frozen_view(self, source: Tensor, result: Any) -> bool:
         """A view of a frozen tensor is itself frozen, and needs no step."""
-        address = _address(source)
-        is_view = isinstance(result, Tensor) and _address(result) == address
+        address = address_of(source)
+        parts = result if isinstance(result, list | tuple) else [result]
+        is_view = all(isinstance(part, Tensor) and address_of(part) == address for part in parts)
         return is_view and address not in self._computed_storage
 
     def _define(self, value: Any, node: fx.Node) -> None:
@@ -76,27 +90,66 @@ class _Recorder(LaunchObserver):
             return
         self._nodes[id(value)] = node
         self._alive.append(value)
-        if isinstance(value, Tensor) and value.numel():
-            self._computed_storage.add(_address(value))
+        if isinstance(value, Tensor) and value.numel() and value not in self.scratch:
+            self._computed_storage.add(address_of(value))
 
     def reference(self, value: Any) -> Any:
         if isinstance(value, _LITERALS):
             return value
+        for part in value if isinstance(value, tuple) else [value]:
+            if isinstance(part, Tensor):
+                self.scratch.note_use(part, self._step)
         if id(value) not in self._nodes:
             if type(value) in (list, tuple):
                 return [self.reference(item) for item in value]
             if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
                 return self.graph.call_function(type(value), tuple(map(self.reference, value)))
-            if isinstance(value, Tensor) and _address(value) in self._computed_storage:
+            if isinstance(value, Tensor) and address_of(value) in self._computed_storage:
                 raise RuntimeError("A tensor inside a graph was made without an operator.")
             with self.graph.inserting_before():
                 self._nodes[id(value)] = self.graph.placeholder(f"frozen_{len(self.frozen)}")
-            self.frozen.insert(0, value)
+            self.frozen[self._nodes[id(value)]] = value
         return self._nodes[id(value)]
 
 
-def _address(tensor: Tensor) -> int:
-    return id(tensor) if tensor.is_mkldnn else tensor.untyped_storage().data_ptr()
+def _join_launches(graph: fx.Graph, frozen: dict[fx.Node, Any]) -> None:
+    """Encode the launches whose addresses are all fixed, and make one call of each series."""
+
+    def is_fixed(node: fx.Node) -> bool:
+        return node.target is _LAUNCH and all(source in frozen for source in node.all_input_nodes)
+
+    for are_fixed, series in groupby(list(graph.nodes), is_fixed):
+        if are_fixed:
+            nodes = list(series)
+            arguments: list[Any] = [fx.map_arg(node.args, frozen.__getitem__) for node in nodes]
+            with graph.inserting_before():
+                launches = graph.placeholder(f"frozen_{len(frozen)}")
+            frozen[launches] = b"".join(native.encode(*fields) for fields in arguments)
+            with graph.inserting_before(nodes[0]):
+                graph.call_function(native.run, (launches,))
+            for node in nodes:
+                graph.erase_node(node)
+
+
+class Replay:
+    """A finished recording."""
+
+    def __init__(self, recorder: _Recorder, outputs: list[Tensor]) -> None:
+        graph = recorder.graph
+        recorder.scratch.lay_out()
+        frozen = {node: recorder.scratch.moved(value) for node, value in recorder.frozen.items()}
+        _join_launches(graph, frozen)
+        self._alive = list(frozen.values())  # Encoded launches hold only addresses.
+        for node in frozen:
+            if not node.users:
+                graph.erase_node(node)
+        self._inputs = [frozen[node] for node in graph.nodes if node.op == "placeholder"]
+        self._steps = fx.GraphModule({}, graph).forward
+        self._outputs = outputs
+
+    def run(self) -> None:
+        for output, fresh in zip(self._outputs, self._steps(*self._inputs), strict=True):
+            output.copy_(fresh)
 
 
 def record(function: Callable[[], list[Tensor]]) -> Callable[[], None]:
@@ -105,10 +158,4 @@ def record(function: Callable[[], list[Tensor]]) -> Callable[[], None]:
     with torch.compiler.set_stance("force_eager"), _AsOnAGpu(), recorder:
         outputs = function()
     recorder.graph.output(recorder.reference(outputs))
-    steps, frozen = fx.GraphModule({}, recorder.graph).forward, recorder.frozen
-
-    def replay() -> None:
-        for output, fresh in zip(outputs, steps(*frozen), strict=True):
-            output.copy_(fresh)
-
-    return replay
+    return Replay(recorder, outputs).run

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 from sglang_lilicorr.kernels.top_k_triton import top_k_triton
 
@@ -23,7 +25,20 @@ class TopK(NamedTuple):
 def top_k(logits: Tensor, k: int) -> TopK:
     if on_triton(logits) and k <= _MOST_IN_A_TILE:
         return TopK(*top_k_triton(logits, k))
+    if native.runs_natively(logits) and k <= min(_MOST_IN_A_TILE, logits.shape[1]):
+        return top_k_native(logits, k)
     return top_k_torch(logits, k)
+
+
+def top_k_native(logits: Tensor, k: int) -> TopK:
+    rows, size = logits.shape
+    best = TopK(
+        native.output((rows, k), torch.long),
+        native.output((rows, k), torch.float32),
+        native.output((rows, 1), torch.float32),
+    )
+    native.launch("top_k", logits.dtype, *best, logits, rows, size, logits.stride(0), k)
+    return best
 
 
 def top_k_torch(logits: Tensor, k: int) -> TopK:

@@ -8,7 +8,8 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from sglang.srt.model_executor.model_runner import ModelRunner
 from torch import Tensor
 
-from sglang_lilicorr.cpu.attention import Group, Visibility, attend, plan
+from sglang_lilicorr.cpu.attention import Attention, Layer
+from sglang_lilicorr.cpu.sequences import Visibility, sequences_of
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.attention.layers import in_window_pool, nodes_mask, window_of
 from sglang_lilicorr.host.adapters.launch.targets import is_sparse
@@ -30,7 +31,7 @@ class PortableAttnBackend(AttentionBackend):
         self._chunk = config.attention_chunk_size if config.is_local_attention_model else 0
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
-        self._plans: dict[tuple[Visibility, bool], list[Group]] = {}
+        self._attention: Attention | None = None
 
     def support_triton(self) -> bool:
         return False
@@ -45,7 +46,7 @@ class PortableAttnBackend(AttentionBackend):
         """All that a graph reads is in its batch."""
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
-        self._plans = {}
+        self._attention = None
 
     def forward_extend(
         self,
@@ -66,24 +67,18 @@ class PortableAttnBackend(AttentionBackend):
 
         is_causal = layer.attn_type == AttentionType.DECODER
         visibility = Visibility(is_causal, window_of(layer), self._chunk if layer.use_irope else 0)
-        if (visibility, own_slots) not in self._plans:
-            self._plans[visibility, own_slots] = plan(
+        if self._attention is None:
+            sequences = sequences_of(
                 self.req_to_token_pool.req_to_token,
                 forward_batch.req_pool_indices,
                 *_cached_and_new(forward_batch),
                 nodes_mask(forward_batch),
-                visibility,
-                slot_map,
-                q.dtype,
             )
-        output = attend(
-            self._plans[visibility, own_slots],
+            self._attention = Attention(sequences)
+        caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        output = self._attention(
             q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim),
-            pool.get_key_buffer(layer.layer_id),
-            pool.get_value_buffer(layer.layer_id),
-            layer.scaling,
-            layer.logit_cap,
-            sinks,
+            Layer(*caches, visibility, layer.scaling, layer.logit_cap, sinks, slot_map),
         )
         return output.flatten(1)
 

@@ -14,7 +14,7 @@ from sglang_lilicorr.host.installed import cpu_patches
 
 @cache
 def install_for_target() -> None:
-    """What only some targets need, and is slow to import."""
+    """What only a process with a model needs, and is slow to import."""
     from sglang.srt.arg_groups.overrides import model_config_of
     from sglang.srt.configs.hybrid_arch import mambaish_config
     from sglang.srt.models.deepseek_common.attention_backend_handler import (
@@ -23,6 +23,9 @@ def install_for_target() -> None:
     )
     from sglang.srt.runtime_context import get_server_args
 
+    from sglang_lilicorr.host.adapters.cpu import fused_layers
+
+    patching.install(patching.patches_in(fused_layers))
     # Latent attention then reads all keys from the pool, in a prefill too.
     AttentionBackendRegistry.register(PORTABLE_BACKEND, lambda *_: AttnForwardMethod.MLA)
     if mambaish_config(model_config_of(get_server_args())) is not None:

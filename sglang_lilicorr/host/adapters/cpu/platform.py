@@ -68,11 +68,12 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return ReplayBackend
 
     def post_load_model(self, model: torch.nn.Module) -> None:
-        from sglang_lilicorr.host.adapters.cpu import patches
-        from sglang_lilicorr.host.adapters.cpu.linear import pack_linears
+        from sglang_lilicorr.host.adapters.cpu import fused_layers, patches
+        from sglang_lilicorr.host.adapters.cpu.linear import use_our_product
 
         patches.install_for_target()
-        pack_linears(model)
+        use_our_product(model)
+        fused_layers.register(model)
         for module in model.modules():
             if hasattr(module, "use_table_qk_norm_rope"):  # A Triton kernel, used in bfloat16.
                 vars(module)["use_table_qk_norm_rope"] = False

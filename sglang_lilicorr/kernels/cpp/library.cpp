@@ -1,0 +1,48 @@
+// The library's entry points: one for each kernel and number type, and `run`, which calls them.
+
+#include "attention.h"
+#include "layers.h"
+#include "linear.h"
+#include "logits.h"
+
+enum Status { DONE, INDEX_OUT_OF_RANGE, WRONG_ARGUMENTS };
+
+// A launch is the address of an entry point, a count of fields, and the fields.
+using EntryPoint = bool (*)(const Int* fields, Int count);
+
+template <class Arguments>
+static bool call(void (*kernel)(const Arguments&), const Int* fields, Int count) {
+  Arguments arguments;
+  if (count * sizeof(Int) != sizeof arguments) return false;
+  std::memcpy(&arguments, fields, sizeof arguments);
+  kernel(arguments);
+  return true;
+}
+
+#define EXPORT(kernel, dtype, T)                                   \
+  extern "C" bool kernel##_##dtype(const Int* fields, Int count) { \
+    return call(kernel<T>, fields, count);                         \
+  }
+#define EXPORT_FLOATS(kernel) EXPORT(kernel, float32, float) EXPORT(kernel, bfloat16, BFloat16)
+
+EXPORT_FLOATS(attend)
+EXPORT_FLOATS(convolve_blocks)
+EXPORT_FLOATS(linear)
+EXPORT_FLOATS(rms_norm)
+EXPORT_FLOATS(rotate)
+EXPORT_FLOATS(silu_and_mul)
+EXPORT_FLOATS(store_rows)
+EXPORT_FLOATS(top_k)
+
+// Runs launches that lie one after another.
+extern "C" Status run(const Int* words, int count, int threads) {
+  omp_set_num_threads(threads);
+  for (const Int* end = words + count; words < end; words += 2 + words[1]) {
+    if (!reinterpret_cast<EntryPoint>(words[0])(words + 2, words[1])) return WRONG_ARGUMENTS;
+    if (index_was_out_of_range) {
+      index_was_out_of_range = false;
+      return INDEX_OUT_OF_RANGE;
+    }
+  }
+  return DONE;
+}
