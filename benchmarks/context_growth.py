@@ -8,7 +8,8 @@ import torch
 from torch.utils.benchmark import Timer
 
 from harness.rig import Rig, Sizes
-from sglang_lilicorr.cpu.attention import Visibility, attend, plan
+from sglang_lilicorr.cpu.attention import Attention, Layer
+from sglang_lilicorr.cpu.sequences import Visibility, sequences_of
 
 WIDTH, BLOCK = 16, 8
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64
@@ -21,15 +22,15 @@ def milliseconds(function) -> float:
 
 
 def attention(context: int, width: int, layers: int) -> float:
-    table, row = torch.arange(context + width)[None], torch.zeros(1, dtype=torch.long)
+    table, row = torch.arange(context + width).int()[None], torch.zeros(1, dtype=torch.long)
     caches = torch.randn(layers, 2, context + width, KV_HEADS, HEAD_DIM)
     queries = torch.randn(width, HEADS, HEAD_DIM)
 
     def run() -> None:
         cached, visibility = torch.tensor([context]), Visibility(True, -1)
-        groups = plan(table, row, cached, width, None, visibility, None, torch.float32)
+        attend = Attention(sequences_of(table, row, cached, width, None))
         for keys, values in caches:
-            attend(groups, queries, keys, values, HEAD_DIM**-0.5, 0.0, None)
+            attend(queries, Layer(keys, values, visibility, HEAD_DIM**-0.5))
 
     return milliseconds(run)
 

@@ -20,6 +20,8 @@ from sglang_lilicorr.cli.server import local_session, wait_until_ready
 
 ROOT = Path(__file__).parents[1]
 _PORTS, _TURNS = range(10_000, 30_000, 32), itertools.count(os.getpid() * 97)
+_SPIN = {"GOMP_SPINCOUNT": "3000"}
+"""The CPU platform's setting, which a forked scheduler would read too late."""
 ADMIN_KEY = "secret"
 ADMIN = {} if BEFORE_1_0 else {"Authorization": f"Bearer {ADMIN_KEY}"}
 """SGLang 1.0 opens the routes that control a server only to a key."""
@@ -117,7 +119,7 @@ class Zygote:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,
-            env=os.environ | {"SGLANG_CACHE_DIR": str(folders.mktemp("cache")), **env},
+            env=os.environ | {"SGLANG_CACHE_DIR": str(folders.mktemp("cache")), **_SPIN, **env},
             text=True,
         )
 

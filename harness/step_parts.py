@@ -12,8 +12,8 @@ from pathlib import Path
 
 from harness.seams import around
 from sglang_lilicorr.cpu import recorder
-from sglang_lilicorr.drafting import lookup, tree
 from sglang_lilicorr.kernels import native
+from sglang_lilicorr.kernels.drafting_native import find_native, graft_native, grow_native
 from sglang_lilicorr.speculative.drafter import Drafter
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.step import DecodeStep
@@ -31,6 +31,8 @@ PARTS = (
     "SGLang's Python",
 )
 _KERNELS = {"linear": "products", "attend": "attention"}
+_OTHER_KERNELS = dict.fromkeys(("find", "graft", "grow"), "Draft: lookup and tree")
+_OTHER_KERNELS["commit"] = "Our Python"
 FILE = "step_parts.jsonl"
 
 
@@ -56,6 +58,8 @@ class _Clock:
             self.switch(before)
 
     def part_of(self, kernel):
+        if kernel in _OTHER_KERNELS:
+            return _OTHER_KERNELS[kernel]
         rest = "small operators" if self.model == "Target" else "small operators and head"
         return f"{self.model}: {_KERNELS.get(kernel, rest)}"
 
@@ -108,5 +112,5 @@ def install(folder):
     around(ModelRunner.forward, partial(clock.timed, "SGLang's Python"))
     for function in (TreeSampler.sample, ModelRunner.sample):
         around(function, partial(clock.timed, "Sampling"))
-    for function in (lookup.find_torch, lookup.graft_torch, tree.grow_torch):
+    for function in (find_native, graft_native, grow_native):
         around(function, partial(clock.timed, "Draft: lookup and tree"))

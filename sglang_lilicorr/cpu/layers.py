@@ -1,35 +1,11 @@
-"""A layer's products and small operators as one C++ kernel each.
+"""A layer's small operators as one C++ kernel each.
 
-But for `linear`, the caller checks with `native.runs_natively` that the kernels take its tensors.
+The caller checks with `native.runs_natively` that the kernels take its tensors.
 """
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.kernels import native
-from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
-
-_QUAD = 4
-"""The product reads so many inputs at a time."""
-_ROWS_BOUND_BY_MEMORY = 16
-"""With more rows, arithmetic limits a product, and a CPU's bfloat16 instructions are faster."""
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the product that suits the number of rows."""
-    outputs, inputs = weight.shape
-    if x.shape[-1] != inputs or inputs % _QUAD or not weight.is_contiguous():
-        return F.linear(x, weight, bias)
-    rows = x.numel() // inputs
-    suits_onednn = rows > _ROWS_BOUND_BY_MEMORY and x.dtype == torch.bfloat16
-    if (suits_onednn and has_fast_bfloat16()) or not native.runs_natively(x, weight, bias):
-        return F.linear(x, weight, bias)
-    result = native.output((*x.shape[:-1], outputs), x.dtype)
-    flat = x if x.ndim == 2 else x.reshape(rows, inputs)
-    sizes = rows, inputs, outputs, flat.stride(0)
-    native.launch("linear", x.dtype, result, flat, weight, bias, *sizes)
-    return result
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -69,7 +45,7 @@ def rotate(x: Tensor, positions: Tensor, table: Tensor, head_size: int, is_neox:
     flat = _by_token(x if len(x) == len(positions) else x.reshape(len(positions), -1))
     sizes = len(flat), flat.shape[1] // head_size, head_size, flat.stride(0)
     table_sizes = len(table), table.shape[1] // 2
-    tensors = result, flat, positions.long().contiguous(), table.contiguous()
+    tensors = result, flat, native.longs(positions), table.contiguous()
     native.launch("rotate", x.dtype, *tensors, *sizes, *table_sizes, is_neox)
     return result
 
@@ -79,7 +55,7 @@ def store_rows(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     size = cache.stride(0)
     flat = _by_token(rows).view(len(slots), size)
     sizes = len(slots), size, flat.stride(0), len(cache), size
-    native.launch("store_rows", cache.dtype, cache, flat, slots.long().contiguous(), *sizes)
+    native.launch("store_rows", cache.dtype, cache, flat, native.longs(slots), *sizes)
 
 
 def convolve_blocks(x: Tensor, changes: Tensor, weights: Tensor, block: int) -> Tensor:

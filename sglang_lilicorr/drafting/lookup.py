@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.kernels.drafting_native import find_native, graft_native
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 from sglang_lilicorr.kernels.lookup_triton import UNLIKELY, find_triton, graft_triton
+from sglang_lilicorr.kernels.native import on_native
 
 LONGEST_MATCH = 16
 
@@ -48,6 +50,8 @@ def find(
     """
     if on_triton(rows):
         return Match(*find_triton(slot_tokens, slot_table, rows, lengths, reach, LONGEST_MATCH))
+    if on_native(rows):
+        return Match(*find_native(slot_tokens, slot_table, rows, lengths, reach, LONGEST_MATCH))
     return find_torch(slot_tokens, slot_table[:, : int(lengths.max()) + 2], rows, lengths, reach)
 
 
@@ -77,6 +81,8 @@ def graft(lattice: Lattice, match: Match) -> Lattice:
     """
     if on_triton(lattice.tokens):
         return Lattice(*graft_triton(lattice, match, TRUST))
+    if on_native(lattice.tokens):
+        return Lattice(*graft_native(lattice, match, TRUST))
     return graft_torch(lattice, match)
 
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.kernels.drafting_native import grow_native
 from sglang_lilicorr.kernels.launch import kernel, on_triton
+from sglang_lilicorr.kernels.native import on_native
 from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE, grow_triton
 
 _SURE_LEVELS = 4
@@ -51,6 +53,8 @@ def grow(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) -> Tre
     """
     if on_triton(bonus_tokens):
         return Tree(*grow_triton(bonus_tokens, *lattice, width, fanout))
+    if on_native(bonus_tokens):
+        return Tree(*grow_native(bonus_tokens, *lattice, width, fanout))
     return grow_torch(bonus_tokens, lattice, width, fanout)
 
 

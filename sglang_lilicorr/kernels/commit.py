@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.commit_triton import commit_triton
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 
@@ -17,6 +18,7 @@ class SlotBuffers:
         table = [(rows.data_ptr(), rows.stride(0), rows.shape[1]) for rows in self.rows]
         self.table = torch.tensor(table, device=buffers[0].device)
         """[buffers, 3]: address, stride and words."""
+        self.fewest_rows = min(map(len, buffers))
 
 
 @kernel
@@ -27,6 +29,10 @@ def commit(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: Tensor
     """
     if on_triton(slots):
         commit_triton(buffers.table, slots, sources, lengths)
+    elif native.on_native(buffers.table):
+        sizes = len(buffers.rows), buffers.fewest_rows, *slots.shape
+        indices = map(native.longs, (slots, sources, lengths))
+        native.launch("commit", None, buffers.table, *indices, *sizes)
     else:
         commit_torch(buffers, slots, sources, lengths)
 

@@ -2,11 +2,13 @@
 
 import platform
 import re
+from functools import cache
 from pathlib import Path
 
 import torch
 
 
+@cache
 def has_fast_bfloat16() -> bool:
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))

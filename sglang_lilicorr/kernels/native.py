@@ -35,6 +35,11 @@ _ERRORS = {
 }
 
 
+def on_native(tensor: Tensor) -> bool:
+    """True if the tensor is on a CPU that has the kernels."""
+    return tensor.is_cpu and library() is not None
+
+
 def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
     """True if the kernels can read these tensors, which must share one of their number types."""
     for tensor in (first, *others):
@@ -47,19 +52,27 @@ def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
     return first.dtype in _DTYPES and first.numel() > 0 and library() is not None
 
 
+def longs(tensor: Tensor) -> Tensor:
+    """Whole numbers as the kernels read them."""
+    return tensor.long().contiguous()
+
+
 @kernel
 def output(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Memory for a kernel's result. In a graph, it has the same address in every replay."""
-    return torch.empty(shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 @kernel
-def launch(name: str, dtype: torch.dtype, *fields: Field) -> None:
-    """Run the kernel of this name on the members of its struct, in their order."""
+def launch(name: str, dtype: torch.dtype | None, *fields: Field) -> None:
+    """Run the kernel of this name on the members of its struct, in their order.
+
+    `dtype` chooses among a kernel's number types, if it has several.
+    """
     run(encode(name, dtype, *fields))
 
 
-def encode(name: str, dtype: torch.dtype, *fields: Field) -> bytes:
+def encode(name: str, dtype: torch.dtype | None, *fields: Field) -> bytes:
     """A launch as `run` takes it. The caller keeps the tensors alive."""
     words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
     layout = "".join(["d" if type(field) is float else "q" for field in fields])
@@ -109,6 +122,7 @@ def _entry_point(name: str) -> "ctypes._NamedFuncPointer":
 
 
 @cache
-def entry_point_address(name: str, dtype: torch.dtype) -> int | None:
-    entry_point = _entry_point(f"{name}_{str(dtype).removeprefix('torch.')}")
+def entry_point_address(name: str, dtype: torch.dtype | None) -> int | None:
+    suffix = "" if dtype is None else str(dtype).replace("torch.", "_")
+    entry_point = _entry_point(f"launch_{name}{suffix}")
     return ctypes.cast(entry_point, ctypes.c_void_p).value

@@ -43,3 +43,10 @@ def test_each_request_of_a_batch_keeps_its_own_settings(server, model, cases):
     assert near_top["output_ids"] == cases[3].answer[:20]
     expected = answer_logprobs(model, prompts[1], warm["output_ids"], temperature=0.7)
     assert logprobs(warm) == pytest.approx(expected, abs=1e-3)
+
+
+def test_stock_dflash_samples_truly(server, model, cases):
+    settings = {"temperature": 1.5, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
+    draws, answers = draw_answers(server("stock"), model, cases, settings)
+    assert 1.1 * sum(rounds(answers)) < 16 * 24  # Drafts were accepted.
+    assert fit(draws, **settings) > SIGNIFICANCE > fit(draws, **settings | {"temperature": 0.8})

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from sglang_lilicorr.cpu import layers
 from sglang_lilicorr.cpu.recorder import record
 from sglang_lilicorr.drafting.lattice import Lattice
+from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.launch import kernel
+from sglang_lilicorr.kernels.linear import linear
 
 
 @pytest.fixture(params=[torch.no_grad, torch.inference_mode], autouse=True)
@@ -90,3 +93,40 @@ def test_kernels_take_and_give_named_tuples():
     source.fill_(2)
     replay()
     assert output.tolist() == [60, 60]
+
+
+def mixed_layers(x, weight, depth):
+    """Kernels and torch operators read each other's results, views and all, early and late."""
+    residual, first = x, None
+    for layer in range(depth):
+        x, residual = layers.add_and_rms_norm(x, residual, weight[0], 1e-6)
+        x = layers.silu_and_mul(linear(x, weight))
+        first = x.split(4, dim=1)[1] if first is None else first
+        x = x.tanh() if layer % 2 else x.mul_(2)
+    return torch.cat([x, residual, first], dim=1)
+
+
+def test_kernels_share_memory_within_and_between_graphs():
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(16, 8), [torch.randn(rows, 8) for rows in (3, 70, 5)]
+    graphs = [recorded(lambda x=x: mixed_layers(x, weight, 6)) for x in inputs]
+    for tensor in (weight, *inputs):
+        tensor.normal_()
+    for replay, _ in graphs:
+        replay()
+    for x, (_, output) in zip(inputs, graphs, strict=True):
+        assert torch.equal(output, mixed_layers(x, weight, 6))
+
+
+def test_a_series_of_kernels_is_one_call_on_frozen_tensors(monkeypatch):
+    calls, run = [], native.run
+    monkeypatch.setattr(native, "run", lambda launches: calls.append(launches) or run(launches))
+    state = {"weight": 2 * torch.eye(4)}
+    x = torch.ones(1, 4)
+    replay, output = recorded(lambda: linear(linear(x, state["weight"]), state["weight"]))
+    state["weight"] = torch.zeros(4, 4)
+    x.fill_(3)
+    calls.clear()
+    replay()
+    assert output.tolist() == [[12] * 4]
+    assert len(calls) == 1

@@ -1,6 +1,7 @@
 // The library's entry points: one for each kernel and number type, and `run`, which calls them.
 
 #include "attention.h"
+#include "drafting.h"
 #include "layers.h"
 #include "linear.h"
 #include "logits.h"
@@ -19,12 +20,17 @@ static bool call(void (*kernel)(const Arguments&), const Int* fields, Int count)
   return true;
 }
 
-#define EXPORT(kernel, dtype, T)                                   \
-  extern "C" bool kernel##_##dtype(const Int* fields, Int count) { \
-    return call(kernel<T>, fields, count);                         \
-  }
-#define EXPORT_FLOATS(kernel) EXPORT(kernel, float32, float) EXPORT(kernel, bfloat16, BFloat16)
+#define EXPORT_AS(name, kernel) \
+  extern "C" bool name(const Int* fields, Int count) { return call(kernel, fields, count); }
+#define EXPORT(kernel) EXPORT_AS(launch_##kernel, kernel)
+#define EXPORT_FLOATS(kernel)                         \
+  EXPORT_AS(launch_##kernel##_float32, kernel<float>) \
+  EXPORT_AS(launch_##kernel##_bfloat16, kernel<BFloat16>)
 
+EXPORT(commit)
+EXPORT(find)
+EXPORT(graft)
+EXPORT(grow)
 EXPORT_FLOATS(attend)
 EXPORT_FLOATS(convolve_blocks)
 EXPORT_FLOATS(linear)

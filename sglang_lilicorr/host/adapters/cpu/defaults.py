@@ -1,5 +1,6 @@
 """Launch defaults on the CPU platform. They are the same for every decoding algorithm."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -15,8 +16,15 @@ from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 
 _STEP = "handle_missing_default_values"
 _KV_TOKENS = 32768
-# Every size, since a padded row costs a CPU as much as a real one.
-_GRAPH_MAX_REQUESTS = 8
+_GRAPH_MAX_REQUESTS = 48
+EVERY_SIZE_UP_TO = 8
+"""A padded request costs a CPU as much as a real one, so small batches have a graph each."""
+_SIZE_STEP = 4
+SPIN_COUNT = 3000
+"""How long an idle OpenMP thread spins before it sleeps: about a tenth of a millisecond.
+
+By default it spins a hundred times as long, on a core that the thread it waits for may need.
+"""
 
 
 def register() -> None:
@@ -37,6 +45,8 @@ def _apply(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> N
     declare_resolution(server_args, "portable CPU platform", **changed_defaults(args))
     if args.dtype in ("float32", "float") and not envs.SGLANG_MAMBA_CONV_DTYPE.is_set():
         envs.SGLANG_MAMBA_CONV_DTYPE.set("float32")  # SGLang would round each input to 16 bits.
+    if "OMP_WAIT_POLICY" not in os.environ:  # The scheduler's process reads these as it starts.
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPIN_COUNT))
 
 
 def _admit_gpt_oss(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
@@ -63,7 +73,11 @@ def changed_defaults(args: ServerArgs) -> dict[str, object]:
         fields["max_total_tokens"] = max(_KV_TOKENS, args.context_length or 0)
     if args.cuda_graph_bs_decode is None:
         largest = args.cuda_graph_max_bs_decode or _GRAPH_MAX_REQUESTS
-        fields["cuda_graph_bs_decode"] = list(range(1, largest + 1))
+        fields["cuda_graph_bs_decode"] = [
+            size
+            for size in range(1, largest + 1)
+            if size <= EVERY_SIZE_UP_TO or size % _SIZE_STEP == 0 or size == largest
+        ]
     return fields
 
 
@@ -95,6 +109,12 @@ def _check(args: ServerArgs) -> None:
         raise LiLiCorrError(
             f"--speculative-algorithm {args.speculative_algorithm} does not run on the portable "
             f"CPU platform. Use {ALGORITHM} or DFLASH."
+        )
+    thresholds = args.speculative_accept_threshold_single, args.speculative_accept_threshold_acc
+    if (args.speculative_algorithm or "").upper() == "DFLASH" and thresholds != (1, 1):
+        raise LiLiCorrError(
+            "DFLASH's accept thresholds need a GPU's kernel. On the portable CPU platform, leave "
+            "out --speculative-accept-threshold-single and --speculative-accept-threshold-acc."
         )
     if args.enable_torch_compile:
         raise LiLiCorrError(

@@ -21,9 +21,23 @@ def register(model: nn.Module) -> None:
         SiluAndMul.forward_native: _silu_and_mul,
         RotaryEmbedding.forward_native: _rotate,
     }
+    platform = current_platform.get_dispatch_key_name()
     for kind in {type(module) for module in model.modules()}:
         if forward := forwards.get(getattr(kind, "forward_native", None)):
-            BaseFusedOp.register_oot_forward(kind, forward, current_platform.get_dispatch_key_name())
+            BaseFusedOp.register_oot_forward(kind, forward, platform)
+    for module in model.modules():
+        if type(module) is nn.RMSNorm:
+            module.__class__ = _CpuRmsNorm
+
+
+class _CpuRmsNorm(nn.RMSNorm):
+    """For a drafter's head, which is made of plain torch layers."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_usual = self.weight is not None and self.weight.shape == x.shape[-1:]
+        if is_usual and self.eps is not None and runs_natively(x, self.weight):
+            return layers.rms_norm(x, self.weight, self.eps)
+        return super().forward(x)
 
 
 def _rms_norm(

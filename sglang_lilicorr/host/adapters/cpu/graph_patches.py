@@ -7,9 +7,11 @@ from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_exec, get_flags
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_exec, get_flags, get_server_args
 from torch import Tensor
 
+from sglang_lilicorr.host.adapters.cpu.defaults import EVERY_SIZE_UP_TO
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.kernels.launch import kernel
 
@@ -17,6 +19,8 @@ _GRAPHS = "model_executor.runner.decode_cuda_graph_runner."
 _ASKS = "SGLang asks the platform, not the device's name, how to capture."
 _STREAMS = "SGLang takes streams and events from the platform."
 _RECORDED = "The CPU platform's graphs are no longer recordings of operators."
+_GRAPH_TOKENS = 128
+_DRAFT_GRAPH_TOKENS = 256
 
 
 @patch(
@@ -35,6 +39,22 @@ def _build_without_compiling(original: Original, *args: object, **kwargs: object
     """The torch.compile flag, which let the capture begin, must be off again."""
     with get_flags().capture.override(enable_torch_compile=False):
         original(*args, **kwargs)
+
+
+@patch(
+    "model_executor.runner.base_cuda_graph_runner.get_batch_sizes_to_capture",
+    remove_when="SGLang lets a platform limit a graph's tokens.",
+)
+def _leave_out_large_graphs(
+    original: Original, runner: ModelRunner, captured_req_width: int = 1, **kwargs: object
+) -> tuple[list[int], list[int]]:
+    """A CPU runs a forward to record it. A large one would slow the start, and gain little."""
+    sizes, compiled = original(runner, captured_req_width, **kwargs)
+    if get_server_args().cuda_graph_bs_decode or get_server_args().cuda_graph_max_bs_decode:
+        return sizes, compiled
+    most_tokens = _DRAFT_GRAPH_TOKENS if runner.is_draft_worker else _GRAPH_TOKENS
+    largest = max(EVERY_SIZE_UP_TO, most_tokens // captured_req_width, sizes[0])
+    return [size for size in sizes if size <= largest], compiled
 
 
 @patch("model_executor.forward_batch_info.ForwardMode.is_cpu_graph", remove_when=_ASKS)

@@ -7,7 +7,7 @@ from sglang.srt.layers.quantization.unquant import (
 )
 from torch import Tensor, nn
 
-from sglang_lilicorr.cpu.layers import linear
+from sglang_lilicorr.kernels.linear import linear
 
 
 class CpuMethod:
@@ -32,6 +32,7 @@ class _CpuLinear(nn.Linear):
 
 
 def use_our_product(model: nn.Module) -> None:
+    """In SGLang's layers, and in the plain torch layers that a drafter's head is made of."""
     lm_head = getattr(model, "lm_head", None)
     for layer in model.modules():
         if type(layer) is nn.Linear:

@@ -21,11 +21,15 @@ def install_for_target() -> None:
         AttentionBackendRegistry,
         AttnForwardMethod,
     )
-    from sglang.srt.runtime_context import get_server_args
+    from sglang.srt.runtime_context import get_server_args, get_spec
 
     from sglang_lilicorr.host.adapters.cpu import fused_layers
 
     patching.install(patching.patches_in(fused_layers))
+    if get_spec().speculative_algorithm == "DFLASH":
+        from sglang_lilicorr.host.adapters.cpu import stock_sampling
+
+        patching.install(patching.patches_in(stock_sampling))
     # Latent attention then reads all keys from the pool, in a prefill too.
     AttentionBackendRegistry.register(PORTABLE_BACKEND, lambda *_: AttnForwardMethod.MLA)
     if mambaish_config(model_config_of(get_server_args())) is not None:

@@ -1,0 +1,174 @@
+// From a lattice to a committed path. `drafting/lookup.py`, `drafting/tree.py` and
+// `kernels/commit.py` say what each kernel does, and hold its torch twin.
+#pragma once
+
+#include "vectors.h"
+
+struct Find {
+  Int* found;    // [requests, reach]
+  Int* matched;  // [requests]
+  const Int* slot_tokens;
+  const int32_t* slot_table;
+  const Int* rows;
+  const Int* lengths;
+  Int requests, reach, longest, slots, table_rows, table_columns, table_stride;
+};
+
+inline void find(const Find& a) {
+  for (Int request = 0; request < a.requests; request++) {
+    const Int row = a.rows[request], length = a.lengths[request];
+    if (!is_in_range(row, a.table_rows) || !is_in_range(length + 1, a.table_columns)) return;
+    auto token_at = [&](Int position) {
+      const Int slot = a.slot_table[row * a.table_stride + position];
+      return is_in_range(slot, a.slots) ? a.slot_tokens[slot] : 0;
+    };
+    Int best_count = 0, best_end = 0;
+    for (Int end = 0; end < length; end++) {
+      const Int most = std::min(a.longest, end + 1);
+      Int count = 0;
+      while (count < most && token_at(end - count) == token_at(length - count)) count++;
+      if (count >= best_count) best_count = count, best_end = end;
+    }
+    a.matched[request] = best_count;
+    const Int period = std::max<Int>(length - best_end, 1);
+    for (Int depth = 0; depth < a.reach; depth++) {
+      a.found[request * a.reach + depth] = token_at(best_end + 1 + depth % period);
+    }
+  }
+}
+
+struct Graft {
+  Int* new_tokens;       // [requests, reach, k + 1]
+  float* new_log_probs;  // [requests, reach, k + 1, k + 1]
+  const Int* tokens;     // [requests, slots, k]
+  const float* log_probs;
+  const Int* found;
+  const Int* matched;
+  Int requests, slots, reach, k;
+  double bias, per_log_length, per_log_agreement, per_log_doubt, past_the_block, unlikely;
+};
+
+inline void graft_slot(const Graft& a, Int request, Int slot) {
+  const Int k = a.k, place = request * a.reach + slot, matched = a.matched[request];
+  const Int drafted = slot < a.slots ? k : 0;
+  const Int* tokens = a.tokens + (request * a.slots + slot) * k;
+  const float* old_steps = a.log_probs + (request * a.slots + slot) * k * k;
+  float* steps = a.new_log_probs + place * (k + 1) * (k + 1);
+  float* found_row = steps + k * (k + 1);
+  std::fill_n(steps, (k + 1) * (k + 1), -INFINITE);
+  for (Int j = 0; j < k; j++) a.new_tokens[place * (k + 1) + j] = drafted ? tokens[j] : 0;
+  a.new_tokens[place * (k + 1) + k] = a.found[place];
+
+  // The drafter's opinion is the row of the previous found token, or else the mean of all rows.
+  auto follows_found = [&](Int i) { return slot > 0 && tokens[i - k] == a.found[place - 1]; };
+  Int sources = 0;
+  for (Int i = 0; i < drafted; i++) sources += follows_found(i);
+  std::vector<float> opinion(drafted);
+  for (Int i = 0; i < drafted; i++) {
+    for (Int j = 0; j < k; j++) {
+      const float step = steps[i * (k + 1) + j] = std::fmax(old_steps[i * k + j], a.unlikely);
+      if (!sources || follows_found(i)) opinion[j] += std::exp(step) / (sources ? sources : k);
+    }
+  }
+  auto is_found = [&](Int j) { return matched > 0 && tokens[j] == a.found[place]; };
+  float agreement = 0;
+  for (Int j = 0; j < drafted; j++) agreement += is_found(j) ? opinion[j] : 0;
+  agreement = std::min(agreement, 1.0f);
+
+  float odds = a.bias + a.per_log_length * std::log(std::max<Int>(matched + slot, 1));
+  if (drafted) {
+    odds += a.per_log_agreement * std::log(agreement + 0.01f);
+    odds += a.per_log_doubt * std::log(1.01f - agreement);
+  } else {
+    odds += a.past_the_block;
+  }
+  const float trust = matched > 0 ? 1 / (1 + std::exp(-odds)) : 0;
+  const float rest = (1 - trust) / std::max(1 - agreement, 1e-4f);
+  for (Int j = 0; j < drafted; j++) {
+    if (!is_found(j)) found_row[j] = std::log(std::max(opinion[j] * rest, 1e-37f));
+  }
+  if (matched > 0) found_row[k] = std::log(std::max(trust, 1e-37f));
+  // The first slot follows the bonus token, so all its rows are the found path's.
+  for (Int i = 0; slot == 0 && i < k; i++) std::copy_n(found_row, k + 1, steps + i * (k + 1));
+}
+
+inline void graft(const Graft& a) {
+  for (Int request = 0; request < a.requests; request++) {
+    for (Int slot = 0; slot < a.reach; slot++) graft_slot(a, request, slot);
+  }
+}
+
+struct Grow {
+  Int* tokens;  // [requests, width], as are the parents and the depths.
+  Int* parents;
+  Int* depths;
+  bool* ancestors;  // [requests, width, width]
+  const Int* bonus_tokens;
+  const Int* candidates;  // [requests, slots, k]
+  const float* log_probs;
+  Int requests, slots, k, width, fanout;
+  double impossible;
+};
+
+// A best-first search. The frontier scores the path through each node to each next candidate.
+inline void grow_tree(const Grow& a, Int request) {
+  const Int k = a.k, width = a.width;
+  Int *tokens = a.tokens + request * width, *parents = a.parents + request * width;
+  Int* depths = a.depths + request * width;
+  bool* ancestors = a.ancestors + request * width * width;
+  std::vector<float> frontier(width * k, -INFINITE);
+  std::vector<Int> children(width);
+  std::fill_n(ancestors, width * width, false);
+  tokens[0] = a.bonus_tokens[request];
+  parents[0] = depths[0] = 0;
+  ancestors[0] = true;
+
+  float score = 0;
+  for (Int node = 1, rank = 0; node < width; node++) {
+    if (const Int depth = depths[node - 1]; depth < a.slots) {
+      const float* steps = a.log_probs + ((request * a.slots + depth) * k + rank) * k;
+      for (Int j = 0; j < k; j++) {
+        const float step = std::fmin(std::fmax(steps[j], float(a.impossible)), 0.0f);
+        frontier[(node - 1) * k + j] = score + step;
+      }
+    }
+    const Int best = std::max_element(&frontier[0], &frontier[node * k]) - &frontier[0];
+    const Int parent = parents[node] = best / k;
+    score = frontier[best];
+    rank = best % k;
+    frontier[best] = -INFINITE;
+    if (++children[parent] == a.fanout) std::fill_n(&frontier[parent * k], k, -INFINITE);
+    depths[node] = depths[parent] + 1;
+    tokens[node] = a.candidates[(request * a.slots + depths[parent]) * k + rank];
+    std::copy_n(ancestors + parent * width, width, ancestors + node * width);
+    ancestors[node * width + node] = true;
+  }
+}
+
+inline void grow(const Grow& a) {
+  for (Int request = 0; request < a.requests; request++) grow_tree(a, request);
+}
+
+struct Commit {
+  struct Buffer {
+    int32_t* words;
+    Int stride, row_words;
+  };
+  const Buffer* buffers;
+  const Int* slots;  // [requests, width], as are the sources.
+  const Int* sources;
+  const Int* lengths;
+  Int buffer_count, buffer_rows, requests, width;
+};
+
+inline void commit(const Commit& a) {
+  for (Int place = 0; place < a.requests * a.width; place++) {
+    const Int slot = a.slots[place], source = a.sources[place];
+    if (slot == source || place % a.width >= a.lengths[place / a.width]) continue;
+    if (!is_in_range(slot, a.buffer_rows) || !is_in_range(source, a.buffer_rows)) return;
+    for (Int i = 0; i < a.buffer_count; i++) {
+      const auto& [words, stride, row_words] = a.buffers[i];
+      std::copy_n(words + source * stride, row_words, words + slot * stride);
+    }
+  }
+}

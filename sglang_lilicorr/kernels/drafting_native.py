@@ -1,0 +1,49 @@
+"""Lookup and tree growth on a CPU: the launches of `cpp/drafting.h`."""
+
+import torch
+from torch import Tensor
+
+from sglang_lilicorr.kernels import native
+from sglang_lilicorr.kernels.lookup_triton import UNLIKELY
+from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE
+
+
+def find_native(
+    slot_tokens: Tensor, slot_table: Tensor, rows: Tensor, lengths: Tensor, reach: int, longest: int
+) -> tuple[Tensor, Tensor]:
+    requests = len(rows)
+    match = native.output((requests, reach), torch.long), native.output((requests,), torch.long)
+    table = slot_table.int()
+    inputs = native.longs(slot_tokens), table, native.longs(rows), native.longs(lengths)
+    sizes = requests, reach, longest, len(slot_tokens), *table.shape, table.stride(0)
+    native.launch("find", None, *match, *inputs, *sizes)
+    return match
+
+
+def graft_native(
+    lattice: tuple[Tensor, Tensor], match: tuple[Tensor, Tensor], weights: tuple[float, ...]
+) -> tuple[Tensor, Tensor]:
+    tokens, log_probs = lattice
+    requests, slots, topk = tokens.shape
+    reach = match[0].shape[1]
+    grafted = (
+        native.output((requests, reach, topk + 1), torch.long),
+        native.output((requests, reach, topk + 1, topk + 1), torch.float32),
+    )
+    inputs = native.longs(tokens), log_probs.float().contiguous(), *map(native.longs, match)
+    sizes = requests, slots, reach, topk
+    native.launch("graft", None, *grafted, *inputs, *sizes, *map(float, weights), UNLIKELY)
+    return grafted
+
+
+def grow_native(
+    bonus_tokens: Tensor, candidates: Tensor, log_probs: Tensor, width: int, fanout: int
+) -> tuple[Tensor, ...]:
+    requests = len(bonus_tokens)
+    tree = (
+        *(native.output((requests, width), torch.long) for _ in range(3)),
+        native.output((requests, width, width), torch.bool),
+    )
+    inputs = native.longs(bonus_tokens), native.longs(candidates), log_probs.float().contiguous()
+    native.launch("grow", None, *tree, *inputs, *candidates.shape, width, fanout, IMPOSSIBLE)
+    return tree
