@@ -3,14 +3,12 @@
 Each timed function counts its own time, without that of the timed functions that it calls.
 """
 
-import json
 import struct
 import time
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
-from harness.seams import around
+from harness.seams import around, note
 from sglang_lilicorr.cpu import recorder
 from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.drafting_native import find_native, graft_native, grow_native
@@ -33,7 +31,6 @@ PARTS = (
 _KERNELS = {"linear": "products", "attend": "attention"}
 _OTHER_KERNELS = dict.fromkeys(("find", "graft", "grow"), "Draft: lookup and tree")
 _OTHER_KERNELS["commit"] = "Our Python"
-FILE = "step_parts.jsonl"
 
 
 class _Clock:
@@ -65,11 +62,12 @@ class _Clock:
 
 
 def install(folder):
-    """While `FILE` exists, it gets a line for each forward: its parts until the next one."""
+    """For `Server.recording("parts")`: each forward's parts, until the next forward starts."""
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    clock, names, path = _Clock(), {}, Path(folder, FILE)
+    clock = _Clock()
+    names = {}
     latest = {}
 
     def remember_name(original, name, dtype):
@@ -95,9 +93,8 @@ def install(folder):
 
     def start_forward(original, scheduler, batch, *args, **kwargs):
         clock.switch("SGLang's Python")
-        if latest and path.exists():
-            with path.open("a") as file:
-                print(json.dumps(latest | {"seconds": clock.seconds}), file=file)
+        if latest:
+            note(folder, "parts", latest | {"seconds": clock.seconds})
         latest.update(requests=len(batch.reqs), is_decode=batch.forward_mode.is_decode())
         clock.switch("SGLang's Python")
         clock.seconds.clear()

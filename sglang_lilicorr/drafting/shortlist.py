@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.kernels.linear import linear
 from sglang_lilicorr.kernels.top_k import TopK
 
 _COMMON_SHARE, _RECENT_SHARE = 1 / 8, 1 / 16
@@ -36,8 +37,7 @@ class Shortlist:
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden, parts = hidden.to(self._rows.dtype), (self._weight[: self._common], self._rows[:-1])
-        # For a few rows, a CPU takes half the time with the weights on the left.
-        return torch.cat([(part @ hidden.T).T for part in parts], dim=1).contiguous()
+        return torch.cat([linear(hidden, part) for part in parts], dim=1)
 
     def with_ids(self, best: TopK) -> TopK:
         """For the best columns of `logits`."""

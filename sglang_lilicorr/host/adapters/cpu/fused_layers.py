@@ -4,11 +4,14 @@ from sglang.kernels.fused_op import BaseFusedOp
 from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+from sglang.srt.models.dflash import DFlashAttention, DFlashGroupedConv
 from sglang.srt.platforms import current_platform
 from torch import Tensor, nn
 
 from sglang_lilicorr.cpu import layers
+from sglang_lilicorr.host.adapters.cpu.linear import CpuMethod
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.kernels.linear import linear
 from sglang_lilicorr.kernels.native import runs_natively
 
 _ASKS = "SGLang asks the platform for this kernel."
@@ -100,10 +103,21 @@ def _store_kv(
         original(k, v, k_cache, v_cache, slots, *args, **kwargs)
 
 
+@patch("models.dflash.DFlashAttention.kv_proj_only", remove_when=_ASKS)
+def _project_kv(original: Original, attention: DFlashAttention, x: Tensor) -> tuple[Tensor, Tensor]:
+    """With our product in the layer, SGLang would compute the queries too, and drop them."""
+    qkv, first = attention.qkv_proj, attention.q_size
+    if not isinstance(getattr(qkv, "quant_method", None), CpuMethod) or attention.v_scale:
+        return original(attention, x)
+    bias = None if qkv.bias is None else qkv.bias[first:]
+    keys, values = linear(x, qkv.weight[first:], bias).chunk(2, dim=-1)
+    return keys, values
+
+
 @patch("models.dflash.DFlashGroupedConv._convolve", remove_when=_ASKS)
-def _convolve(original: Original, conv: nn.Module, x: Tensor, delta: Tensor, side: int) -> Tensor:
+def _convolve(original: Original, conv: DFlashGroupedConv, x: Tensor, delta: Tensor, side: int) -> Tensor:
     """In torch, each of a drafter's convolutions takes fifteen operators."""
-    weights = conv.get_parameter("base_kernel")[side]
+    weights = conv.base_kernel[side]
     if x.ndim == 2 and runs_natively(x, delta, weights):
-        return layers.convolve_blocks(x, delta, weights, vars(conv)["block_size"])
+        return layers.convolve_blocks(x, delta, weights, conv.block_size)
     return original(conv, x, delta, side)
