@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from sglang_lilicorr.cpu.scratch import Scratch, address_of
+from sglang_lilicorr.cpu.substitutes import Substitutes
 from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.launch import LaunchObserver, kernel
 
@@ -155,7 +156,7 @@ class Replay:
 def record(function: Callable[[], list[Tensor]]) -> Callable[[], None]:
     """Run `function`. Return a replay that refreshes the tensors which it returned, in place."""
     recorder = _Recorder()
-    with torch.compiler.set_stance("force_eager"), _AsOnAGpu(), recorder:
+    with torch.compiler.set_stance("force_eager"), _AsOnAGpu(), Substitutes(), recorder:
         outputs = function()
     recorder.graph.output(recorder.reference(outputs))
     return Replay(recorder, outputs).run

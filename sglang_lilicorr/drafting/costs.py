@@ -56,13 +56,19 @@ class StepCosts:
         """More than `graph_limit` requests run without a graph."""
         self._widths, self._graph_limit = tuple(widths), graph_limit
         guesses = [*_TERMS.values(), *[_TOKEN_GUESS] * len(_KNOTS), *[1.0] * (len(widths) + 1)]
-        self._guess = self._mean = np.log(guesses)
+        self._guess = np.log(guesses)
         spreads = [_GUESS] * _SIZE + [_WIDTH_FACTOR] * len(widths) + [_FIRST_PACE]
         self._doubt = np.diag(np.square(spreads))
         knot, prices = np.arange(len(_KNOTS)), slice(len(_TERMS), _SIZE)
         self._doubt[prices, prices] = _GUESS**2 + _PRICE_CHANGE**2 * np.minimum.outer(knot, knot)
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to the first guesses."""
+        self._mean = self._guess.copy()
         self._covariance = self._doubt.copy()
-        self._last_width, self._surprises = 0, dict.fromkeys(widths, 0.0)
+        self._last_width = 0
+        self._surprises = dict.fromkeys(self._widths, 0.0)
 
     def seconds(self, load: Load) -> Array:
         """At each width."""

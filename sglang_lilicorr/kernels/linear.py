@@ -16,7 +16,8 @@ _ROWS_BOUND_BY_MEMORY = 16
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the product that suits the device and the number of rows."""
     outputs, inputs = weight.shape
-    if x.shape[-1] != inputs or inputs % _QUAD or not weight.is_contiguous():
+    is_usual = x.shape[-1] == inputs > 0 and (bias is None or bias.shape == (outputs,))
+    if not is_usual or inputs % _QUAD or not weight.is_contiguous():
         return F.linear(x, weight, bias)
     rows = x.numel() // inputs
     suits_onednn = rows > _ROWS_BOUND_BY_MEMORY and x.dtype == torch.bfloat16

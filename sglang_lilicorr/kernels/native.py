@@ -27,7 +27,9 @@ Field: TypeAlias = Tensor | int | float | None
 """One member of a kernel's struct. A tensor stands for its address, and None for a null one."""
 
 _SOURCES = Path(__file__).with_name("cpp")
-_FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-strict-aliasing -fopenmp -shared -fPIC"
+_FLAGS = (
+    "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-strict-aliasing -fopenmp -shared -fPIC"
+)
 _DTYPES = (torch.float32, torch.bfloat16)
 _ERRORS = {
     1: "a slot or a position that is out of range",

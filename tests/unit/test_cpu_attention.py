@@ -91,5 +91,7 @@ def test_the_kernel_reads_nothing_outside_its_tensors(row, cached, slot):
 def test_a_short_extend_costs_its_own_rows_and_short_neighbours_stay_short():
     cached, table = torch.tensor([4000, 10, 12]), torch.zeros(3, 4096)
     causal = Visibility(True, -1)
-    groups = plan(sequences_of(table, torch.arange(3), cached, 16, None), causal, None, torch.float32)
+    groups = plan(
+        sequences_of(table, torch.arange(3), cached, 16, None), causal, None, torch.float32
+    )
     assert [group.bias.shape for group in groups] == [(1, 1, 16, 4016), (2, 1, 16, 28)]

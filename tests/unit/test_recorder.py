@@ -130,3 +130,20 @@ def test_a_series_of_kernels_is_one_call_on_frozen_tensors(monkeypatch):
     replay()
     assert output.tolist() == [[12] * 4]
     assert len(calls) == 1
+
+
+def test_torchs_products_and_norms_become_kernels(monkeypatch):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 3, 8), torch.randn(8, 8)
+    layer, norm = torch.nn.Linear(8, 8), torch.nn.RMSNorm(8, 1e-6)
+
+    def function():
+        return torch.matmul(norm(layer(x)), weight.T) @ weight
+
+    names, encode = [], native.encode
+    monkeypatch.setattr(native, "encode", lambda *args: names.append(args[0]) or encode(*args))
+    replay, output = recorded(function)
+    assert names[:3] == ["linear", "rms_norm", "linear"]
+    x.normal_()
+    replay()
+    torch.testing.assert_close(output, function())

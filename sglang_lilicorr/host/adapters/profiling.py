@@ -21,17 +21,19 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.drafting.costs import Load, Timing
 from sglang_lilicorr.drafting.profile import profile
+from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.attention.choice import step_backends
 from sglang_lilicorr.host.adapters.launch.staging import cache_folder
 from sglang_lilicorr.host.adapters.ranks import Ranks
 from sglang_lilicorr.host.adapters.rehearsal import padding_batch, within_memory
 from sglang_lilicorr.host.installed import names
+from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.hardware import processor_name
 from sglang_lilicorr.speculative.step import DecodeStep
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def fit_costs(runner: ModelRunner, step: DecodeStep, ranks: Ranks) -> None:
@@ -52,9 +54,20 @@ def fit_costs(runner: ModelRunner, step: DecodeStep, ranks: Ranks) -> None:
     requests = runner.req_to_token_pool.size
     longest = min(runner.model_config.context_len, runner.max_total_num_tokens) - widths[-1]
     most = Load(requests, max(1, longest))
-    with within_memory(requests, widths[-1]):
-        time_step = partial(_time, runner, step)
-        timings = profile(time_step, costs, widths, most, ranks.from_the_first)
+    try:
+        with within_memory(requests, widths[-1]):
+            time_step = partial(_time, runner, step)
+            timings = profile(time_step, costs, widths, most, ranks.from_the_first)
+    except LiLiCorrError:
+        raise  # Too little memory for a step would end the server at a later request.
+    except Exception:
+        costs.reset()
+        logger.warning(
+            "LILICORR could not time its steps. It starts on its first guesses of their cost, "
+            "and corrects them while serving. The output is exact either way.",
+            exc_info=True,
+        )
+        return
     logger.info("LILICORR timed %d steps in %.1f s.", len(timings), time.perf_counter() - started)
     if ranks.is_leader:
         try:
@@ -99,6 +112,7 @@ def _path_of(runner: ModelRunner, step: DecodeStep) -> Path:
         [args.tp_size, args.ep_size, args.cuda_graph_config.decode, runner.req_to_token_pool.size],
         [config.shape, config.widths, config.uses_head, config.uses_lookup, config.uses_shortlist],
         [config.window, args.enable_lora, args.attn_dp_size, args.moe_a2a_backend],
+        [runner.device == "cpu" and native.library() is not None],
     )
     name = f"steps-v{_FORMAT}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
     return cache_folder() / name

@@ -28,19 +28,6 @@ def register(model: nn.Module) -> None:
     for kind in {type(module) for module in model.modules()}:
         if forward := forwards.get(getattr(kind, "forward_native", None)):
             BaseFusedOp.register_oot_forward(kind, forward, platform)
-    for module in model.modules():
-        if type(module) is nn.RMSNorm:
-            module.__class__ = _CpuRmsNorm
-
-
-class _CpuRmsNorm(nn.RMSNorm):
-    """For a drafter's head, which is made of plain torch layers."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        is_usual = self.weight is not None and self.weight.shape == x.shape[-1:]
-        if is_usual and self.eps is not None and runs_natively(x, self.weight):
-            return layers.rms_norm(x, self.weight, self.eps)
-        return super().forward(x)
 
 
 def _rms_norm(
@@ -115,7 +102,9 @@ def _project_kv(original: Original, attention: DFlashAttention, x: Tensor) -> tu
 
 
 @patch("models.dflash.DFlashGroupedConv._convolve", remove_when=_ASKS)
-def _convolve(original: Original, conv: DFlashGroupedConv, x: Tensor, delta: Tensor, side: int) -> Tensor:
+def _convolve(
+    original: Original, conv: DFlashGroupedConv, x: Tensor, delta: Tensor, side: int
+) -> Tensor:
     """In torch, each of a drafter's convolutions takes fifteen operators."""
     weights = conv.base_kernel[side]
     if x.ndim == 2 and runs_natively(x, delta, weights):

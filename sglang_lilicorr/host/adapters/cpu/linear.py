@@ -26,18 +26,10 @@ class CpuMethod:
         return linear(x, layer.weight, bias)
 
 
-class _CpuLinear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
 def use_our_product(model: nn.Module) -> None:
-    """In SGLang's layers, and in the plain torch layers that a drafter's head is made of."""
     lm_head = getattr(model, "lm_head", None)
     for layer in model.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = _CpuLinear
-        elif (isinstance(layer, LinearBase) or layer is lm_head) and _is_dense_matrix(layer):
+        if (isinstance(layer, LinearBase) or layer is lm_head) and _is_dense_matrix(layer):
             vars(layer)["quant_method"] = CpuMethod(layer.quant_method)
 
 
