@@ -75,3 +75,13 @@ def attentive_reader(_folder):
         await original(manager, output)
 
     around(TokenizerManager._handle_batch_output, hook)
+
+
+def failing_profile(_folder):
+    """The start-up profile fails at its third step."""
+
+    def hook(original, time_step, *args):
+        steps = iter([time_step, time_step])
+        return original(lambda load, width: next(steps)(load, width), *args)
+
+    around(profile.profile, hook)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import layouts
 from harness.reference import answer_logprobs
 from harness.sampling import SIGNIFICANCE, draw_answers, fit
 from harness.servers import logprobs, rounds
@@ -50,3 +51,14 @@ def test_stock_dflash_samples_truly(server, model, cases):
     draws, answers = draw_answers(server("stock"), model, cases, settings)
     assert 1.1 * sum(rounds(answers)) < 16 * 24  # Drafts were accepted.
     assert fit(draws, **settings) > SIGNIFICANCE > fit(draws, **settings | {"temperature": 0.8})
+
+
+@pytest.mark.matrix
+def test_stock_dflash_samples_truly_from_a_selectors_drafts(
+    serve, trained_drafter, model, cases, tmp_path
+):
+    drafter = layouts.write(tmp_path / "d", *layouts.dflash2(*layouts.read(trained_drafter)))
+    flags = "--speculative-algorithm DFLASH --cuda-graph-bs-decode 1"
+    with serve(flags, drafter=drafter) as server:
+        draws, _ = draw_answers(server, model, cases, {"temperature": 1.0})
+    assert fit(draws, temperature=1.0) > SIGNIFICANCE > fit(draws, temperature=0.7)

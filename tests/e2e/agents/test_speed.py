@@ -61,3 +61,13 @@ def test_requests_arrive_at_their_times(ours, plain, tokenizer, monkeypatch):
     assert mine.answers == right.answers == [plain.generate(p, 9)["output_ids"] for p in prompts]
     assert arrivals == sorted(arrivals) and arrivals[-1] == pytest.approx(2.5, rel=0.6)
     assert mine.seconds > arrivals[-1]
+
+
+@pytest.mark.matrix
+def test_a_failed_profile_leaves_the_first_guesses(launch, plain, adding, tmp_path):
+    with launch("", "harness.agent_probes:failing_profile", SGLANG_CACHE_DIR=tmp_path) as server:
+        answer = server.generate(adding, 40)
+        assert "starts on its first guesses" in server.log()
+    assert answer["output_ids"] == plain.generate(adding, 40)["output_ids"]
+    assert answer["meta_info"]["spec_verify_ct"] < len(answer["output_ids"]) - 1
+    assert not list(tmp_path.rglob("steps-*.json"))
