@@ -27,9 +27,9 @@ def install_for_target() -> None:
 
     patching.install(patching.patches_in(fused_layers))
     if get_spec().speculative_algorithm == "DFLASH":
-        from sglang_lilicorr.host.adapters.cpu import stock_sampling
+        from sglang_lilicorr.host.adapters.cpu import stock_dflash
 
-        patching.install(patching.patches_in(stock_sampling))
+        patching.install(patching.patches_in(stock_dflash))
     # Latent attention then reads all keys from the pool, in a prefill too.
     AttentionBackendRegistry.register(PORTABLE_BACKEND, lambda *_: AttnForwardMethod.MLA)
     if mambaish_config(model_config_of(get_server_args())) is not None:
