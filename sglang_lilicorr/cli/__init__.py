@@ -2,6 +2,8 @@
 
 import io
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -25,6 +27,24 @@ app.command()(adapt)
 app.command()(check)
 app.command()(convert)
 app.command(context_settings={"allow_extra_args": True})(bench)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"lilicorr {version('sglang-lilicorr')} (SGLang {version('sglang')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Declares the options that stand before a command's name."""
 
 
 def main() -> None:
