@@ -18,6 +18,13 @@ import requests
 
 from sglang_lilicorr.errors import LiLiCorrError
 
+_ENDING_WITH_US = 'exec 3<&0 </dev/null; { read -r _ <&3; kill -s KILL 0; } & exec "$@" 3<&-'
+"""A shell script that becomes its arguments' command, and leaves a watcher in its process group.
+
+The watcher's input is a pipe from us. The kernel closes it however we end, even by SIGKILL, and
+the watcher then kills the whole group: the server, its scheduler and its other children.
+"""
+
 
 def free_port() -> int:
     with socket.socket() as probe:
@@ -52,25 +59,28 @@ def launched_server(args: Sequence[str], env: Mapping[str, str]) -> Iterator[Lau
     """Launch `sglang.launch_server` with `args` on a free port, and kill it afterwards."""
     port = free_port()
     command = [sys.executable, "-m", "sglang.launch_server", *args, "--port", str(port)]
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
+    with (
+        # The log may hold prompts. It has no name, so no one else reads it and no kill leaves it.
+        tempfile.TemporaryFile("ab") as log,
+        subprocess.Popen(
+            ["/bin/sh", "-c", _ENDING_WITH_US, "sh", *command],
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             env=env,
             start_new_session=True,
-        )
+        ) as process,
+    ):
         # In its own session, the server hears neither Ctrl-C nor a closing terminal.
         endings = (signal.SIGTERM, signal.SIGHUP)
         handlers = [signal.signal(end, lambda number, _: sys.exit(128 + number)) for end in endings]
         try:
-            wait = partial(wait_until_ready, Path(log.name), lambda: process.poll() is None)
+            log_path = Path(f"/proc/self/fd/{log.fileno()}")
+            wait = partial(wait_until_ready, log_path, lambda: process.poll() is None)
             yield Launched(f"http://127.0.0.1:{port}", process.pid, wait)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
             for end, handler in zip(endings, handlers, strict=True):
                 signal.signal(end, handler)
 
