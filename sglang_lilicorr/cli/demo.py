@@ -50,15 +50,13 @@ def demo(
         return
     if model_path or dllm_algorithm:
         raise LiLiCorrError("--model-path and --dllm-algorithm need --dllm. Add it, or drop them.")
-    download(DEMO_TARGET)
+    folder = str(download(DEMO_TARGET))
     console.print(f"Starting SGLang with {DEMO_TARGET}. This takes a minute or two.")
     totals = _Totals()
-    with running_server(
-        ["--model-path", DEMO_TARGET, "--speculative-algorithm", "LILICORR"]
-    ) as url:
+    with running_server(["--model-path", folder, "--speculative-algorithm", "LILICORR"]) as url:
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(DEMO_TARGET)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
         console.print(f"Tokens in [{_DRAFTED}]{_DRAFTED}[/] were drafted and accepted.")
         for prompt in prompts or _PROMPTS:
             console.print(f"\n> {prompt}", style="bold", markup=False)

@@ -31,11 +31,12 @@ def show_unmasking(
     except dllm_algorithms.RuleError as error:
         raise LiLiCorrError(str(error)) from None
     model = model_path or str(_small_model(console))
-    download(model)
+    folder = str(download(model))
     console.print(f"Starting SGLang with {model} and {rule}. This takes a minute or two.")
     tokens, seconds = 0, 0.0
-    with running_server(["--model-path", model, "--dllm-algorithm", rule]) as url:
-        tokenizer, before = AutoTokenizer.from_pretrained(model), _report(url)
+    with running_server(["--model-path", folder, "--dllm-algorithm", rule]) as url:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        before = _report(url)
         console.print(f"Each line is one step. {_MASK} is a mask, and [green]green[/] is new.")
         for prompt in prompts or [problem.prompt for problem in problems(2, random.Random(1))]:
             console.print(f"\n> {prompt}", style="bold", markup=False)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
+from sglang_lilicorr.checkpoint.hub import HubModel
 from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.data.messages import ARGUMENTS, RAW, Conversation
 from sglang_lilicorr.errors import LiLiCorrError
@@ -17,9 +18,10 @@ if TYPE_CHECKING:
 def load_tokenizer(model_path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
+    source = HubModel(model_path).loadable(with_weights=False)
     try:
         return AutoTokenizer.from_pretrained(
-            **pretrained_arguments(model_path, trust_remote_code), mistral_format=False
+            **pretrained_arguments(source, trust_remote_code), mistral_format=False
         )
     except (OSError, ValueError) as error:
         raise LiLiCorrError(

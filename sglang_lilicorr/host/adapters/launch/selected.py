@@ -14,6 +14,7 @@ Step = Callable[[ServerArgs], None]
 
 def register() -> None:
     register_resolution_hook(flags.FIRST_STEP)(_first)
+    register_resolution_hook("handle_model_source_paths")(_model_source)
     register_resolution_hook("handle_other_validations")(_last)
 
 
@@ -25,6 +26,15 @@ def _first(server_args: ServerArgs, previous: Step) -> None:
 
         check_first(args)
     previous(server_args)
+
+
+def _model_source(server_args: ServerArgs, previous: Step) -> None:
+    previous(server_args)
+    args = resolving_view(server_args)
+    if is_ours(args.speculative_algorithm, args.dllm_algorithm):
+        from sglang_lilicorr.host.adapters.launch.hub_paths import declare_folders
+
+        declare_folders(server_args)
 
 
 def _last(server_args: ServerArgs, previous: Step) -> None:
