@@ -5,6 +5,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.errors import HFValidationError
 
+from sglang_lilicorr.checkpoint.hub import HubModel
 from sglang_lilicorr.errors import LiLiCorrError
 
 MASK_FILE = "mask_embedding.pt"
@@ -28,6 +29,8 @@ def _download(source: str, revision: str | None) -> Path:
         if source.endswith(".gguf") and source.count("/") > 1:
             owner, name, file = source.split("/", 2)
             return Path(hf_hub_download(f"{owner}/{name}", file, revision=revision))
+        if (model := HubModel(source, revision)).refuses_listing():
+            return _download_by_name(model)
         patterns = ["config.json", "*.safetensors", MASK_FILE]
         folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
         if any(folder.glob("*.safetensors")):
@@ -39,8 +42,16 @@ def _download(source: str, revision: str | None) -> Path:
     except (HFValidationError, OSError) as error:
         raise LiLiCorrError(
             f"The drafter {source} is neither a folder nor a Hub model that can be downloaded. "
-            f"Check the path or the id. The Hub client said: {error}"
+            "Check the path or the id; name a GGUF file as OWNER/NAME/FILE.gguf. "
+            f"The Hub client said: {error}"
         ) from None
+
+
+def _download_by_name(model: HubModel) -> Path:
+    folder = model.fetch("config.json").parent
+    model.fetch_weights(["model.safetensors"])
+    model.fetch_existing([MASK_FILE])
+    return folder
 
 
 def _only(names: list[str], source: str | Path) -> str:

@@ -34,6 +34,7 @@ def test_a_hub_id_brings_the_mask_vector(folder, tmp_path, monkeypatch):
             (tmp_path / revision / file.name).symlink_to(file)
         return tmp_path / revision
 
+    monkeypatch.setattr(locate.HubModel, "refuses_listing", lambda _: False)
     monkeypatch.setattr(locate, "snapshot_download", download)
     assert torch.equal(load_drafter("owner/name", "v2")[1]["mask_embedding"], VECTOR)
 
