@@ -2,12 +2,15 @@ import ctypes
 import gc
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, hf_api
 from hypothesis import settings
 
-from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
+from harness.hub import stand_in_hub
+from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -26,7 +29,7 @@ def _shared(name):
 
 def pytest_addoption(parser):
     text = "the SmolLM2 drafter that the serving tests use (default: the bundled one)"
-    parser.addoption("--drafter", type=Path, default=bundled_drafter(DEMO_TARGET), help=text)
+    parser.addoption("--drafter", type=Path, default=DEMO_DRAFTER, help=text)
     text = "a model from benchmarks/dllm_train.py (default: train one briefly)"
     parser.addoption("--diffusion-model", type=Path, help=text)
     text = "a folder that keeps the tiny trained targets of tests/e2e for the next run"
@@ -96,3 +99,22 @@ def smollm():
             pytest.skip(str(error))
         raise
     return str(folder)
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A Hub without listings and an empty cache, for this process and those that it starts."""
+    cache = tmp_path_factory.mktemp("hub-cache")
+    with stand_in_hub(cache) as hub:
+        for name, value in hub.environment.items():
+            monkeypatch.setenv(name, value)
+        # The Hub client has read the environment already.
+        files = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        yield hub
+    shutil.rmtree(cache)

@@ -11,7 +11,7 @@ from openai import DefaultHttpxClient, OpenAI
 
 from harness.servers import Server
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.server import running_server
+from sglang_lilicorr.cli.server import local_session, running_server
 
 pytestmark = pytest.mark.usefixtures("room", "smollm")
 
@@ -53,7 +53,8 @@ class TestWithNoFurtherFlags:
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
 
 
-def test_demo():
+def test_demo_from_an_empty_cache_and_a_hub_without_listings(hub, smollm):
+    hub.models[DEMO_TARGET] = smollm
     output = subprocess.run(
         [sys.executable, "-m", "sglang_lilicorr.cli", "demo", "What is the capital of France?"],
         env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""},
@@ -66,6 +67,17 @@ def test_demo():
     assert "The capital of France is Paris." in plain
     figures = re.search(r"([\d.]+) tokens per verify, ([\d.]+) tokens a second", plain)
     assert float(figures[1]) > 1.2
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+@pytest.mark.matrix  # The demo serves a folder, and a contract test resolves a launch by Hub id.
+def test_the_launch_line_with_a_hub_id_that_has_no_listing(hub, smollm, cases):
+    hub.models[DEMO_TARGET] = smollm
+    with running_server(
+        ["--model-path", DEMO_TARGET, "--speculative-algorithm", "LILICORR"]
+    ) as url:
+        assert Server(url).generate(cases[0].prompt, 24)["meta_info"]["spec_verify_ct"] < 20
+        assert local_session().get(f"{url}/v1/models").json()["data"][0]["id"] == DEMO_TARGET
 
 
 @pytest.mark.matrix
