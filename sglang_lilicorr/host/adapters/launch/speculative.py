@@ -151,7 +151,7 @@ def _drafter_source(server_args: ServerArgs) -> Path:
         return untrained_drafter(server_args)
     if args.speculative_draft_model_path is not None:
         return locate(args.speculative_draft_model_path, args.speculative_draft_model_revision)
-    if (folder := bundled_drafter(args.model_path)) is None:
+    if (folder := bundled_drafter(args.model_path, args.revision, args.download_dir)) is None:
         raise LiLiCorrError(
             f"{ALGORITHM} has no bundled drafter for {args.model_path}. Name one with "
             "--speculative-draft-model-path; `lilicorr train` makes one. To record for "
