@@ -1,17 +1,24 @@
 """What `lilicorr bench` reads, and what it refuses before it starts a server."""
 
 import json
+import os
 import random
+from contextlib import nullcontext
 
 import pytest
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
-from sglang_lilicorr.bundled import DEMO_TARGET
+from sglang_lilicorr.bundled import DEMO_DRAFTER
+from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
+from sglang_lilicorr.cli.bench import measure, result_files, systems
 from sglang_lilicorr.cli.bench.figures import ratio
 from sglang_lilicorr.cli.bench.load import REPEAT, Reply, Turn, before_repeating
 from sglang_lilicorr.cli.bench.prompts import read_groups, sample, trained_on, warm_ups
+from sglang_lilicorr.cli.server import Launched
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.speculative.envs import Envs
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.spool import Spool
 from tests.training.tiny import tiny_target
@@ -80,16 +87,52 @@ def test_an_answer_is_cut_where_its_repeat_starts():
         ("--temperature inf", "finite"),
         ("--request-rate 0", "--request-rate must be"),
         ("--request-rate 2 --samples 4", "needs 4 different prompts"),
-        ("--model-path some/other", "Add --draft-model-path"),
+        ("--model-path {earlier}", "Add --draft-model-path"),
         ("-- --speculative-num-steps 3", "sets --speculative-num-steps"),
         ("-- --api-key=secret", "^--api-key would lock"),
         ("-- --admin-api-key secret", "^--admin-api-key would lock"),
-        ("--output {earlier}", "earlier run"),
+        ("--output {earlier}", "holds results.json"),
+        ("--output {earlier}/plotted", "holds results.png"),
         ("--output {earlier}/results.json/below", "Cannot make"),
     ],
 )
 def test_refusals(flags, message, questions, tmp_path, smollm):
     (tmp_path / "results.json").write_text("{}")
-    args = f"bench --model-path {DEMO_TARGET} --prompts {questions} --output {tmp_path}/out {flags}"
+    (tmp_path / "plotted").mkdir()
+    (tmp_path / "plotted/results.png").write_text("")
+    args = f"bench --model-path {smollm} --prompts {questions} --output {tmp_path}/out {flags}"
     with pytest.raises(LiLiCorrError, match=message):
         CliRunner().invoke(app, args.format(earlier=tmp_path).split(), catch_exceptions=False)
+
+
+def test_the_users_variables_reach_each_server_unless_its_row_sets_them(monkeypatch):
+    seen = []
+
+    def launch(_args, env):
+        with monkeypatch.context() as server:
+            server.setattr(os, "environ", env)
+            settings = Envs.read()
+        seen.append((settings.shortlist, settings.head, settings.lookup))
+        return nullcontext(Launched("", os.getpid(), lambda: None))
+
+    monkeypatch.setattr(measure, "launched_server", launch)
+    monkeypatch.setattr(measure, "state_of", lambda _: {"device": "cpu", "dtype": "float32"})
+    for name, value in {"SHORTLIST": "0", "HEAD": "0", "LOOKUP": "1", "API_KEY": "secret"}.items():
+        monkeypatch.setenv(f"SGLANG_LILICORR_{name}", value)
+    rows = {row.name: row for row in systems.ablation(DEMO_DRAFTER, load_drafter(DEMO_DRAFTER)[0])}
+    run = measure.Run([], [], print, [])
+    run.measure([systems.ours(DEMO_DRAFTER), rows["tree on the lattice"]])
+    assert seen == [(False, False, True), (False, None, False)]
+    assert run.servers[systems.OURS]["env"]["SGLANG_LILICORR_SHORTLIST"] == "0"
+    assert "secret" not in json.dumps(run.servers)
+
+
+def test_results_appear_together_or_not_at_all(tmp_path):
+    figure = Figure()
+    caption = figure.text(0, 0, r"$\cannot_be_drawn$")
+    with pytest.raises(ValueError, match="cannot"):
+        result_files.write(tmp_path, {"results": []}, figure)
+    assert list(tmp_path.iterdir()) == []
+    caption.remove()
+    result_files.write(tmp_path, {"results": []}, figure)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["results.json", "results.png"]

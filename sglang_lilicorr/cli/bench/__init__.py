@@ -1,6 +1,7 @@
 """`lilicorr bench`: plain decoding, stock DFLASH and LILICORR side by side; or unmasking rules."""
 
 import math
+from argparse import ArgumentParser
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -54,9 +55,10 @@ def bench(
     """Measure tokens a second on your model and prompts. Flags after `--` go to every server."""
     import torch
 
+    from sglang_lilicorr.checkpoint.hub import HubModel
     from sglang_lilicorr.checkpoint.load import load_drafter
     from sglang_lilicorr.checkpoint.locate import locate
-    from sglang_lilicorr.cli.bench import report, systems
+    from sglang_lilicorr.cli.bench import report, result_files, systems
     from sglang_lilicorr.cli.bench.measure import Run, Workload, turn_size
     from sglang_lilicorr.cli.bench.prompts import (
         read_groups,
@@ -69,9 +71,13 @@ def bench(
 
     rates, temperatures = sorted({*(request_rate or ())}), sorted({*(temperature or (0.0, 1.0))})
     concurrencies = sorted({*(concurrency or (() if rates else (1, 4, 16)))})
-    _check(context.args, temperatures, rates, output)
+    _check(context.args, temperatures, rates)
+    result_files.prepare(output)
+    revision = _revision(context.args)
     rules = _rules(model_path, dllm_algorithm, draft_model_path)
-    drafter = locate(draft_model_path) if draft_model_path else bundled_drafter(model_path)
+    drafter = locate(draft_model_path) if draft_model_path else None
+    if drafter is None and not rules:
+        drafter = bundled_drafter(model_path, revision)
     if drafter is None and not rules:
         raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
     config = None if drafter is None or rules else load_drafter(drafter)[0]
@@ -89,7 +95,7 @@ def bench(
     console = Console(highlight=False, markup=False)
     used = [ids for workload in workloads for ids in workload.prompts]
     given = tokenizer, [one for group in groups.values() for one in group], used
-    flags = ["--model-path", model_path, *context.args]
+    flags = ["--model-path", HubModel(model_path, revision).loadable(), *context.args]
     at_once = at_once or (1 if torch.cuda.is_available() else 3)
     if drafter is None or config is None:
         from sglang_lilicorr.cli.bench.diffusion import DiffusionRun
@@ -113,8 +119,9 @@ def bench(
         console.print(f"Warning: {run.warnings[-1]}")
     for start in range(0, len(chosen), at_once):
         run.measure(chosen[start : start + at_once])
-        report.save(run, output)
     report.show(run, console)
+    result_files.check_unused(output)  # Another run may have finished meanwhile.
+    report.save(run, output)
     console.print(f"Saved results.json and results.png in {output}")
 
 
@@ -142,9 +149,14 @@ def _rules(model_path: str, named: list[str] | None, drafter: str | None) -> lis
     return [*dict.fromkeys(named)]
 
 
-def _check(
-    server_args: list[str], temperatures: list[float], rates: list[float], output: Path
-) -> None:
+def _revision(server_args: list[str]) -> str | None:
+    """The revision of the target that the servers are told to load."""
+    parser = ArgumentParser("lilicorr bench --", add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision")
+    return parser.parse_known_args(server_args)[0].revision
+
+
+def _check(server_args: list[str], temperatures: list[float], rates: list[float]) -> None:
     if not all(_SLOWEST_RATE <= rate < math.inf for rate in rates):
         raise LiLiCorrError(f"--request-rate must be a finite number from {_SLOWEST_RATE} on.")
     if not all(map(math.isfinite, temperatures)):
@@ -157,9 +169,3 @@ def _check(
             raise LiLiCorrError(
                 f"{name} would lock the benchmark out of its servers. Leave it out."
             )
-    if (output / "results.json").exists():
-        raise LiLiCorrError(f"{output} holds an earlier run's results. Name another --output.")
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise LiLiCorrError(f"Cannot make {output} ({error.strerror}). Name another.") from None

@@ -1,6 +1,5 @@
 """`lilicorr bench` on a diffusion model: stock beside our rules, with and without lookahead."""
 
-import json
 import os
 import re
 import tempfile
@@ -16,8 +15,7 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
-from sglang_lilicorr.checkpoint.replace import replacing
-from sglang_lilicorr.cli.bench import figures, machine
+from sglang_lilicorr.cli.bench import figures, machine, result_files
 from sglang_lilicorr.cli.bench.load import Turn, call, take_turn
 from sglang_lilicorr.cli.bench.measure import Workload, state_of
 from sglang_lilicorr.cli.bench.report import ratio_text
@@ -102,11 +100,9 @@ class DiffusionRun:
             axes = figure.add_subplot(len(self._measured), 1, place, title=title)
             axes.barh([*measured][::-1], speeds[::-1])
             axes.set_xlabel("tokens a second")
-        with replacing(output / "results.json") as scratch:
-            record = {"machine": machine.describe(), "flags": self._flags, "results": results}
-            scratch.write_text(json.dumps(record, indent=2) + "\n")
-        with replacing(output / "results.png") as scratch:
-            figure.savefig(scratch, format="png", dpi=90)
+        record = {"machine": machine.describe(), "flags": self._flags, "results": results}
+        result_files.check_unused(output)  # Another run may have finished meanwhile.
+        result_files.write(output, record, figure)
 
     def _systems(self, kind: str, url: str) -> Iterator[_System]:
         if kind == STOCK:

@@ -15,7 +15,6 @@ from sglang_lilicorr.cli.bench import figures, machine
 from sglang_lilicorr.cli.bench.load import Turn, before_repeating, call, take_turn
 from sglang_lilicorr.cli.bench.systems import OURS, PLAIN, STOCK, System
 from sglang_lilicorr.cli.server import launched_server
-from sglang_lilicorr.speculative.envs import PREFIX
 
 _WARM_UP_TOKENS, _LEAST_WARM_UP = 48, 3
 """The longest answer of a warm-up, and its fewest requests."""
@@ -76,11 +75,10 @@ class Run:
 
     def measure(self, systems: Sequence[System]) -> None:
         self.say(f"Starting {', '.join(system.name for system in systems)}")
-        inherited = {key: value for key, value in os.environ.items() if PREFIX not in key}
         with ExitStack() as stack:
             up = {}
             for system in systems:  # One by one, since ours times its steps as it starts.
-                launch = [*self.common_args, *system.args], inherited | dict(system.env)
+                launch = [*self.common_args, *system.args], os.environ | dict(system.env)
                 up[system.name] = stack.enter_context(launched_server(*launch))
                 up[system.name].wait()
                 self._describe(system, state_of(up[system.name].url))
@@ -112,7 +110,7 @@ class Run:
     def _describe(self, system: System, state: dict[str, Any]) -> None:
         self.servers[system.name] = {
             "args": [*self.common_args, *system.args],
-            "env": dict(system.env),
+            "env": machine.variables() | dict(system.env),
             "device": state["device"],
             "dtype": state["dtype"],
         }

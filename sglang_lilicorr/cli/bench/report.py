@@ -1,14 +1,13 @@
 """A run as a table, as JSON and as a plot."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
-from sglang_lilicorr.checkpoint.replace import replacing
-from sglang_lilicorr.cli.bench import machine
+from sglang_lilicorr.cli.bench import machine, result_files
 from sglang_lilicorr.cli.bench.measure import Run
 from sglang_lilicorr.cli.bench.systems import PLAIN, STOCK
 
@@ -24,10 +23,7 @@ def save(run: Run, folder: Path) -> None:
         "warnings": run.doubts(),
         "results": [result for _, results in run.results() for result in results],
     }
-    with replacing(folder / "results.json") as scratch:
-        scratch.write_text(json.dumps(record, indent=2) + "\n")
-    with replacing(folder / "results.png") as scratch:
-        _plot(run, scratch)
+    result_files.write(folder, record, _plot(run))
 
 
 def show(run: Run, console: Console) -> None:
@@ -87,9 +83,7 @@ def _caption() -> str:
     return "; ".join(f"{name} {value}" for name, value in machine.describe().items())
 
 
-def _plot(run: Run, path: Path) -> None:
-    from matplotlib.figure import Figure
-
+def _plot(run: Run) -> Figure:
     workloads = {str(workload): results for workload, results in run.results()}
     columns = min(2, len(workloads))
     rows = -(-len(workloads) // columns)
@@ -104,4 +98,4 @@ def _plot(run: Run, path: Path) -> None:
             axes.legend(loc="best", fontsize="small")
         axes.invert_yaxis()
     figure.supxlabel(_caption(), fontsize="x-small", wrap=True)
-    figure.savefig(path, format="png", dpi=90)
+    return figure

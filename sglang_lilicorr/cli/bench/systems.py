@@ -39,15 +39,16 @@ def ablation(drafter: Path, config: DrafterConfig) -> list[System]:
     width = str(2 * config.block_size)
     tree = [*_speculate("LILICORR", drafter), "--speculative-num-draft-tokens", width]
 
-    def step(name: str, args: list[str], **switches: int) -> System:
-        env = {PREFIX + key.upper(): str(value) for key, value in switches.items()}
-        return System(name, args, env, True)
+    def step(name: str, args: list[str], head: str = "", lookup: str = "") -> System:
+        """A row's name fixes both switches, whatever the user has set. Empty is the default."""
+        env = {f"{PREFIX}HEAD": head, f"{PREFIX}LOOKUP": lookup}
+        return System(name, args, env, is_ablation=True)
 
     return [
-        step("DFlash argmax", chain, head=0),
+        step("DFlash argmax", chain, head="0"),
         step("chain", chain),
-        step("tree on marginals", tree, head=0, lookup=0),
-        step("tree on the lattice", tree, lookup=0),
+        step("tree on marginals", tree, head="0", lookup="0"),
+        step("tree on the lattice", tree, lookup="0"),
         step("plus lookup", tree),
     ]
 

@@ -1,0 +1,45 @@
+"""A run's files. They appear together once the run is complete."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from sglang_lilicorr.checkpoint.replace import replacing
+from sglang_lilicorr.errors import LiLiCorrError
+
+_RECORD = "results.json"
+_PLOT = "results.png"
+
+
+def check_unused(folder: Path) -> None:
+    for name in (_RECORD, _PLOT):
+        if os.path.lexists(folder / name):
+            raise LiLiCorrError(
+                f"{folder} holds {name}, perhaps of an earlier run. Name another --output."
+            )
+
+
+def prepare(folder: Path) -> None:
+    """Refuse a folder before the run, and not after it."""
+    check_unused(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LiLiCorrError(f"Cannot make {folder} ({error.strerror}). Name another.") from None
+    if not os.access(folder, os.W_OK):
+        raise LiLiCorrError(f"Cannot write to {folder}. Name another --output.")
+
+
+def write(folder: Path, record: Mapping[str, object], figure: Figure) -> None:
+    """Neither file gets its name until both are written."""
+    try:
+        with replacing(folder / _RECORD) as record_file, replacing(folder / _PLOT) as plot_file:
+            record_file.write_text(json.dumps(record, indent=2) + "\n")
+            figure.savefig(plot_file, format="png", dpi=90)
+    except OSError as error:
+        raise LiLiCorrError(
+            f"Cannot save the results in {folder} ({error.strerror}). Name another --output."
+        ) from None
