@@ -22,7 +22,11 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
+_HAS_NUL = (
+    "this has a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le."
+)
+_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?[\w+-]*\s*")
 _SPACE = re.compile(r"\s*")
 
 
@@ -31,7 +35,43 @@ def at_line(path: Path, line: int, message: str) -> LiLiCorrError:
 
 
 def lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """The lines of a file, each ending in a line feed whatever the file uses."""
+    """The lines of a file. A Markdown fence around all of them counts as two blank lines."""
+    text = _decoded_lines(path, encoding)
+    for line in text:
+        if _FENCE.fullmatch(line):
+            yield "\n"
+            yield from _without_closing_fence(text)
+        else:
+            yield line
+            if line.strip():
+                yield from text
+
+
+def _without_closing_fence(text: Iterator[str]) -> Iterator[str]:
+    held: list[str] = []  # A fence and the blank lines after it, until more text follows.
+    for line in text:
+        if line.strip():
+            yield from held
+            held.clear()
+        if held or _FENCE.fullmatch(line):
+            held.append(line)
+        else:
+            yield line
+
+
+def refuse_fence(path: Path, number: int, line: str) -> None:
+    """For a line that would become a prompt. The text around a fence may be prose or prompts."""
+    if _FENCE.fullmatch(line):
+        raise at_line(
+            path,
+            number,
+            "this is a Markdown fence. Remove it, and any text that is no prompt. Save prompts "
+            "that span lines as .jsonl.",
+        )
+
+
+def _decoded_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Each ends in a line feed, whatever the file uses."""
     number, opener = 0, gzip.open if path.suffix.lower() == ".gz" else open
     wrong = f"this is not {encoding or 'UTF-8'}. Save the file as UTF-8, or give --encoding."
     try:
@@ -40,8 +80,10 @@ def lines(path: Path, encoding: str | None) -> Iterator[str]:
         marked = next((name for name, mark in _MARKS.items() if start.startswith(mark)), "utf-8")
         with opener(path, "rt", encoding=encoding or marked, errors="surrogateescape") as text:
             for number, line in enumerate(text, 1):
-                if _NOT_TEXT.search(line):
+                if _UNDECODED.search(line):
                     raise at_line(path, number, wrong)
+                if "\0" in line:
+                    raise at_line(path, number, _HAS_NUL)
                 yield line.lstrip("\ufeff")  # Files that were joined have a mark on later lines.
     except UnicodeError:
         raise at_line(path, number + 1, wrong) from None
@@ -51,11 +93,13 @@ def lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def text_lines(path: Path, reading: Reading) -> Iterator[Located]:
-    for number, line in enumerate(lines(path, reading.encoding), 1):
-        if line.lstrip().startswith('{"') and line.rstrip().endswith("}") and number == 1:
+    numbered = enumerate(lines(path, reading.encoding), 1)
+    filled = ((number, line) for number, line in numbered if line.strip())
+    for index, (number, line) in enumerate(filled):
+        if index == 0 and line.lstrip().startswith('{"') and line.rstrip().endswith("}"):
             raise at_line(path, number, "this is JSON, not a prompt. Rename the file to .jsonl.")
-        if line.strip():
-            yield number, line.removesuffix("\n")
+        refuse_fence(path, number, line)
+        yield number, line.removesuffix("\n")
 
 
 def json_lines(path: Path, reading: Reading) -> Iterator[Located]:

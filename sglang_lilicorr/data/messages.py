@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,14 +19,20 @@ ARGUMENTS = "template arguments"
 RAW = "raw"
 """It stands alone. Its content, text or token ids, is the whole prompt."""
 
+_CALLER = "function_call"
+"""ShareGPT's role for an assistant's turn whose text is its tool calls, as JSON."""
+_THOUGHT_AND_CALLS = re.compile(
+    r"(?:<think>(?P<thought>.*?)</think>)?\s*(?P<calls>.*)", flags=re.DOTALL
+)
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", _CALLER), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 _BESIDE_CONTENT = ("tool_call_id", "name", "reasoning_content")
 EMPTY = "the prompt is empty."
+NOT_TEXT = "a message has a part that is not text."
 
 
 class BadRecord(Exception):
@@ -36,7 +44,7 @@ class Unusable(BadRecord):
 
 
 def fold(name: object) -> str:
-    return str(name).strip().casefold()
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 def member(message: Mapping[str, object], *names: str) -> object:
@@ -81,9 +89,7 @@ def to_tools(value: object) -> list[Message]:
 
 def text_of(content: object) -> str:
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        if any(part.get("text") is None for part in content):
-            raise Unusable("a message has a part that is not text.")
-        return " ".join(text_of(part["text"]) for part in content)
+        return " ".join(map(_text_of_part, content))
     if not isinstance(content, str):
         raise BadRecord(f"expected text, not {content!r:.60}. Put it in quotes.")
     try:
@@ -91,6 +97,16 @@ def text_of(content: object) -> str:
     except UnicodeEncodeError:
         raise BadRecord("the text holds half of a surrogate pair. Remove it.") from None
     return content.replace("\r\n", "\n").strip()
+
+
+def _text_of_part(part: Mapping[str, object]) -> str:
+    """OpenAI has a part's text under `text`, and LLaMA-Factory has it under `value`."""
+    text = part.get("text")
+    if text is None and part.get("type") == "text":
+        text = part.get("value")
+    if text is None:
+        raise Unusable(NOT_TEXT)
+    return text_of(text)
 
 
 def _role(message: Mapping[str, object]) -> str:
@@ -101,6 +117,8 @@ def _role(message: Mapping[str, object]) -> str:
 
 
 def _message(role: str, given: Mapping[str, object]) -> Message:
+    if role == "assistant":
+        given = _in_openai_form(given)
     content = member(given, "content", "value") or ""
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False)
@@ -111,6 +129,40 @@ def _message(role: str, given: Mapping[str, object]) -> Message:
             raise BadRecord(f"tool_calls must be a list, not {calls!r:.60}.")
         message["tool_calls"] = list(map(_call, calls))
     return message
+
+
+def _in_openai_form(given: Mapping[str, object]) -> Mapping[str, object]:
+    """An assistant's turn, with its reasoning and its tool calls moved out of its content."""
+    content = member(given, "content", "value")
+    thoughts: list[object] = []
+    calls: list[object] = []
+    if fold(member(given, "role", "from")) == _CALLER:
+        if isinstance(content, str) and (split := _THOUGHT_AND_CALLS.match(content.strip())):
+            thoughts.append(split["thought"] or "")
+            content = split["calls"].removeprefix("<tool_call>").removesuffix("</tool_call>")
+        calls += _listed_calls(content)
+        content = ""
+    elif isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+        for part in content:
+            if part.get("type") == "reasoning":
+                thoughts.append(part.get("value") or part.get("text") or "")
+            elif part.get("type") == "tool_call":
+                calls += _listed_calls(part.get("value"))
+        content = [part for part in content if part.get("type") not in ("reasoning", "tool_call")]
+    if call := member(given, "function_call"):  # OpenAI's form before `tool_calls`.
+        calls += _listed_calls(call)
+    moved = {"reasoning_content": " ".join(map(text_of, thoughts)), "tool_calls": calls}
+    kept = {fold(key): value for key, value in given.items() if fold(key) != "value"}
+    return kept | {"content": content} | {key: value for key, value in moved.items() if value}
+
+
+def _listed_calls(value: object) -> list[object]:
+    """One call or a list of them, either of which may be written as JSON."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise Unusable("a tool call is not JSON, so a server refuses it.") from None
+    return value if isinstance(value, list) else [value]
 
 
 def _call(call: object) -> Message:

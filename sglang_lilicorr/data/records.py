@@ -9,6 +9,7 @@ from typing import Any
 from sglang_lilicorr.data.messages import (
     ARGUMENTS,
     EMPTY,
+    NOT_TEXT,
     RAW,
     BadRecord,
     Conversation,
@@ -24,6 +25,9 @@ from sglang_lilicorr.data.messages import (
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _TEXT_FIELDS = ("prompt", "prompts", "instruction", "question", "problem", "query", "text", "input")
 _TURNS = ("turns",)  # Spec-Bench and MT-Bench: the user's turns, without answers.
+_PREFERRED = ("chosen_messages",)  # Of a preference pair. Its conversations share their prompt.
+_MEDIA_TAGS = {"images": "<image>", "videos": "<video>", "audios": "<audio>"}
+"""A field that lists files, and the tag that marks their places in the text."""
 _SYSTEM_FIELDS = ("system", "system_prompt", "system prompt", "instructions")
 _TEMPLATED = re.compile(
     r"\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<(s|bos|start_of_turn)>|\[INST\]|\[gMASK\]|\]~!b\[)"
@@ -38,7 +42,8 @@ def prompt_fields(names: Iterable[object], field: str | None) -> list[str]:
         return [name for name in folded if name == fold(field)]
     if "instruction" in folded:  # Alpaca: the input belongs to the instruction.
         folded = [name for name in folded if name != "input"]
-    kinds = ([n for n in folded if n in kind] for kind in (_CHAT_FIELDS, _TEXT_FIELDS, _TURNS))
+    ranked = (_CHAT_FIELDS, _TEXT_FIELDS, _TURNS, _PREFERRED)
+    kinds = ([name for name in folded if name in kind] for kind in ranked)
     return next(filter(None, kinds), [])
 
 
@@ -80,6 +85,9 @@ def to_conversation(record: object, field: str | None, unused: dict[str, None]) 
     turns = _raw(value) if is_request and name == "prompt" else _prompt(value)
     if turns[0]["role"] != RAW:
         _add_others(turns, name, values)
+    tags = [tag for key, tag in _MEDIA_TAGS.items() if values.get(key)]
+    if any(tag in turn["content"] for tag in tags for turn in turns):
+        raise Unusable(NOT_TEXT)
     unused.update(dict.fromkeys(key for key in values if key != "category"))
     return turns
 
@@ -97,6 +105,13 @@ def _raw(value: object) -> Conversation:
     return [{"role": RAW, "content": value}]
 
 
+def _is_history(value: object) -> bool:
+    """Alpaca's earlier turns: pairs of a question and its answer."""
+    return isinstance(value, list) and all(
+        isinstance(pair, list) and [*map(type, pair)] == [str, str] for pair in value
+    )
+
+
 def _add_others(turns: Conversation, name: str, values: dict[str, Any]) -> None:
     """It takes from `values` those that belong in the prompt."""
     if name not in _CHAT_FIELDS:
@@ -104,15 +119,20 @@ def _add_others(turns: Conversation, name: str, values: dict[str, Any]) -> None:
             turns[-1]["content"] += f"\n\n{extra}"
         if isinstance(values.get("context"), str) and (context := text_of(values.pop("context"))):
             turns[-1]["content"] = f"{context}\n\n{turns[-1]['content']}"
+        if len(turns) == 1 and _is_history(values.get("history")):
+            turns[:0] = [
+                {"role": role, "content": text_of(text)}
+                for exchange in values.pop("history")
+                for role, text in zip(("user", "assistant"), exchange, strict=True)
+            ]
     key = next((key for key in _SYSTEM_FIELDS if key in values), None)
     if key and turns[0]["role"] != "system" and (system := text_of(values.pop(key))):
         turns.insert(0, {"role": "system", "content": system})
     arguments = {}
     if (tools := values.pop("tools", None)) and (choice := values.pop("tool_choice", 0)) != "none":
         chosen = choice.get("function", {}).get("name") if isinstance(choice, Mapping) else None
-        arguments["tools"] = [
-            x for x in to_tools(tools) if chosen in (None, x["function"].get("name"))
-        ]
+        if offered := [x for x in to_tools(tools) if chosen in (None, x["function"].get("name"))]:
+            arguments["tools"] = offered
     if "reasoning_effort" in values:
         arguments["reasoning_effort"] = values.pop("reasoning_effort")
     if isinstance(values.get("chat_template_kwargs"), Mapping):

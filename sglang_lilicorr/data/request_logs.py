@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from sglang_lilicorr.data.files import Located, at_line, lines
-from sglang_lilicorr.data.messages import Unusable
+from sglang_lilicorr.data.messages import NOT_TEXT, Unusable
 from sglang_lilicorr.data.reading import Reading
 
 _ENTRY = re.compile(r'\s*\[[^\]]*\] (\{".*)')
@@ -64,7 +64,7 @@ def _records(request: dict[str, object]) -> Iterator[object]:
         yield Unusable("it is a health check.")
         return
     if any(request.get(f"{kind}_data") for kind in ("image", "audio", "video")):
-        yield Unusable("a message has a part that is not text.")
+        yield Unusable(NOT_TEXT)
         return
     given = request.get("input_ids") or request.get("text")
     is_batch = isinstance(given, list) and not isinstance(given[0], int)

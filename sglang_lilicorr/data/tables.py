@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.data.files import Located, at_line, lines
+from sglang_lilicorr.data.files import Located, at_line, lines, refuse_fence
 from sglang_lilicorr.data.messages import BadRecord, fold
 from sglang_lilicorr.data.reading import Reading
 from sglang_lilicorr.data.records import choose_field, prompt_fields
@@ -53,6 +53,8 @@ def rows(path: Path, reading: Reading) -> Iterator[Located]:
         folded = [fold(cell) for cell in cells]
         if not any(folded) or folded == names:  # Files that were joined repeat their header.
             continue
+        if len(cells) == 1:
+            refuse_fence(path, line, cells[0])
         width = max(index for index, name in enumerate(names) if name) + 1
         if len(cells) < width or any(folded[width:]):
             raise at_line(

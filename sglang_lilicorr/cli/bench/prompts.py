@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_lilicorr.data import Conversation, Reading, chat, read_categorised
+from sglang_lilicorr.data.messages import fold
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.folder import RunFolder
 
@@ -31,7 +32,7 @@ def read_groups(
         return {ALL: [conversation for _, conversation in prompts]}
     groups = {}
     for name in categories:
-        wanted = {name.strip().casefold()}
+        wanted = {fold(name)}
         if wanted & {"mt_bench", "mt-bench"}:
             wanted |= set(_MT_BENCH)
         groups[name] = [conversation for category, conversation in prompts if category in wanted]
