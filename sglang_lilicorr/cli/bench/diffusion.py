@@ -100,7 +100,12 @@ class DiffusionRun:
             axes = figure.add_subplot(len(self._measured), 1, place, title=title)
             axes.barh([*measured][::-1], speeds[::-1])
             axes.set_xlabel("tokens a second")
-        record = {"machine": machine.describe(), "flags": self._flags, "results": results}
+        record = {
+            "machine": machine.describe(),
+            "flags": self._flags,
+            "env": machine.variables(),
+            "results": results,
+        }
         result_files.check_unused(output)  # Another run may have finished meanwhile.
         result_files.write(output, record, figure)
 
