@@ -12,7 +12,7 @@ import torch
 from benchmarks import traffic
 from benchmarks.adapt import adapt
 from harness.servers import Folders, Zygote
-from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
+from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.recording.format import REQUESTS, Name, expand, quantise
 from sglang_lilicorr.target.generate import generate
@@ -41,7 +41,7 @@ def main(scratch):
     target = Target.load(DEMO_TARGET, torch.device("cpu"))
     texts = traffic.prompts("recipes", 52, True)
     prompts = [target.encode([{"role": "user", "content": text}]) for text in texts]
-    config, tensors = load_drafter(bundled_drafter(DEMO_TARGET))
+    config, tensors = load_drafter(DEMO_DRAFTER)
     exact = generate(target, prompts[:16], config.target_layer_ids, 64)
     rounded = [replace(one, aux_hidden=expand(*quantise(one.aux_hidden))) for one in exact]
     for name, answers in (("16 bits", exact), ("8 bits", rounded)):

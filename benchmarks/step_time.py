@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from harness.servers import ADMIN_KEY, Folders, Server, Zygote
-from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
+from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.cli.bench.load import take_turn
 from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.download import download
@@ -21,7 +21,7 @@ from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.data.chat import load_tokenizer
 
 STEPS = 10
-FLAGS = "--max-total-tokens 16384 --cuda-graph-bs-decode 1 4 --skip-server-warmup"
+FLAGS = "--max-total-tokens 16384 --cuda-graph-bs-decode 1 4 16 --skip-server-warmup"
 """These batch sizes run as they do by default, and the servers start sooner."""
 PROBE = "scriptable"
 
@@ -69,7 +69,7 @@ def main(
     tokenizer = load_tokenizer(DEMO_TARGET, trust_remote_code=False)
     prompts = sample(tokenizer, read_groups(spec_bench, None, ["mt_bench"])["mt_bench"], 16)
     common = "--model-path", download(DEMO_TARGET), FLAGS
-    drafter = "--speculative-draft-model-path", bundled_drafter(DEMO_TARGET)
+    drafter = "--speculative-draft-model-path", DEMO_DRAFTER
     with ExitStack() as stack:
         folders = Folders(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         zygote = stack.enter_context(closing(Zygote(folders)))

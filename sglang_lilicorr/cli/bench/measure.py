@@ -132,11 +132,8 @@ class Run:
 
     def _takes(self, system: System, workload: Workload) -> bool:
         least = min(one.concurrency for one in self.workloads)
-        if system.is_ablation and (workload.concurrency > least or workload.request_rate):
-            return False
-        # Without its CUDA kernel stock verifies greedily, which is not the same work.
-        is_unlike = system.is_stock and self.servers[system.name]["device"] != "cuda"
-        return workload.temperature == 0 or not (is_unlike or system.is_greedy)
+        is_lightest = workload.concurrency == least and not workload.request_rate
+        return is_lightest or not system.is_ablation
 
     def _compare(self, workload: Workload, urls: dict[str, str]) -> dict[str, _Measured]:
         """Short turns in changing order, so that a machine whose speed drifts treats all alike."""

@@ -37,8 +37,6 @@ def show(run: Run, console: Console) -> None:
         say(_details(results), "")
     for name, server in run.servers.items():
         say(f"{name}: {server['dtype']}, peak memory {server['peak_memory_bytes'] / 2**30:.2f} GiB")
-    if any(server["device"] != "cuda" for server in run.servers.values()):
-        say("Stock DFLASH cannot sample without CUDA, so it has only temperature 0.")
     say(_caption())
     for doubt in run.doubts():
         say(f"Warning: {doubt}")

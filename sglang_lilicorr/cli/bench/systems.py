@@ -17,12 +17,6 @@ class System:
     env: Mapping[str, str] = field(default_factory=dict)
     is_ablation: bool = False
     """It is measured at the lowest concurrency only."""
-    is_greedy: bool = False
-    """It is measured at temperature 0 only."""
-
-    @property
-    def is_stock(self) -> bool:
-        return "DFLASH" in self.args
 
 
 def stock(drafter: Path, name: str = STOCK) -> System:
