@@ -13,6 +13,8 @@ ONE_RANK = SimpleNamespace(is_leader=True, agree=lambda number, votes: number)
 
 
 class Text:
+    cache_salt = None
+
     def __init__(self, prompt):
         self.full_untruncated_fill_ids = list(prompt)
 

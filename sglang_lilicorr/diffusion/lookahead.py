@@ -14,7 +14,8 @@ from sglang_lilicorr.host.api import DiffusionRunner, Ranks, Request, Row
 WIDTHS = (1, 2, 4, 8)
 """A block's real state and its guesses, when the server chooses."""
 _LEARNERS = 4
-"""The blocks of a forward whose hunches are followed."""
+"""The blocks of a forward whose hunches are followed. All requests share what is learnt from them,
+so none is a salted request's."""
 _FADE = 0.1
 
 
@@ -40,6 +41,8 @@ class Guesses:
     load: Load | None = None
     """None if no block had a hunch."""
     width: int = 1
+    has_salt: bool = False
+    """A salted request is in the forward, so its hits may not set other requests' widths."""
 
 
 class Lookahead:
@@ -56,10 +59,11 @@ class Lookahead:
             return Guesses()
         is_sampling = any(one.block.choices.sampling for _, one in own)
         load = Load(len(own), sum(row.start for row in real), is_sampling)
-        guesses = Guesses(load=load, width=self._width(load))
+        has_salt = any(row.req.cache_salt for row in real)
+        guesses = Guesses(load=load, width=self._width(load), has_salt=has_salt)
         wanted, learners = [], 0
         for req, one in own:
-            learns = one.block.hint is not None and learners < _LEARNERS
+            learns = one.block.hint is not None and learners < _LEARNERS and not req.cache_salt
             hunches = self._guesser.hunches(one.block) if learns or guesses.width > 1 else []
             if hunches and guesses.width > 1:
                 hunch = max(hunches, key=lambda x: x.habits.best(guesses.width - 1)[0])
@@ -81,9 +85,11 @@ class Lookahead:
         if self._config.lookahead is not None or guesses.load is None:
             return
         width = guesses.width
-        self._policy.accepted(guesses.load, width, hits)
+        if not guesses.has_salt:
+            self._policy.accepted(guesses.load, width, hits)
+            if first:
+                self._later_steps[width] += _FADE * (later / first - self._later_steps[width])
         if first:  # The hits' own time varies too much for the cost model, so it gets their mean.
-            self._later_steps[width] += _FADE * (later / first - self._later_steps[width])
             self._policy.timed(Timing(guesses.load, width, first * (1 + self._later_steps[width])))
 
     def _width(self, load: Load) -> int:

@@ -57,6 +57,8 @@ class Request(Protocol):
     multimodal_inputs: Images | None
     input_embeds: object | None
     lora_id: str | None
+    cache_salt: str | None
+    """If it has one, nothing that other requests use may learn from its tokens."""
     kv: RequestKV
     is_retracted: bool
     grammar: object | None
@@ -241,6 +243,7 @@ class DraftRunner(Protocol):
     slot_count: int
     """Of the target's pool."""
     has_ring: bool
+    has_shortlist: bool
 
     def kv_buffers(self) -> list[Tensor]: ...
 
@@ -254,7 +257,7 @@ class DraftRunner(Protocol):
     ) -> Lattice: ...
 
     def see(self, tokens: Tensor) -> None:
-        """These are in a request's text, and so join the shortlist."""
+        """These are in the text of a request without a salt, and so join the shortlist."""
 
     def own_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
         """For the target's `slots` [N, Q], which follow `lengths` tokens. Padding stays so."""

@@ -1,5 +1,6 @@
 """The draft side of a step: block forward, head, lookup, calibration and tree."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from sglang_lilicorr.drafting.calibration import Calibration, Edges
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.lookup import graft
 from sglang_lilicorr.drafting.tree import Tree, chain, grow
-from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Ranks
+from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Ranks, Request
+from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.model.embedding import slot_rows
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.slots import read_slots
@@ -68,13 +70,20 @@ class Drafter:
             return Draft(tree.first(1)._replace(tokens=bonus_tokens.unsqueeze(1)))
         return Draft(tree, Edges(*(part[: len(bonus_tokens)] for part in self._edges)))
 
-    def learn(self, edges: Edges, accepted: AcceptResult) -> None:
-        """Keep a few requests' labelled edges. Every few steps, calibrate on them at once."""
+    def learn(self, reqs: list[Request], edges: Edges, accepted: AcceptResult) -> None:
+        """Keep a few unsalted requests' labelled edges. Every few steps, calibrate on them."""
         if not self._config.calibrates:
+            return
+        unsalted = (row for row, req in enumerate(reqs) if not req.cache_salt)
+        if not (rows := list(islice(unsalted, _LESSON_REQUESTS))):
             return
         drawn = F.pad(accepted.tokens, (0, self._reach - accepted.tokens.shape[1]))
         parts = *edges, drawn, accepted.lengths
-        self._lessons.append(tuple(part[:_LESSON_REQUESTS].clone() for part in parts))
+        if rows[-1] < len(rows):  # They are the batch's first, which saves an upload.
+            self._lessons.append(tuple(part[: len(rows)].clone() for part in parts))
+        else:
+            index = upload(rows, drawn.device)
+            self._lessons.append(tuple(part[index] for part in parts))
         if len(self._lessons) == _LESSON_STEPS:
             *kept, drawn, lengths = map(torch.cat, zip(*self._lessons, strict=True))
             self.calibration.learn(Edges(*kept), drawn, lengths)
@@ -88,6 +97,8 @@ class Drafter:
         slot_hidden = slot_rows(hidden.unflatten(0, (-1, config.draft_tokens)), config.drafter)
         last_hidden = self._state.last_hidden(block.req_pool_indices)
         bonus_tokens = block.input_ids[:: config.draft_tokens]
+        # All other new tokens came from the shortlist, or from lookup.
+        self._state.see(bonus_tokens, block.req_pool_indices)
         lattice = self._runner.lattice(slot_hidden, last_hidden, bonus_tokens)
         lattice, matched = Lattice(*map(self._ranks.tp_broadcast, lattice)), bonus_tokens * 0
         if config.uses_lookup:

@@ -1,5 +1,8 @@
 """What the drafter knows of each request: its KV, tokens, last hidden state and noise."""
 
+from collections.abc import Sequence
+from itertools import compress
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -48,6 +51,8 @@ class DraftState:
             # One for all verify graphs, each of which would otherwise keep rows of its own.
             self._node_hidden = torch.empty(rows * config.shape.width, size, dtype=runner.dtype)
             self._noise = torch.zeros(rows, len(Noise._fields), dtype=torch.long)
+            # False in the padding row, whose tokens may be left over from any request.
+            self._is_unsalted = torch.zeros(rows, dtype=torch.bool)
             self._shifts = torch.zeros(rows, 1, dtype=torch.long) if config.uses_mrope else None
 
     def write_prompt(
@@ -69,7 +74,7 @@ class DraftState:
             self._shifts[batch.req_pool_indices, 0] = later
             positions = positions + now
         self._tokens[slots] = tokens
-        self._runner.see(tokens)
+        self._see_prompts(batch, tokens)
         hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, own_slots)
         self._last_hidden[batch.req_pool_indices] = hidden[ends - 1]
 
@@ -78,15 +83,43 @@ class DraftState:
         ids = torch.from_numpy(np.array(req.full_untruncated_fill_ids[:length], dtype=np.int64))
         tokens = ids.clamp(0, self._vocab_size - 1).to(self._tokens.device, non_blocking=True)
         self._tokens[self._slot_table[req.kv.req_pool_idx, : len(tokens)]] = tokens
-        self._runner.see(tokens)
+        if not req.cache_salt:
+            self._runner.see(tokens)
 
     def adopt(self, req: Request, length: int, last_hidden: Tensor | None) -> None:
         """A request that another server has prefilled."""
         self.write_text(req, length)
+        self._is_unsalted[req.kv.req_pool_idx].fill_(not req.cache_salt)
         if last_hidden is not None:
             self._last_hidden[req.kv.req_pool_idx].copy_(last_hidden, non_blocking=True)
         if self._shifts is not None:
             self._shifts[req.kv.req_pool_idx].copy_(mrope.shifts(req, 0, 0), non_blocking=True)
+
+    def see(self, tokens: Tensor, rows: Tensor) -> None:
+        """Offer a token of each of these requests to the shortlist, which all requests share.
+
+        A salted request's token becomes token 0, which is always listed and so changes nothing.
+        """
+        if self._runner.has_shortlist:
+            self._runner.see(tokens * self._is_unsalted[rows])
+
+    def _see_prompts(self, batch: Batch, tokens: Tensor) -> None:
+        if not self._runner.has_shortlist:
+            return
+        is_unsalted = [not req.cache_salt for req in batch.reqs]
+        self._is_unsalted[batch.req_pool_indices] = upload(is_unsalted, tokens.device, torch.bool)
+        if all(is_unsalted):
+            self._runner.see(tokens)
+        elif any(is_unsalted):
+            prompts = tokens[: sum(batch.extend_lens)].split(batch.extend_lens)
+            self._runner.see(torch.cat(list(compress(prompts, is_unsalted))))
+
+    def _see_backlog(self, steps: Sequence[VerifySlots]) -> None:
+        if self._runner.has_shortlist:
+            slots = torch.cat([step.ids for step in steps])
+            # A slot that was used again holds the token of the later request, which may be salted.
+            tokens = self._tokens[slots[:, 0]] * ~_is_reused(slots)
+            self.see(tokens, torch.cat([step.rows for step in steps]))
 
     def write_noise(self, rows: Tensor, noises: list[Noise]) -> None:
         table = [(seed, bins, round(_MILLI * min(heat, HOTTEST))) for seed, bins, heat in noises]
@@ -128,9 +161,9 @@ class DraftState:
         steps, own_slots, aux_hidden = zip(*self._backlog, strict=True)
         self.forget()
         slots = torch.cat(own_slots)
-        is_reused = (slots == slots.T).triu(1).any(1)  # The earlier token goes to the padding slot.
-        slots, positions = slots[:, 0] * ~is_reused, torch.cat([step.positions for step in steps])
-        self._runner.see(self._tokens[torch.cat([step.ids[:, 0] for step in steps])])
+        slots = slots[:, 0] * ~_is_reused(slots)  # The earlier token goes to the padding slot.
+        positions = torch.cat([step.positions for step in steps])
+        self._see_backlog(steps)
         hidden = self._runner.write_kv(torch.cat(aux_hidden), positions, slots)
         # Each request that still runs was in the last step.
         self._last_hidden[steps[-1].rows] = hidden[-len(steps[-1].rows) :]
@@ -171,3 +204,8 @@ class DraftState:
         if self._shifts is None:
             return positions
         return (positions.view(len(rows), -1) + self._shifts[rows]).flatten()
+
+
+def _is_reused(slots: Tensor) -> Tensor:
+    """For each of `slots` [N, 1], whether it comes again later."""
+    return (slots == slots.T).triu(1).any(1)

@@ -13,6 +13,7 @@ from sglang_lilicorr.cli.server import local_session
 def automatic(serve):
     flags = "--cuda-graph-bs-decode 1 3 --enable-metrics --decode-log-interval 5"
     probes = ["steps", "scripted_widths", "seeded_requests", "launches"]
+    probes.append("harness.privacy_probes:shortlists")
     with serve(f"--speculative-algorithm LILICORR {flags}", probes) as server:
         yield server
 
@@ -43,6 +44,38 @@ def test_learning_never_waits_for_the_device_and_keeps_the_acceptance(automatic,
     assert [sync for step in steps for sync in step["syncs"]] == []
     assert automatic.state()["lilicorr"]["shortlist"]
     assert sum(rounds(answers)) < 1.2 * sum(rounds(alone("tree replayed")[:3]))
+
+
+def test_a_salted_request_changes_no_tree_of_another(automatic, cases):
+    def trees_after(extra):
+        with automatic.scripted(16, 1, 16, 16) as steps:
+            if extra is not None:
+                automatic.generate(cases[2].prompt, 33, extra)
+            (automatic.folder / "script.json").write_text("[16]")
+            automatic.generate(cases[2].prompt, 12, {"cache_salt": "b"})
+        return [step["tokens"] for step in steps]
+
+    alone = trees_after(None)
+    assert trees_after({"cache_salt": "a"})[-len(alone) :] == alone
+    assert trees_after({})[-len(alone) :] != alone
+
+
+def test_a_salted_request_in_a_batch_stays_out_of_the_shortlist(automatic, cases):
+    salted, unsalted = cases[2], cases[0]
+    with automatic.scripted(1, 16), automatic.recording("launches") as steps:
+        answers = automatic.post(
+            "/generate",
+            input_ids=[salted.prompt, unsalted.prompt],
+            cache_salt=["a", ""],
+            sampling_params={"temperature": 0, "max_new_tokens": 12},
+        ).json()
+    with automatic.recording("shortlists") as shortlists:
+        automatic.generate(cases[5].prompt, 1)  # The first forward after a flush empties it.
+    assert tokens(answers) == [salted.answer[:12], unsalted.answer[:12]]
+    assert [sync for step in steps for sync in step["syncs"]] == []
+    learnt = set(shortlists[0]) - set(range(len(shortlists[0])))
+    assert learnt and learnt <= {*unsalted.prompt, *unsalted.answer}
+    assert max(salted.prompt + salted.answer[:8]) > len(shortlists[0])
 
 
 def test_the_log_and_the_metrics_show_width_and_acceptance(automatic, cases):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dllm_algorithms
-from harness.slow_runner import ONE_RANK, SlowRunner, decode, denoiser_of
+from harness.slow_runner import ONE_RANK, SlowRunner, Text, decode, denoiser_of
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.lookahead import Guesses, Lookahead
@@ -93,6 +93,20 @@ def test_the_server_chooses_by_cost_and_hit_rate(row_cost, hit_rate, wanted):
         ranks = (reached.nonzero()[:, 1] + 1).tolist()
         lookahead.learn(Guesses(load=load, width=width), ranks, 1 + row_cost * 4 * width, 0)
     assert sum(width in wanted for width in widths[-300:]) > 270
+
+
+def test_a_salted_request_changes_no_guess_for_another(monkeypatch):
+    def guesses_after(prompt, salt):
+        denoiser = denoiser_of(model(4), 4, MASK, 3)
+        with monkeypatch.context() as patch:
+            patch.setattr(Text, "cache_salt", salt)
+            decode(denoiser, [(prompt, Choices(RULES[0]))], 160)
+        before = denoiser.runner.rows, denoiser.runner.forwards
+        decode(denoiser, [([3, 4], Choices(RULES[0]))], 40)
+        return denoiser.runner.rows - before[0], denoiser.runner.forwards - before[1]
+
+    alone = run(4, 3, [([3, 4], Choices(RULES[0]))], 40)[1].runner
+    assert guesses_after([1, 2], "a") == (alone.rows, alone.forwards) != guesses_after([1, 2], None)
 
 
 def test_a_batch_draws_at_once_from_each_blocks_own_distribution():

@@ -54,6 +54,7 @@ class DraftRunner:
         self.model.set_block_size(self._width)
         self.model.borrow_from(target.model, config.shape.depth)
         self.shortlist = self.model.shortlist
+        self.has_shortlist = self.shortlist is not None
         self.block_forward = BlockForward(self.runner)
         self._spec_info = make_draft_block_spec_info(
             draft_token_num=self._width, device=self.device
