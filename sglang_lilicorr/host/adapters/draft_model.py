@@ -156,8 +156,6 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 table[some] = self.scorer.lilicorr.token_proj(self._embedder.candidates(some))
 
     def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
-        if self.shortlist is not None:  # All other new tokens came from it, or from lookup.
-            self.shortlist.see(bonus_tokens)
         return self.scorer(
             self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, last_hidden, bonus_tokens
         )
