@@ -50,13 +50,13 @@ class Prefixes:
 
 
 def _text(transcript: Transcript) -> tuple[str, bytes]:
-    return transcript.adapter, transcript.tokens.tobytes()
+    return transcript.namespace, transcript.tokens.tobytes()
 
 
-def _shared(transcript: Transcript, adapter: str, data: bytes) -> int:
+def _shared(transcript: Transcript, namespace: str, data: bytes) -> int:
     other = np.frombuffer(data, transcript.tokens.dtype)[: len(transcript.tokens)]
     is_same = np.append(other == transcript.tokens[: len(other)], False)
-    return int(is_same.argmin()) if adapter == transcript.adapter else 0
+    return int(is_same.argmin()) if namespace == transcript.namespace else 0
 
 
 def _rows(source: Transcript | Path) -> Rows | None:

@@ -1,51 +1,107 @@
-"""A recording's files, kept under a cap."""
+"""A recording's files, kept under a cap and within the disk."""
 
+import errno
 import os
+import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.recording.format import REQUESTS, Name
 
 _SLACK = 1 / 64
-"""So much of the cap is freed ahead, so that the folder is seldom listed."""
+"""So much of the limit is freed ahead, so that the folder is seldom listed."""
+_DISK_SHARE = 0.9
+"""The most that a recording takes of the space that other files leave on its disk."""
 
 
 class Store:
+    """Writes a file for each request, and deletes the oldest to make room."""
+
     def __init__(self, folder: Path, cap: int, writers: int) -> None:
         """With data parallelism, several `writers` share the folder and its cap."""
-        self._folder, self._cap, self._writers = folder / REQUESTS, cap, writers
+        self._folder = folder / REQUESTS
+        self._cap = cap
+        self._writers = writers
         self._room = 0.0
+        self._sessions: dict[str, list[str]] = {}
+        """Of the files whose headers have been read, by name."""
+        self.limit = cap
+        """The cap, or less on a disk that cannot hold it."""
+        self._measure()
 
-    def add(self, tensors: dict[str, np.ndarray], key: int, start: int) -> Path:
-        data = save(tensors)
-        if len(data) > self._cap * (1 - _SLACK):
-            raise OSError(f"one request takes {len(data):,} bytes, which is more than the cap")
+    def add(
+        self, tensors: dict[str, np.ndarray], key: int, start: int, sessions: Sequence[str] = ()
+    ) -> Path:
+        data = save(tensors, {"sessions": " ".join(sessions)} if sessions else None)
         if len(data) > self._room:
             self._make_room(len(data))
-        self._room -= len(data)
         path = self._folder / str(Name(time.time_ns(), key, start, len(tensors["tokens"])))
+        try:
+            self._write(path, data)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Another program has taken the room, or a quota, which the disk's figures do not show.
+            self._make_room(len(data), is_over_quota=error.errno == errno.EDQUOT)
+            self._write(path, data)
+        self._room -= len(data)
+        return path
+
+    def delete_sessions(self, sessions: Sequence[str]) -> None:
+        """Delete their turns, whichever writer saved them, and the turns that those continue."""
+        known = self._sessions
+        self._sessions = {
+            file.name: known[file.name] if file.name in known else self._sessions_in(file.name)
+            for file in os.scandir(self._folder)
+            if file.name.endswith(".safetensors")
+        }
+        unwanted = set(sessions)
+        for name in sorted((name for name, keys in self._sessions.items() if keys), reverse=True):
+            if unwanted.intersection(self._sessions[name]):
+                unwanted.update(self._sessions[name])
+                (self._folder / name).unlink(missing_ok=True)
+
+    def _sessions_in(self, name: str) -> list[str]:
+        try:
+            with safe_open(self._folder / name, "numpy") as file:
+                return str((file.metadata() or {}).get("sessions", "")).split()
+        except (OSError, SafetensorError):  # Another writer has deleted it, or it is damaged.
+            return []
+
+    def _write(self, path: Path, data: bytes) -> None:
         if not self._folder.is_dir():  # `replacing` would make it again, for all to read.
             raise OSError(f"{self._folder} is gone")
         with replacing(path, is_private=True) as scratch:
             scratch.write_bytes(data)
-        return path
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int, is_over_quota: bool = False) -> None:
         """Oldest first. What a killed server left half written goes in its turn."""
-        sizes = {}
-        for entry in os.scandir(self._folder):
-            with suppress(FileNotFoundError):
-                if Name.parse(entry.name.removesuffix(".partial")):
-                    sizes[entry.name] = entry.stat().st_size
-        excess = sum(sizes.values()) + size - self._cap * (1 - _SLACK)
+        sizes = self._measure(is_over_quota)
+        most = self.limit * (1 - _SLACK)
+        if size > most:
+            raise OSError(f"one request takes {size:,} bytes, and cap and disk allow {most:,.0f}")
+        excess = sum(sizes.values()) + size - most
         for name in sorted(sizes):
             if excess <= 0:
                 break
             (self._folder / name).unlink(missing_ok=True)
             excess -= sizes[name]
-        self._room = size + self._cap * _SLACK / self._writers
+        self._room = size + self.limit * _SLACK / self._writers
+
+    def _measure(self, is_over_quota: bool = False) -> dict[str, int]:
+        """Set the limit by the disk's free space, and return the size of each request's file."""
+        sizes = {}
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                if Name.parse(entry.name.removesuffix(".partial")):
+                    sizes[entry.name] = entry.stat().st_size
+        free = 0 if is_over_quota else shutil.disk_usage(self._folder).free
+        self.limit = min(self._cap, int(_DISK_SHARE * (sum(sizes.values()) + free)))
+        return sizes

@@ -25,10 +25,18 @@ class Rows(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, prompt: Array, adapter: str, is_private: bool = False) -> None:
-        """A private one is never written. Others may share its prompt's first tokens, though."""
+    def __init__(
+        self, prompt: Array, namespace: str, is_private: bool = False, sessions: Sequence[str] = ()
+    ) -> None:
+        """A private one is never written.
+
+        Others in its `namespace`, which is its LoRA adapter and its salt, may take the rows of
+        the first tokens that their own prompts have too.
+        """
         self.is_private = is_private
-        self.tokens, self.start, self.adapter = prompt, len(prompt), adapter
+        self.namespace = namespace
+        self.sessions = sessions
+        self.tokens, self.start = prompt, len(prompt)
         self.nbytes = 0
         self._pieces: list[Rows] = []
         self._teachers: list[tuple[Array, ...]] = []

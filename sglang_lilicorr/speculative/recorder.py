@@ -12,6 +12,7 @@ from torch import Tensor
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.host.api import Batch, DraftRunner, Request, VerifySlots
 from sglang_lilicorr.kernels.transfer import upload
+from sglang_lilicorr.recording.consent import KEY, SESSIONS_KEY
 from sglang_lilicorr.recording.format import ANSWER_TOKENS, TOP_K, quantise
 from sglang_lilicorr.recording.store import Store
 from sglang_lilicorr.recording.transcript import Take, Transcript, add_paths, add_prompts
@@ -19,7 +20,6 @@ from sglang_lilicorr.recording.writer import Writer
 from sglang_lilicorr.speculative.config import RecordingConfig, SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
 
-KEY = "record"
 ROWS_AT_ONCE = 512
 _BLOCK = 128
 _LONGEST_PREFILL = 600.0
@@ -41,7 +41,9 @@ class Recorder:
     def __init__(
         self, config: SpeculativeConfig, recording: RecordingConfig, runner: DraftRunner
     ) -> None:
-        self._recording, self._writer = recording, Writer(Store(*recording))
+        self._folder = recording.folder
+        self._store = Store(*recording)
+        self._writer = Writer(self._store)
         self._running: dict[int, _Running] = {}
         self._dropped, self._device = 0, runner.device
         self._module = torch.get_device_module(runner.device)
@@ -97,7 +99,7 @@ class Recorder:
                 self._end(self._running.pop(key))
 
     def report(self) -> dict[str, object]:
-        where = {"folder": str(self._recording.folder), "cap": self._recording.cap}
+        where = {"folder": str(self._folder), "cap": self._store.limit}
         return {**where, "dropped": self._dropped, **self._writer.counts}
 
     def _begin(self, req: Request, cached: int) -> None:
@@ -107,11 +109,18 @@ class Recorder:
                 return
             self._end(known)
         transcript = None
-        is_private = (req.sampling_params.custom_params or {}).get(KEY) is False
+        custom_params = req.sampling_params.custom_params or {}
+        # A drafter that trains on the recording serves every salt, so a salted request must opt in.
+        is_private = not custom_params.get(KEY, not req.cache_salt)
+        keys = custom_params.get(SESSIONS_KEY)
+        sessions = list(map(str, keys)) if isinstance(keys, list) else []
+        if sessions and custom_params.get(KEY) is False:
+            self._writer.forget(sessions)
         if _is_text(req) and self._writer.is_behind:
             self._dropped += not is_private
         elif _is_text(req):
-            transcript = Transcript(np.array(text, dtype=np.int32), req.lora_id or "", is_private)
+            namespace = repr((req.lora_id, req.cache_salt))
+            transcript = Transcript(np.array(text, dtype=np.int32), namespace, is_private, sessions)
             self._writer.begin(transcript, cached)
         self._running[id(req)] = _Running(req, transcript, len(text), len(req.output_ids))
 

@@ -2,15 +2,17 @@
 
 import errno
 import json
+import shutil
 import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from harness import tiny
 from sglang_lilicorr.checkpoint.identity import kv_fingerprint, shapes_kv
@@ -38,9 +40,10 @@ WIDTH = CONFIG.hidden_size * len(CONFIG.target_layer_ids)
 TABLE = torch.randn(tiny.VOCAB, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
-def record(writer, prompt, answer, cached=0):
+def record(writer, prompt, answer, cached=0, namespace="", sessions=()):
     """A token's row is its own in TABLE."""
-    transcript, text = Transcript(np.array(prompt, np.int32), ""), torch.tensor(prompt + answer)
+    transcript = Transcript(np.array(prompt, np.int32), namespace, sessions=sessions)
+    text = torch.tensor(prompt + answer)
     writer.begin(transcript, cached)
     positions = transcript.kept(cached, len(text) - 1)
     rows = Rows(positions, *(part.numpy() for part in quantise(TABLE[text[positions]])))
@@ -128,6 +131,67 @@ def test_a_full_disk_leaves_the_recording_whole(folder, monkeypatch):
     assert {*(folder / REQUESTS).iterdir()} == before
     record(writer, [1, 2], [3, 4])
     assert (writer.counts["saved"], writer.counts["failed"]) == (4, 1)
+
+
+class SmallDisk:
+    """Stands in for the file system under a recording. `taken` is what other programs hold."""
+
+    def __init__(self, folder, size, monkeypatch, is_quota=False):
+        self.folder, self.size, self.taken = folder / REQUESTS, size, 0
+        write = Path.write_bytes
+
+        def write_if_it_fits(path, data):
+            if len(data) > self.free:
+                raise OSError(errno.EDQUOT if is_quota else errno.ENOSPC, "full")
+            return write(path, data)
+
+        monkeypatch.setattr(Path, "write_bytes", write_if_it_fits)
+        if not is_quota:
+            monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=self.free))
+
+    @property
+    def free(self):
+        return self.size - self.taken - sum(path.stat().st_size for path in self.folder.iterdir())
+
+
+def first_tokens(folder):
+    return [int(load_file(path)["tokens"][0]) for path in sorted((folder / REQUESTS).iterdir())]
+
+
+def test_on_a_disk_smaller_than_the_cap_the_oldest_go_and_room_is_left(folder, monkeypatch):
+    disk = SmallDisk(folder, 200_000, monkeypatch)
+    writer = fill(folder, 100)
+    kept = first_tokens(folder)
+    assert writer.counts["failed"] == 0 and kept == list(range(100 - len(kept), 100))
+    assert 0.1 * disk.size <= disk.free < 0.2 * disk.size
+    disk.taken = disk.free
+    record(writer, [100, 200], [3, 4])
+    assert writer.counts["failed"] == 0 and first_tokens(folder)[-1] == 100
+    assert disk.free > 0.05 * disk.size
+
+
+def test_a_quota_is_met_in_the_same_way(folder, monkeypatch):
+    SmallDisk(folder, 200_000, monkeypatch, is_quota=True)
+    assert fill(folder, 100).counts["failed"] == 0 and first_tokens(folder)[-1] == 99
+
+
+def test_no_rows_pass_from_one_salt_to_another(folder):
+    writer = fill(folder, 0)
+    record(writer, [1, 2, 3, 4], [5, 6], namespace="a")
+    record(writer, [1, 2, 3, 9], [5, 6], cached=3, namespace="a")
+    assert writer.counts["incomplete"] == 0
+    record(writer, [1, 2, 3, 8], [5, 6], cached=3, namespace="b")
+    assert writer.counts["incomplete"] == 1
+
+
+def test_an_opt_out_deletes_the_turns_before_it_that_any_writer_saved(folder):
+    writer, other = fill(folder, 0), fill(folder, 0)
+    for token, sessions in enumerate((["first"], ["apart"], ["first", "second"], [])):
+        record(other, [token, 200], [3, 4], sessions=sessions)
+    writer.begin(running := Transcript(np.array([7, 8], np.int32), "", sessions=["second"]), 0)
+    writer.forget(["second"])
+    record(writer, [9, 200], [3, 4])
+    assert first_tokens(folder) == [1, 3, 9] and running.is_private
 
 
 def test_a_slow_disk_is_noticed_and_never_waited_for(folder):

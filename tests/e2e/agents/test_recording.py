@@ -4,10 +4,12 @@ import json
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from harness import agent_model, tiny
 from harness.servers import rounds
@@ -20,6 +22,7 @@ from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.online.recorded import Recorded, Recording
 
 FLAGS = "--tp-size 2 --chunked-prefill-size 32 --enable-mixed-chunk"
+FLAGS += " --enable-response-store --enable-streaming-session --served-model-name agent"
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +80,105 @@ def test_rows_are_the_targets_own_also_from_the_prefix_cache(recorder, folder, m
         path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in folder.rglob("*")
     )
     assert "true or false" in recorder.request(history, 4, custom_params={"record": "no"}).text
+
+
+@pytest.fixture
+def written(recorder, folder, tokenizer):
+    """Returns the texts that have been written since the test began."""
+    before = set((folder / REQUESTS).iterdir())
+
+    def read():
+        recorder.flush()  # The writer takes requests in order, so this one comes last.
+        recorder.generate(agent_model.prompt(tokenizer, "the last"), 2)
+        for _ in range(200):
+            paths = sorted(set((folder / REQUESTS).glob("*.safetensors")) - before)
+            with suppress(FileNotFoundError):
+                texts = [tokenizer.decode(load_file(path)["tokens"]) for path in paths]
+                if texts and "the last" in texts[-1]:
+                    paths[-1].unlink()
+                    return texts[:-1]
+            time.sleep(0.05)
+        raise TimeoutError
+
+    return read
+
+
+def bodies(text):
+    """A short request for each route that generates."""
+    messages, two = [{"role": "user", "content": text}], {"max_new_tokens": 2}
+    chat = {"model": "agent", "messages": messages, "max_tokens": 2}
+    ollama = {"model": "agent", "stream": False, "options": {"num_predict": 2}}
+    return [
+        ("/generate", {"text": text, "sampling_params": two}),
+        ("/generate", {"text": [text, text], "sampling_params": [two, two]}),
+        ("/v1/completions", {"model": "agent", "prompt": [text], "max_tokens": 2, "n": 2}),
+        ("/v1/chat/completions", chat | {"stream": True}),
+        ("/invocations", chat),
+        ("/v1/messages", chat),
+        ("/v1/responses", {"model": "agent", "input": text, "max_output_tokens": 4}),
+        ("/api/chat", ollama | {"messages": messages}),
+        ("/api/generate", ollama | {"prompt": text}),
+        (
+            "/vertex_generate",
+            {"instances": [{"text": text}], "parameters": {"sampling_params": two}},
+        ),
+    ]
+
+
+def send(server, route, **body):
+    response = server.post(route, **body)
+    assert response.ok, response.text
+    return response
+
+
+def test_an_opt_out_holds_on_every_route_wherever_it_stands(recorder, written):
+    opt_out = {"custom_params": {"record": False}}
+    for extra in (opt_out, {"store": False}, {"extra_body": opt_out}, {"cache_salt": "a"}):
+        for route, body in bodies("Greet Oslo"):
+            send(recorder, route, **body | extra)
+    assert written() == []
+
+    for number, (route, body) in enumerate(bodies("Greet Lima")):
+        opt_in = {"cache_salt": "a", "custom_params": {"record": True}} if number % 2 else {}
+        before = len(written())
+        send(recorder, route, **body | opt_in)
+        assert len(written()) > before, route
+
+
+def test_each_prompt_of_a_batch_decides_for_itself(recorder, written):
+    params = [{"max_new_tokens": 2, "custom_params": {"record": x}} for x in (False, True)]
+    send(recorder, "/generate", text=["Greet Oslo", "Greet Lima"], sampling_params=params)
+    (text,) = written()
+    assert text.startswith("Greet Lima")
+
+
+@pytest.mark.parametrize("kind", ["opened", "streaming", "session_id", "responses"])
+def test_an_opt_out_holds_for_all_of_a_session(kind, recorder, written):
+    def converse(name, *choices):
+        if kind in ("opened", "streaming"):
+            session = {"session_id": name, "streaming": kind == "streaming"}
+            send(recorder, "/open_session", capacity_of_str_len=999, **session)
+        last = None
+        for is_recorded in choices:
+            params = {"custom_params": {} if is_recorded else {"record": False}}
+            if kind == "responses":
+                body = {"input": "Greet Oslo", "max_output_tokens": 4, "previous_response_id": last}
+                last = send(recorder, "/v1/responses", model="agent", **body | params).json()["id"]
+                continue
+            body = {"text": "Greet Oslo", "sampling_params": params | {"max_new_tokens": 2}}
+            if kind == "session_id":
+                body["session_id"] = name
+            else:
+                body["session_params"] = {"id": name, "rid": last}
+            last = send(recorder, "/generate", **body).json()["meta_info"]["id"]
+        if kind in ("opened", "streaming"):
+            send(recorder, "/close_session", session_id=name)
+
+    converse(f"{kind} that agrees", True, True)
+    assert len(agreed := written()) == 2
+    converse(f"{kind} that begins with an opt-out", False, True, True)
+    converse(f"{kind} that opts out later", True, True, False, True)
+    assert written() == agreed
 
 
 def test_recording_waits_for_nothing(launch, adding, tmp_path):
@@ -152,7 +254,7 @@ def test_a_swap_under_load(keeps_kv, recorder, launch, models, adding, plain, tm
     assert recorder.state()["lilicorr"]["drafter"]["path"] == str(new)
     assert recorder.state()["lilicorr"]["draft_forwards"]["replayed"] > 0
     names = local_session().get(f"{recorder.url}/v1/models").json()["data"]
-    assert [one["id"] for one in names] == [str(models[0])]
+    assert [one["id"] for one in names] == ["agent"]
 
 
 def test_a_wrong_or_broken_drafter_is_refused(recorder, models, adding, tmp_path):
