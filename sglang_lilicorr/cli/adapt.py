@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sglang_lilicorr.cli.options import AdminApiKey, ApiKey, TrustRemoteCode
+from sglang_lilicorr.cli.options import AdminApiKey, ApiKey
 from sglang_lilicorr.training.online.client import Client
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import AdaptSettings
@@ -34,7 +34,6 @@ def adapt(
     ] = None,
     api_key: ApiKey = None,
     admin_api_key: AdminApiKey = None,
-    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Train a server's drafter on the traffic that it has recorded, and swap it in if it gains."""
     settings = AdaptSettings(
@@ -46,7 +45,6 @@ def adapt(
         watch=watch,
         rollback=rollback,
         model_path=model_path,
-        trust_remote_code=trust_remote_code,
     )
     client = Client(server, api_key, admin_api_key)
     with Report(quiet=False).talking() as report:

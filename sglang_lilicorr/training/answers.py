@@ -85,7 +85,7 @@ class AnswerWriter:
         usable = sorted((prompt for prompt in prompts if 0 < len(prompt) <= limit), key=len)
         pool = {"batches": self._cut(usable)}
         facts = {"skipped": len(prompts) - len(usable), "cost": asdict(self._cost(0))}
-        with replacing(path) as scratch:
+        with replacing(path, is_private=True) as scratch:
             scratch.write_text(json.dumps(pool | facts))
         return pool
 

@@ -17,6 +17,7 @@ from sglang_lilicorr.training.settings import Settings, option
 FORMAT = 1
 """Of everything under run/. Raise it when an older run could not be resumed correctly."""
 _MARKER = "lilicorr-run.json"
+_WEIGHTS = "model.safetensors"
 _MAY_CHANGE = ("output", "minutes", "tokens", "epochs", "learning_rate", "trust_remote_code")
 
 
@@ -32,7 +33,7 @@ class RunFolder(MarkedFolder):
     def continues(self, settings: Settings) -> bool:
         """Whether there is work to resume. Refuses settings under which it would be wrong."""
         if not any(self.shards.glob("*.safetensors")) and not self.asked.exists():
-            if (self.path / "model.safetensors").exists():
+            if (self.path / _WEIGHTS).exists():
                 raise LiLiCorrError(
                     f"{self.path} holds a finished drafter whose run/ folder is gone, so it cannot "
                     "be resumed. To train it further, give it to --init with a new --output."
@@ -48,6 +49,12 @@ class RunFolder(MarkedFolder):
                     f"{value}. Repeat that to resume it, or give another --output."
                 )
         return True
+
+    def publish(self) -> None:
+        """Move the drafter out of `staging`. Its weights come last, as they mark a finished run."""
+        for file in sorted(self.staging.iterdir(), key=lambda file: file.name == _WEIGHTS):
+            file.replace(self.path / file.name)
+        self.staging.rmdir()
 
     def bind_models(self, config: DrafterConfig, target_fingerprint: str) -> None:
         marker, public = self._read_marker(), public_config(config)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,16 +13,39 @@ from filelock import FileLock, Timeout
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.training.disk import explaining_a_full_disk
 
 
 class MarkedFolder:
+    """Its `work` folder holds prompts, answers and hidden states, and is its owner's alone."""
+
     def __init__(self, path: Path, command: str, marker: str, version: int) -> None:
         self.path, self.work = path, path / "run"
+        self.staging = self.work / "export"
+        """Where output is written, before it is moved to its place whole."""
         self._command, self._marker, self._version = command, path / marker, version
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder, which must be new, empty or an earlier run's."""
+        with explaining_a_full_disk(self.path):
+            self._prepare()
+            lock = FileLock(self.work / "lock")
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise LiLiCorrError(
+                    f"Another `lilicorr {self._command}` is running in {self.path}. Wait for it "
+                    "or stop it."
+                ) from None
+            try:
+                self._remove_scratch()
+                yield
+            finally:
+                shutil.rmtree(self.staging, ignore_errors=True)
+                lock.release()
+
+    def _prepare(self) -> None:
         if self._marker.exists():
             self._read_marker()
         elif self.path.is_file() or any(p.stem != self._marker.name for p in self.path.glob("*")):
@@ -31,19 +55,17 @@ class MarkedFolder:
             )
         else:
             self._write_marker({})
-        self.work.mkdir(exist_ok=True)
-        lock = FileLock(self.work / "lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise LiLiCorrError(
-                f"Another `lilicorr {self._command}` is running in {self.path}. Wait for it or "
-                "stop it."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        self.work.mkdir(0o700, exist_ok=True)
+        self.work.chmod(0o700)  # One that was copied, or made by an earlier version, may be open.
+
+    def _remove_scratch(self) -> None:
+        """Remove what a killed command left half written. safetensors names its own files .tmp*."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        for path in [*self.work.rglob("*.partial"), *self.work.rglob(".tmp*")]:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def _read_marker(self) -> dict[str, Any]:
         try:

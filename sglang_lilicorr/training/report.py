@@ -23,6 +23,10 @@ class Report:
         self._stage, self._has_bar = "Starting", False
         self._began = self._spoke = time.monotonic()
 
+    @property
+    def is_terminal(self) -> bool:
+        return self._console.file.isatty()
+
     def say(self, text: str) -> None:
         self._spoke = time.monotonic()
         self._console.print(text)

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 import shlex
-from contextlib import nullcontext
 from datetime import timedelta
 from itertools import chain
 
 import torch
 from accelerate import PartialState
+from transformers import PreTrainedTokenizerBase
 
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.data import Reading, read_prompts
+from sglang_lilicorr.data import Conversation, Reading, chat, read_prompts
+from sglang_lilicorr.data.messages import RAW
 from sglang_lilicorr.target.geometry import Outline, choose_config
 from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.target.servable import is_servable
 from sglang_lilicorr.training.answers import AnswerWriter, skipped_prompts, stage_cost
 from sglang_lilicorr.training.batches import hold_out
+from sglang_lilicorr.training.disk import explaining_a_full_disk
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.initialise import initialise
@@ -33,6 +35,7 @@ from sglang_lilicorr.training.step import Stepper, learning_rate
 
 # A process with no prompts left waits for the others to finish their pools.
 _PATIENCE = timedelta(days=1)
+_BLANK: Conversation = [{"role": "user", "content": "[text left out]"}]
 
 
 def train(settings: Settings, report: Report | None = None) -> History:
@@ -40,7 +43,7 @@ def train(settings: Settings, report: Report | None = None) -> History:
     assert settings.model_path is not None
     group = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
     report, folder = report or Report(quiet=not group.is_main_process), RunFolder(settings.output)
-    with folder.claimed() if group.is_main_process else nullcontext():
+    with folder.claimed() if group.is_main_process else explaining_a_full_disk(folder.path):
         if group.is_main_process:
             spool_prompts(settings, folder, report)
         report.doing("Loading the target")
@@ -58,8 +61,7 @@ def train(settings: Settings, report: Report | None = None) -> History:
         group.wait_for_everyone()
 
         spool = Spool(folder.spool, settings.seed)
-        for first in spool.read(0, 1):
-            report.show_prompt(target.tokenizer.decode(target.encode(first)))
+        show_first_prompt(spool, target.tokenizer, report)
         if not folder.state.exists():  # The data is closed once training has been saved.
             _write_answers(settings, target, spool, config.target_layer_ids, folder, report)
         group.wait_for_everyone()
@@ -69,7 +71,7 @@ def train(settings: Settings, report: Report | None = None) -> History:
             report.say(f"{skipped:,} prompts were too long and were left out.")
         report.doing("Preparing the drafter")
         entries, held_out = hold_out(list_entries(folder.shards))
-        if not len(spool):
+        if not len(spool):  # The target wrote these prompts, so they are no user's.
             answer = entries[0].read()
             report.show_prompt(target.tokenizer.decode(answer.tokens[: answer.start]))
 
@@ -95,6 +97,13 @@ def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None
     report.say(f"Read {count:,} prompts." if count else "The target writes its own prompts.")
 
 
+def show_first_prompt(spool: Spool, tokenizer: PreTrainedTokenizerBase, report: Report) -> None:
+    """A log gets only the chat template, and so does a prompt from a server's request log."""
+    for prompt in spool.read(0, 1):
+        is_shown = report.is_terminal and prompt[0]["role"] != RAW
+        report.show_prompt(tokenizer.decode(chat.encode(tokenizer, prompt if is_shown else _BLANK)))
+
+
 def fit(
     drafter: Drafter,
     answers: tuple[list[Entry], list[Entry]],
@@ -114,8 +123,9 @@ def fit(
     history = trainer.history
     report.doing("Writing the drafter")
     if PartialState().is_main_process:
-        export_drafter(folder.path, config, drafter.public_tensors())
-        plot(history, folder.path / "training.png")
+        export_drafter(folder.staging, config, drafter.public_tensors())
+        plot(history, folder.staging / "training.png")
+        folder.publish()
     steps, first = history.acceptance[0]
     before = "1 without a drafter" if steps else f"{first:.3f} before"
     report.say(

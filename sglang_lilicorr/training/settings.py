@@ -78,7 +78,6 @@ class AdaptSettings:
     watch: bool = False
     rollback: bool = False
     model_path: str | None = None
-    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         check_positive(self, "minutes", "epochs", "learning_rate")

@@ -71,7 +71,7 @@ def write_shard(path: Path, answers: Sequence[Answer], cost: Cost) -> None:
     index = [
         (len(a.tokens), a.start, zlib.crc32(a.tokens[: a.start].numpy().tobytes())) for a in answers
     ]
-    with replacing(path) as scratch:
+    with replacing(path, is_private=True) as scratch:
         save_file(tensors, scratch, {"index": json.dumps(index), "cost": json.dumps(asdict(cost))})
 
 

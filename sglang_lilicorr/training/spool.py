@@ -23,7 +23,10 @@ class Spool:
 
     @staticmethod
     def write(path: Path, conversations: Iterable[Conversation]) -> None:
-        with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as lines:
+        with (
+            replacing(path, is_private=True) as scratch,
+            scratch.open("w", encoding="utf-8") as lines,
+        ):
             for conversation in conversations:
                 lines.write(json.dumps(conversation) + "\n")
 

@@ -30,8 +30,9 @@ class History:
 
 def save_state(path: Path, history: History, weights: Any, optimizer: Any) -> None:
     state = {"history": asdict(history), "weights": weights, "optimizer": optimizer}
-    with replacing(path) as scratch:
-        torch.save({"format": FORMAT} | state, scratch)
+    # Given a path, torch would not say why a write has failed.
+    with replacing(path, is_private=True) as scratch, scratch.open("wb") as file:
+        torch.save({"format": FORMAT} | state, file)
 
 
 def load_state(path: Path) -> tuple[History, Any, Any]:

@@ -1,14 +1,18 @@
 """The output folder is never another's, and a run is never resumed wrongly."""
 
+import errno
 import json
+import os
 import shutil
 from dataclasses import replace
 
 import pytest
 
+from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.folder import RunFolder
+from sglang_lilicorr.training.online.versions import KEPT, Versions
 from sglang_lilicorr.training.run import train
 from tests.training.tiny import quick_settings, save_target, tiny_target
 
@@ -57,6 +61,52 @@ def test_new_weights_in_the_targets_folder_do_not_resume(tmp_path):
     save_target(target, tmp_path / "target")
     assert refused(settings, "weights have changed")
     assert target.fingerprint() == Target(target.model.bfloat16(), target.tokenizer).fingerprint()
+
+
+def test_prompts_and_answers_are_the_owners_alone_and_stay_out_of_a_log(finished, capsys):
+    folder = RunFolder(finished.output)
+    assert folder.spool in (files := contents(folder.work)) and len(files) > 3
+    assert not any(path.stat().st_mode & 0o077 for path in [folder.work, *files])
+    folder.work.chmod(0o755)  # As an earlier version left it.
+    capsys.readouterr()
+    train(finished)
+    assert not folder.work.stat().st_mode & 0o077
+    assert "sees it: '<s> be brief user w0 w0 w0 </s> assistant'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["state.pt", "config.json", "training.png"])
+def test_a_full_disk_leaves_no_half_written_output(name, tiny_path, tmp_path, monkeypatch):
+    settings, fsync = quick_settings(tiny_path, tmp_path / "out"), os.fsync
+
+    def fsync_until_full(descriptor):
+        if any(settings.output.rglob(f"{name}.partial")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    with monkeypatch.context() as full, pytest.raises(LiLiCorrError, match="Free some space"):
+        full.setattr(os, "fsync", fsync_until_full)
+        train(settings)
+    assert {path.name for path in settings.output.iterdir()} == {"lilicorr-run.json", "run"}
+    shards = contents(settings.output / "run" / "shards")
+    (settings.output / "run" / "shards" / ".tmpAbc123").write_text("left by a kill")
+    train(settings)
+    assert contents(settings.output / "run" / "shards") == shards and load_drafter(settings.output)
+
+
+def test_a_drafter_that_was_rolled_back_outlives_later_rounds(finished, tmp_path):
+    config, tensors = load_drafter(finished.output)
+    with (versions := Versions(tmp_path / "adapted")).claimed():
+        ledger = versions.ledger()
+        for number in range(KEPT + 4):
+            changed = tensors | {"norm.weight": tensors["norm.weight"] + number}
+            ledger.kept.append(versions.write(config, changed, "bfloat16"))
+            if number == 1:
+                ledger.rolled_back.append(rolled_back := ledger.kept.pop())
+            versions.save(ledger)
+    assert len(list(versions.folder_of(rolled_back).parent.iterdir())) == KEPT + 2
+    assert load_drafter(versions.folder_of(rolled_back))
+    (ledger := versions.ledger()).notice(rolled_back)
+    assert ledger.kept[-1] == rolled_back
 
 
 def test_a_second_command_is_kept_out(finished):

@@ -11,7 +11,6 @@ from sglang_lilicorr.checkpoint.export import lossless_dtype
 from sglang_lilicorr.checkpoint.identity import shapes_kv
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import fit_to
-from sglang_lilicorr.data.chat import load_tokenizer
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.loop import Trainer
@@ -65,6 +64,7 @@ class _Adapter:
                 "The server's drafter is quantised, so no trained one can take its place. Start "
                 "the server with --speculative-draft-model-quantization unquant."
             )
+        ledger.notice(served.drafter.fingerprint)
         if served.drafter.fingerprint not in ledger.known:
             stored = drafter_of(served)
             ledger.kept.append(self.versions.write(*stored, lossless_dtype(stored.tensors)))
@@ -76,16 +76,20 @@ class _Adapter:
 
     def roll_back(self) -> None:
         ledger = self.versions.ledger()
+        ledger.notice(self._client.served().drafter.fingerprint)
         if len(ledger.kept) < 2:
             raise LiLiCorrError(
                 f"{self.versions.path} holds no drafter from before a swap. Name the --output of "
                 "the run that made the swap."
             )
         self._client.swap(self.versions.folder_of(ledger.kept[-2]))
-        ledger.kept.pop()
+        ledger.rolled_back.append(ledger.kept.pop())
         self.versions.save(ledger)
+        trained = self.versions.folder_of(ledger.rolled_back[-1]).resolve()
         self._report.say(
-            f"The server has the drafter before again, and so has {self.versions.path}."
+            f"Rolled back: the server and {self.versions.path} now use drafter {ledger.kept[-1]}.\n"
+            f"The other one is kept. To swap it in again, send {trained} to the server's "
+            "/update_weights_from_disk as model_path."
         )
 
     def run_round(self, served: Served, least_new: int = 0) -> None:
@@ -147,13 +151,6 @@ class _Adapter:
         )
         for loss in served.losses():
             self._report.say(f"Since the server began, {loss}")
-        self._report.doing("Loading the tokenizer")
-        path = self._settings.model_path or served.tokenizer_path
-        tokenizer, answer = (
-            load_tokenizer(path, self._settings.trust_remote_code),
-            entries[-1].read(),
-        )
-        self._report.show_prompt(tokenizer.decode(answer.tokens[: answer.start]))
 
     def _conclude(self, before: float, after: float) -> None:
         settings, say = self._settings, self._report.say

@@ -72,7 +72,7 @@ class Asker:
                         break
                     _count(asked, waiting.popleft())
                     asked.seconds = time.monotonic() - began
-                    with replacing(path) as scratch:
+                    with replacing(path, is_private=True) as scratch:
                         scratch.write_text(json.dumps(asdict(asked)))
             finally:
                 pool.shutdown(cancel_futures=True)

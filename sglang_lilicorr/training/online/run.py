@@ -21,7 +21,7 @@ from sglang_lilicorr.training.online.client import Client
 from sglang_lilicorr.training.online.recorded import Recording
 from sglang_lilicorr.training.online.served import beside_a_server, drafter_of, ends_of, files_of
 from sglang_lilicorr.training.report import Report
-from sglang_lilicorr.training.run import fit, say_how_to_serve, spool_prompts
+from sglang_lilicorr.training.run import fit, say_how_to_serve, show_first_prompt, spool_prompts
 from sglang_lilicorr.training.settings import Settings
 from sglang_lilicorr.training.shards import Cost
 from sglang_lilicorr.training.spool import Spool
@@ -50,8 +50,7 @@ def train(settings: Settings, client: Client, report: Report) -> History:
         path = settings.model_path or served.tokenizer_path
         tokenizer = chat.load_tokenizer(path, settings.trust_remote_code)
         spool = Spool(folder.spool, settings.seed)
-        for first in spool.read(0, 1):
-            report.show_prompt(tokenizer.decode(chat.encode(tokenizer, first)))
+        show_first_prompt(spool, tokenizer, report)
 
         if not folder.state.exists():
             row = 1.1 * config.hidden_size * len(config.target_layer_ids) + 100
@@ -67,9 +66,6 @@ def train(settings: Settings, client: Client, report: Report) -> History:
             report.say(f"Since the server began, {loss}")
         report.doing("Preparing the drafter")
         entries, held_out = recording.split(folder.work / "held-out")
-        if not len(spool):
-            answer = entries[-1].read()
-            report.show_prompt(tokenizer.decode(answer.tokens[: answer.start]))
 
         torch.manual_seed(settings.seed)
         drafter = Drafter(config, ends, {n: t for n, t in tensors.items() if is_frozen(n)})

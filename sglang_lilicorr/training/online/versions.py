@@ -36,6 +36,15 @@ class Ledger(msgspec.Struct):
     known: list[str] = []
     """All that were ever kept."""
     rounds: list[Round] = []
+    rolled_back: list[str] = []
+    """Those that `--rollback` took from the server. They stay on disk."""
+
+    def notice(self, served: str) -> None:
+        """Keep the server's drafter if it is one that was rolled back and then swapped in again."""
+        if served in self.rolled_back:
+            self.rolled_back.remove(served)
+            if served != self.kept[-1]:
+                self.kept.append(served)
 
 
 class Versions(MarkedFolder):
@@ -43,6 +52,11 @@ class Versions(MarkedFolder):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "adapt", "lilicorr-adapt.json", FORMAT)
+
+    def _prepare(self) -> None:
+        """A drafter that has trained on users' text may hold some of it, so all is private."""
+        super()._prepare()
+        self.path.chmod(0o700)
 
     def ledger(self) -> Ledger:
         return msgspec.convert(self._read_marker(), Ledger)
@@ -52,8 +66,10 @@ class Versions(MarkedFolder):
 
     def write(self, config: DrafterConfig, tensors: Mapping[str, Tensor], dtype: str) -> str:
         """Return its fingerprint. It is not kept until a ledger names it."""
-        shutil.rmtree(scratch := self.work / "export", ignore_errors=True)
+        shutil.rmtree(scratch := self.staging, ignore_errors=True)
         export_drafter(scratch, config, tensors, dtype)
+        for file in scratch.iterdir():
+            file.chmod(0o600)
         folder = self.folder_of(name := fingerprint(load_drafter(scratch)[1]))
         folder.parent.mkdir(exist_ok=True)
         if not folder.exists():
@@ -69,8 +85,9 @@ class Versions(MarkedFolder):
         for file in last.iterdir():
             self._link(file.name, Path("current", file.name))
         for folder in last.parent.iterdir():
-            if folder.name not in ledger.kept:
-                shutil.rmtree(folder)
+            if folder.name not in ledger.kept + ledger.rolled_back:
+                # Moved away first, so that a kill leaves no part of a drafter under its name.
+                shutil.rmtree(folder.rename(self.work / f"{folder.name}.partial"))
 
     def plot(self, ledger: Ledger) -> None:
         figure, spent = Figure(figsize=(7, 3.6), layout="constrained"), 0.0

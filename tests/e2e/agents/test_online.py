@@ -67,7 +67,7 @@ def test_train_then_adapt_then_roll_back(
         prompts = models[0].parent / "prompts.jsonl"
         budget = "--tokens 3000 --epochs 4 --max-new-tokens 48 --batch-size 16 --self-written 0.1"
         said = lilicorr(f"train {common}/first --prompts {prompts} {budget} {KEY}")
-        assert "Read 200 prompts" in said and "sees it: '<|im_start|>user" in said
+        assert "Read 200 prompts" in said and "user\\n[text left out]<|im_end|>" in said
         assert "against 1 without a drafter" in said and "lilicorr adapt --server" in said
         first, trained = drafter_of(server), answers(server, unseen, record=False)
         assert sum(rounds(trained)) < 0.9 * sum(rounds(untrained))
@@ -80,7 +80,7 @@ def test_train_then_adapt_then_roll_back(
             patch.setattr(Client, "check_may_swap", lambda _: None)  # The key changes meanwhile.
             lilicorr(adapt)
         said = lilicorr(f"{adapt} {KEY}")
-        assert "Resuming" in said and "sees it: '<|im_start|>user" in said and "--rollback" in said
+        assert "Resuming" in said and "<|im_start|>" not in said and "--rollback" in said
         before, after = map(float, re.search(r"(\S+) before, (\S+) after", said).groups())
         second, adapted = drafter_of(server), answers(server, unseen, record=False)
         assert after > before and sum(rounds(adapted)) < 0.9 * sum(rounds(trained))
@@ -89,10 +89,18 @@ def test_train_then_adapt_then_roll_back(
 
         said = lilicorr(f"adapt {common}/adapted --epochs 1 --learning-rate 9 {KEY}")
         assert "The old drafter goes on" in said and drafter_of(server) == second
-        lilicorr(f"adapt {common}/adapted --rollback {KEY}")
+        said = lilicorr(f"adapt {common}/adapted --rollback {KEY}")
         assert drafter_of(server) == first != second
+        rolled_back = tmp_path / "adapted" / "drafters" / second
+        assert str(rolled_back) in said
+        Client(server.url, admin_api_key="secret").swap(rolled_back)
+        assert drafter_of(server) == second
+        lilicorr(f"adapt {common}/adapted --rollback {KEY}")
+        assert drafter_of(server) == first and load_drafter(rolled_back)
         with pytest.raises(LiLiCorrError, match="no drafter from before a swap"):
             lilicorr(f"adapt {common}/adapted --rollback {KEY}")
+    for private in ("adapted", "adapted/model.safetensors", "first/run", "first/run/asked.json"):
+        assert not (tmp_path / private).stat().st_mode & 0o077
     assert (tmp_path / "adapted" / "acceptance.png").stat().st_size
     weights = (load_file(tmp_path / x / "model.safetensors") for x in ("first", "adapted"))
     assert next(weights)["norm.weight"].equal(next(weights)["norm.weight"])
