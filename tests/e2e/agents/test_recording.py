@@ -181,6 +181,17 @@ def test_an_opt_out_holds_for_all_of_a_session(kind, recorder, written):
     assert written() == agreed
 
 
+@pytest.mark.matrix
+def test_an_opt_out_holds_with_several_tokenizer_workers(launch, tokenizer, tmp_path):
+    patient = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": 300}
+    with launch("--tokenizer-worker-num 2", SGLANG_LILICORR_RECORD=tmp_path, **patient) as server:
+        for extra in ({"store": False}, {"session_id": "s"}, {}):
+            text = "Greet Oslo" if extra else "Greet Lima"
+            send(server, "/generate", text=text, sampling_params={"max_new_tokens": 2}, **extra)
+        (answer,) = recorded(server, tmp_path, 1)
+    assert tokenizer.decode(answer.tokens).startswith("Greet Lima")
+
+
 def test_recording_waits_for_nothing(launch, adding, tmp_path):
     with (
         launch(
