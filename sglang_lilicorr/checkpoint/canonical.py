@@ -44,6 +44,10 @@ def canonical(
     tensors = _unfused(dequantize(renamed(stored, source), source, block), config)
     if not config.draft_vocab_size and "d2t" in tensors and not tensors["d2t"].any():
         del tensors["d2t"]
+    if fields.get("markov_rank") == 0:  # A DSpark without a head is DFlash, which has no such part.
+        tensors = {
+            name: t for name, t in tensors.items() if not name.startswith("confidence_head.")
+        }
     has_lm_head = fields.flag("has_own_lm_head", "lm_head.weight" in tensors)
     config = replace(
         config,
@@ -69,8 +73,7 @@ def canonical(
 def renamed(stored: Iterable[tuple[str, Tensor]], source: str) -> Tensors:
     tensors: Tensors = {}
     for name, tensor in stored:
-        for pattern, replacement in _RENAMED.items():
-            name = re.sub(pattern, replacement, name)
+        name = _public_name(name)
         if name in tensors:
             raise LiLiCorrError(
                 f"{source}: the tensor {name} is stored twice. "
@@ -79,6 +82,17 @@ def renamed(stored: Iterable[tuple[str, Tensor]], source: str) -> Tensors:
         if not _UNUSED.fullmatch(name):
             tensors[name] = tensor
     return tensors
+
+
+def marks_a_drafter(name: str) -> bool:
+    """True for the tensors that project the aux hidden states, which only a drafter has."""
+    return _public_name(name).startswith(("fc.", "hidden_norm."))
+
+
+def _public_name(name: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _unfused(tensors: Tensors, config: DrafterConfig) -> Tensors:

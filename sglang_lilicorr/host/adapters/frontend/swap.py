@@ -2,40 +2,21 @@
 
 import asyncio
 from contextlib import nullcontext
-from pathlib import Path
 
 from fastapi import Request
 from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.runtime_context import get_spec
-from transformers.utils import cached_file
 
-from sglang_lilicorr.checkpoint.gguf_read import holds_a_drafter, is_gguf
-from sglang_lilicorr.checkpoint.load import read_json
+from sglang_lilicorr.checkpoint.inventory import is_drafter
 from sglang_lilicorr.checkpoint.locate import locate
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.patching import Original, patch
 
 BUSY = "The new one needs other KV than the running requests have. Let them end, or retract them."
-_SIGNS = ("dflash", "dspark", "lilicorr", "museglimmerassistant")
+REFUSED = "Nothing was changed, and the old drafter goes on."
 _TRIES = 20
 Outcome = tuple[bool, str, object]
-
-
-def is_drafter(source: str) -> bool:
-    """A broken one too. Anything else is SGLang's to load, or to refuse."""
-    path = Path(source).expanduser()
-    try:
-        if is_gguf(path):
-            return holds_a_drafter(path)
-        folder = path.parent if path.is_file() else path if path.exists() else source
-        raw = dict(read_json(Path(cached_file(folder, "config.json"))))
-    except LiLiCorrError:  # SGLang would not read the damaged file, and report success.
-        return True
-    except (OSError, ValueError, TypeError):
-        return False
-    kind = f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
-    return any(sign in kind for sign in _SIGNS)
 
 
 @patch(
@@ -51,12 +32,14 @@ async def _swap_while_serving(
     """SGLang would hold back all requests, and then name the served model after the drafter."""
     drafts = get_spec().speculative_algorithm is not None
     async with vars(manager).setdefault("lilicorr_update_lock", asyncio.Lock()):
-        if not (drafts and await asyncio.to_thread(is_drafter, order.model_path)):
-            return await original(manager, order, request)
         try:
-            order.model_path = str(await asyncio.to_thread(locate, order.model_path))
-        except LiLiCorrError as error:
-            return False, str(error), 0
+            is_swap = drafts and await asyncio.to_thread(is_drafter, order.model_path)
+            if is_swap:
+                order.model_path = str(await asyncio.to_thread(locate, order.model_path))
+        except (LiLiCorrError, OSError, ValueError) as error:
+            return False, f"{REFUSED} {error}", 0
+        if not is_swap:  # The scheduler checks that these are the target's weights.
+            return await original(manager, order, request)
         manager.auto_create_handle_loop()
         if order.abort_all_requests:
             manager.abort_request(abort_all=True)

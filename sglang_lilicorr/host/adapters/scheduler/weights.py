@@ -12,9 +12,10 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.runtime_context import get_spec
 
+from sglang_lilicorr.checkpoint.inventory import is_drafter
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.adapters.draft_runner import DraftRunner
-from sglang_lilicorr.host.adapters.frontend.swap import BUSY, is_drafter
+from sglang_lilicorr.host.adapters.frontend.swap import BUSY, REFUSED
 from sglang_lilicorr.host.adapters.launch import staging
 from sglang_lilicorr.host.adapters.ranks import Ranks
 from sglang_lilicorr.host.patching import Original, patch
@@ -32,20 +33,24 @@ def _swap_drafters(
     updater: SchedulerWeightUpdaterManager,
     order: UpdateWeightFromDiskReqInput,
 ) -> UpdateWeightFromDiskReqOutput:
-    """SGLang would report success for a drafter's folder, and load nothing."""
-    if not is_drafter(order.model_path):
-        return original(updater, order)
-    draft, fault = updater.draft_worker.draft, None
+    """SGLang would load a drafter's folder into the target."""
+    draft = updater.draft_worker.draft
+    loaded = fault = None
     try:
-        loaded = _checked(draft, order.model_path)
-        keeps_kv = loaded.kv_fingerprint == draft.model.kv_fingerprint
-        _check_moment(updater, order, keeps_kv)
+        if is_drafter(order.model_path):
+            loaded = _checked(draft, order.model_path)
+            keeps_kv = loaded.kv_fingerprint == draft.model.kv_fingerprint
+            _check_moment(updater, order, keeps_kv)
     except Exception as error:  # No file may end the server.
         fault = str(error) or repr(error)
     # Every rank gets here between the same two steps, and all swap or none does.
-    if fault := next(filter(None, Ranks().gather(fault)), None):
-        message = f"The old drafter goes on. {fault}"
-        return UpdateWeightFromDiskReqOutput(success=False, message=message)
+    ranks = Ranks()
+    if len(set(ranks.gather(loaded and loaded.fingerprint))) > 1:
+        fault = fault or f"The ranks do not see the same drafter in {order.model_path}."
+    if fault := next(filter(None, ranks.gather(fault)), None):
+        return UpdateWeightFromDiskReqOutput(success=False, message=f"{REFUSED} {fault}")
+    if loaded is None:
+        return original(updater, order)
     draft.swap(loaded)
     message = f"The drafter is now {loaded.path}."
     if not keeps_kv:
