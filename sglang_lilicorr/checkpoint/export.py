@@ -1,6 +1,7 @@
 """Writing a drafter in the public format."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +13,21 @@ from torch import Tensor
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.locate import MASK_FILE
 from sglang_lilicorr.checkpoint.public import public_config
-from sglang_lilicorr.checkpoint.replace import replacing
+from sglang_lilicorr.checkpoint.scratch import publish, scratch_for, scratch_of
 from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR, check_shapes, expected_shapes
 from sglang_lilicorr.errors import LiLiCorrError
+
+_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 
 
 def export_drafter(
     folder: Path, config: DrafterConfig, tensors: Mapping[str, Tensor], dtype: str = "bfloat16"
 ) -> None:
-    """Write config.json and model.safetensors. No file is ever left half written."""
+    """Write config.json and model.safetensors, whole or not at all.
+
+    A new folder appears in one step. In one that exists, config.json comes last, and until then the
+    folder is no drafter to any loader.
+    """
     check_shapes(config, {name: tuple(t.shape) for name, t in tensors.items()}, str(folder))
     stored = {}
     for name, tensor in tensors.items():
@@ -28,14 +35,31 @@ def export_drafter(
         stored[name] = tensor.detach().to("cpu", kind, copy=True).contiguous()
         if not stored[name].isfinite().all():
             raise LiLiCorrError(f"The tensor {name} is not finite, so {folder} was not written.")
-    if config.has_mask_embedding:
-        with replacing(folder / MASK_FILE) as scratch:
+    with scratch_for(folder) as scratch:
+        public = public_config(config) | {"dtype": dtype}
+        (scratch / _CONFIG).write_text(json.dumps(public, indent=2) + "\n")
+        if config.has_mask_embedding:
             vector = {"mask_token_id": config.mask_token_id, "embedding": stored.pop(MASK_VECTOR)}
-            torch.save(vector, scratch)
-    with replacing(folder / "model.safetensors") as scratch:
-        save_file(stored, scratch, {"format": "pt"})
-    with replacing(folder / "config.json") as scratch:
-        scratch.write_text(json.dumps(public_config(config) | {"dtype": dtype}, indent=2) + "\n")
+            with (scratch / MASK_FILE).open("wb") as file:
+                torch.save(vector, file)
+        save_file(stored, scratch / _WEIGHTS, {"format": "pt"})
+        # safetensors makes files that only their owner can read.
+        shutil.copymode(scratch / _CONFIG, scratch / _WEIGHTS)
+        if folder.is_dir():
+            _move_in(scratch, folder)
+        else:
+            publish(scratch, folder)
+
+
+def _move_in(scratch: Path, folder: Path) -> None:
+    old = folder / _CONFIG
+    if old.exists() and old.read_bytes() != (scratch / _CONFIG).read_bytes():
+        old.unlink()  # It must never describe the new weights.
+    for name in (MASK_FILE, _WEIGHTS, _CONFIG):
+        if (scratch / name).exists():
+            publish(scratch / name, folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
 
 
 def lossless_dtype(tensors: Mapping[str, Tensor]) -> str:
@@ -57,7 +81,11 @@ def backbone_only(
 
 
 def check_unused(path: Path) -> None:
-    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+    """Raise unless `path` is new, an empty folder, or a folder that a killed export was filling."""
+    found = set(path.iterdir()) if path.is_dir() else set()
+    if scratch_of(path) in found:
+        found -= {scratch_of(path), path / MASK_FILE, path / _WEIGHTS}
+    if path.is_file() or found:
         raise LiLiCorrError(f"{path} exists already. Name a new path, or remove it first.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from sglang_lilicorr.checkpoint import gguf_names as names
 from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.export import backbone_only
-from sglang_lilicorr.checkpoint.replace import replacing
+from sglang_lilicorr.checkpoint.scratch import publish, scratch_for
 from sglang_lilicorr.errors import LiLiCorrError
 
 _Type = gguf.GGMLQuantizationType
@@ -40,8 +40,8 @@ def export_gguf(
         raise LiLiCorrError("llama.cpp's drafters use SiLU. Keep this drafter in safetensors.")
     config, tensors = _folded(config, tensors)
     metadata = _metadata(config)
-    with replacing(path) as scratch:
-        writer = gguf.GGUFWriter(scratch, names.ARCHITECTURE)
+    with scratch_for(path) as scratch:
+        writer = gguf.GGUFWriter(scratch / path.name, names.ARCHITECTURE)
         add_vocabulary(writer, config.vocab_size)
         for key, value in metadata.items():
             is_count = type(value) is int
@@ -56,6 +56,7 @@ def export_gguf(
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+        publish(scratch / path.name, path)
 
 
 def _folded(config: DrafterConfig, tensors: Tensors) -> tuple[DrafterConfig, Tensors]:
