@@ -1,7 +1,5 @@
 """The target's hidden states, where SGLang's model does not hand them all out itself."""
 
-import functools
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +7,7 @@ from torch import Tensor, nn
 
 from sglang_lilicorr.checkpoint.config import MUSE
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.adapters import last_layer
 from sglang_lilicorr.host.adapters.config import process_config
 from sglang_lilicorr.host.patching import Original, patch
 
@@ -32,15 +31,14 @@ def _hand_out(original: Original, *, model: Any, **kwargs: Any) -> None:
         original(model=model, **kwargs)
     elif name == _BY_HOOKS:
         model.capture_aux_hidden_states = True
-        _append_streams(model.model, {model.model.layers[i]: sum for i in ids}, len(ids))
+        _read_by_hooks(model.model, [model.model.layers[i] for i in ids])
     elif hasattr(model, "set_dflash_layers_to_capture") or name in _FOR_OTHERS:
         if name in _FOR_OTHERS:
             model.set_dflash_layers_to_capture = getattr(model, _FOR_OTHERS[name])
+        if stack := last_layer.stack_that_misses(model, ids[-1]):
+            kwargs["dflash_target_layer_ids"] = ids[:-1]
+            last_layer.hand_out_last_layer(stack)
         original(model=model, **kwargs)
-        stack: Any = getattr(model, "model", None)
-        # Most models read the stream on its way into the next layer, which the last layer lacks.
-        if hasattr(stack, "norm") and ids[-1] == len(getattr(stack, "layers", ())) - 1:
-            _append_streams(stack, {stack.norm: _residual}, len(ids))
     else:
         raise LiLiCorrError(
             f"SGLang's {name} does not hand out the hidden states that a drafter reads. "
@@ -48,28 +46,12 @@ def _hand_out(original: Original, *, model: Any, **kwargs: Any) -> None:
         )
 
 
-def _residual(output: Any) -> Tensor | None:
-    return output[1] if isinstance(output, tuple) else None
-
-
-def _append_streams(stack: Any, readers: dict[nn.Module, Callable[[Any], Any]], count: int) -> None:
-    """Complete the stack's `count` aux hidden states with what `readers` make of outputs."""
+def _read_by_hooks(stack: nn.Module, layers: list[nn.Module]) -> None:
+    """Each of these layers returns its output and the residual, whose sum is the stream."""
     seen: list[Tensor] = []
-    for module, read in readers.items():
-        module.register_forward_hook(lambda _module, _in, out, read=read: seen.append(read(out)))
-
-    forward = stack.forward
-
-    @functools.wraps(forward)
-    def complete(*args: object, **kwargs: object) -> tuple[Tensor, list[Tensor]]:
-        seen.clear()
-        output = forward(*args, **kwargs)
-        hidden, aux_hidden = output if isinstance(output, tuple) else (output, [])
-        aux_hidden = [*aux_hidden, *seen][:count]
-        seen.clear()
-        return hidden, aux_hidden
-
-    stack.forward = complete  # Prefill graphs capture this method, without the module's hooks.
+    for layer in layers:
+        layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(sum(output)))
+    last_layer.append_streams(stack, seen, len(layers))
 
 
 @patch(
