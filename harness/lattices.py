@@ -2,6 +2,7 @@
 
 import torch
 
+from sglang_lilicorr.checkpoint.fit import count_tokens, without_padding
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
@@ -10,7 +11,7 @@ from sglang_lilicorr.drafting.lattice import Lattice
 
 
 def offline_lattices(folder, target, case):
-    config, tensors = load_drafter(folder)
+    config, tensors = without_padding(*load_drafter(folder), count_tokens(target.config))
     tokens, aux_layers = torch.tensor(case.prompt + case.answer), config.target_layer_ids
     streams = target.forward(tokens[None], aux_layers)[1][0].chunk(len(aux_layers), dim=-1)
     text = Text(tokens, len(case.prompt), dict(zip(aux_layers, streams, strict=True)))

@@ -99,6 +99,8 @@ class DrafterConfig:
     swiglu: tuple[float, float] | None = None
     # With it, each head has a key of its own, whose last `rotary_dim` channels RoPE turns.
     latent: LatentConfig | None = None
+    # The target's real tokens, where the rest of `vocab_size` is padding. No file states it.
+    unpadded_vocab_size: int | None = None
 
     @property
     def kind(self) -> str:
@@ -122,14 +124,24 @@ class DrafterConfig:
         return self.draft_vocab_size or self.vocab_size
 
     @property
+    def token_count(self) -> int:
+        """The target draws only tokens below this, so no other may be drafted."""
+        return self.unpadded_vocab_size or self.vocab_size
+
+    @property
+    def draftable_rows(self) -> int:
+        """The leading rows of the LM head that stand for such tokens."""
+        return self.draft_vocab_size or self.token_count
+
+    @property
     def topk(self) -> int:
         """K, the candidates of a slot."""
         if self.head is not None:
             return self.head.candidate_topk
         free = _CONDITIONAL_TOPK if self.markov_rank or self.gru_hidden_dim else _MARGINAL_TOPK
-        return min(self.selector_top_k or free, self.logits_size)
+        return min(self.selector_top_k or free, self.draftable_rows)
 
     @property
     def pool(self) -> int:
         """The likeliest tokens of a slot that the head reads. Only Domino's chooses among them."""
-        return min(_DOMINO_POOL, self.logits_size) if self.gru_hidden_dim else self.topk
+        return min(_DOMINO_POOL, self.draftable_rows) if self.gru_hidden_dim else self.topk

@@ -1,21 +1,54 @@
 """Whether a drafter was made for a target, as far as their sizes tell."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
+from transformers import PretrainedConfig
+
+from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
+
+_BY_DRAFT_TOKEN = "lm_head.weight", "markov_head.markov_w2.weight"
 
 
 def count_layers(text_config: Any) -> int:
     return text_config.num_hidden_layers * getattr(text_config, "num_loops", 1)
 
 
+def count_tokens(text_config: PretrainedConfig) -> int:
+    """The tokens that the target can draw. Inkling's embedding has more rows than that."""
+    unpadded = getattr(text_config, "unpadded_vocab_size", None)
+    return int(min(unpadded or text_config.vocab_size, text_config.vocab_size))
+
+
+def without_padding(
+    config: DrafterConfig, tensors: Tensors, tokens: int
+) -> tuple[DrafterConfig, Tensors]:
+    """The drafter for a target of `tokens` real tokens. It still embeds the others, as its mask."""
+    if tokens >= config.vocab_size:
+        return config, tensors
+    config = replace(config, unpadded_vocab_size=tokens)
+    if not config.draft_vocab_size:
+        return config, tensors
+    ids = tensors["d2t"] + torch.arange(config.draft_vocab_size)
+    is_real = ids < tokens
+    count = int(is_real.sum())
+    kept = {name: tensors[name][is_real] for name in _BY_DRAFT_TOKEN if name in tensors}
+    kept["d2t"] = ids[is_real] - torch.arange(count)
+    return replace(config, draft_vocab_size=count), tensors | kept
+
+
 def check_fit(drafter: DrafterConfig, text_config: Any, model_path: str) -> None:
     """`text_config` is transformers' configuration of the target's language model."""
     layers = count_layers(text_config)
+    # SGLang's `vocab_size` leaves out the padding, and transformers' counts it.
+    rows = getattr(text_config, "padded_vocab_size", None) or text_config.vocab_size
+    fits_vocabulary = count_tokens(text_config) <= drafter.vocab_size <= rows
     for key, trained, actual in (
         ("hidden_size", drafter.hidden_size, text_config.hidden_size),
-        ("vocab_size", drafter.vocab_size, text_config.vocab_size),
+        ("vocab_size", drafter.vocab_size, drafter.vocab_size if fits_vocabulary else rows),
         ("num_target_layers", drafter.num_target_layers or layers, layers),
     ):
         if trained != actual:

@@ -1,5 +1,6 @@
 """A GGUF drafter as the config.json and the tensors that it was made from."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 _Type = gguf.GGMLQuantizationType
 _DAMAGE = (ValueError, LookupError, OSError, OverflowError, MemoryError, RecursionError)
+_DSPARK_KEYS = (
+    "confidence_head",
+    "has_confidence_head",
+    "confidence_head_with_markov",
+    "markov_rank",
+)
+_MARKOV_HEAD = "markov_w1.weight", "markov_w2.weight"
 
 
 def is_gguf(path: Path) -> bool:
@@ -73,6 +81,7 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], list[tuple[str, Tensor]]]:
     if "conf_proj.weight" in stored:
         stored["conf_proj.weight"] = stored["conf_proj.weight"].view(1, -1)
     own = {key.removeprefix(f"{names.ARCHITECTURE}."): value for key, value in meta.items()}
+    _check_markov_head(own, stored, path)
     raw = _from_tokenizer(reader) | _from_metadata(own, path) | _from_tensors(stored)
     return raw, [(names.public_name(name), tensor) for name, tensor in stored.items()]
 
@@ -81,6 +90,18 @@ def _value(field: Any) -> Any:
     value = field.contents()
     is_single = field.types == [gguf.GGUFValueType.FLOAT32]
     return float(str(np.float32(value))) if is_single else value  # 1e-06, not 9.99999997e-07.
+
+
+def _check_markov_head(meta: Mapping[str, object], stored: dict[str, Tensor], path: Path) -> None:
+    """Without its head a DSpark file would pass for DFlash, and draft each token one row late."""
+    signs = [f"`{names.ARCHITECTURE}.{key}`" for key in _DSPARK_KEYS if meta.get(key)]
+    signs += [name for name in (*_MARKOV_HEAD, "conf_proj.weight") if name in stored]
+    missing = [name for name in _MARKOV_HEAD if name not in stored]
+    if signs and missing:
+        raise LiLiCorrError(
+            f"{path} has {signs[0]}, so it is a DSpark drafter, but its Markov head is missing: "
+            f"{' and '.join(missing)}. Convert it again with its head, or use its safetensors."
+        )
 
 
 def _from_tokenizer(reader: Any) -> dict[str, Any]:

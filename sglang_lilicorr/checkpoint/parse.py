@@ -134,7 +134,7 @@ def _selector(fields: Fields, kind: str) -> dict[str, Any]:
         if (plain := fields.get("pure_draft_prefix_len", 1)) != 1:
             raise fields.error(f"`pure_draft_prefix_len` is {plain!r}; only 1 is supported.")
         return {key: fields.integer(key) for key in ("gru_hidden_dim", "emb_dim")}
-    if kind != "DSpark":
+    if kind != "DSpark" or fields.integer("markov_rank", minimum=0) == 0:
         return {}
     if (name := fields.get("markov_head_type", "vanilla")) != "vanilla":
         raise fields.error(f"`markov_head_type` {name!r} is not supported; 'vanilla' is.")

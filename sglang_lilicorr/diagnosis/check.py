@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.export import export_drafter, lossless_dtype
-from sglang_lilicorr.checkpoint.fit import check_fit
+from sglang_lilicorr.checkpoint.fit import check_fit, count_tokens, without_padding
 from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
@@ -44,7 +44,8 @@ def check_statically(
             f"GGUF file or a Hub id. transformers says: {error}"
         ) from None
     check_fit(config, target.get_text_config(), model_path)
-    return fit_to(TargetFiles(model_path), config, tensors)
+    tokens = count_tokens(target.get_text_config())
+    return fit_to(TargetFiles(model_path), *without_padding(config, tensors, tokens))
 
 
 def check_acceptance(

@@ -44,11 +44,12 @@ class OfflineDrafter:
         self._embedder = embedder_of(self.config, target, tensors, rotation)
         shared = target.lm_head
         self._lm_head = tensors.get("lm_head.weight", shared).to(shared)
+        self._lm_head = self._lm_head[: self.config.draftable_rows]
         self._scorer = Scorer(self.config).to(target.device)
         self._scorer.load(tensors)
         self._scorer.prepare(self.config.num_slots, self._head_tokens)
         # Each token's row of the LM head, or -1; the last entry is for the token -1.
-        rows = torch.arange(self.config.logits_size)
+        rows = torch.arange(self.config.draftable_rows)
         row_of = torch.full((self.config.vocab_size + 1,), -1)
         self._row_of = row_of.index_put((rows + tensors.get("d2t", 0),), rows).to(target.device)
 

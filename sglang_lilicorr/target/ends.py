@@ -12,7 +12,7 @@ from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
 
 _EMBEDDINGS = ("embed_tokens", "embeddings", "embed", "wte")
-_LM_HEADS = ("lm_head", "head", "output")
+_LM_HEADS = ("lm_head", "head", "output", "unembed")
 _PARTS = ("", "_packed", "_scale", "_scale_2", "_scale_inv", "_global_scale")
 
 

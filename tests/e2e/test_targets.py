@@ -38,10 +38,14 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
     ],
 )
 def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, tmp_path, request):
-    model = tiny.save_target(family, tmp_path / "target")
+    """Each drafter states a shorter context than the text's. Two count the target's padding."""
+    real_tokens = 200 if kind in ("Domino", "DFlash2") else tiny.VOCAB
+    model = tiny.save_target(family, tmp_path / "target", unpadded_vocab_size=real_tokens)
     if "quantised_lm_head" in probes:
         model.lm_head.weight.data = torch.mul(*tiny.to_int8(model.lm_head.weight.data))
-    config = replace(tiny.KINDS[kind], target_layer_ids=aux_layers)
+    config = replace(tiny.KINDS[kind], target_layer_ids=aux_layers, max_position_embeddings=16)
+    if real_tokens < tiny.VOCAB:
+        config = replace(config, mask_token_id=tiny.VOCAB - 2)
     drafter, case = tiny.save_drafter(tmp_path / "d", config), reference.greedy(model, PROMPT, 20)
     flags, probes = f"{FIXED} 12 {EAGER}", ["steps", "lattices", *probes]
     if family == "qwen2":  # It ignores this key, which must not reach the drafter.
@@ -51,7 +55,9 @@ def test_the_served_lattice(family, kind, aux_layers, probes, serve, tokenizer, 
         flags += " --attention-backend triton"
         parent = request.getfixturevalue("interpreter_zygote")
     with serve(flags, probes, drafter, parent, tmp_path / "target") as server:
-        assert_served(server, case, offline_lattices(drafter, Target(model, tokenizer), case))
+        expected = offline_lattices(drafter, Target(model, tokenizer), case)
+        assert_served(server, case, expected)
+        assert expected(len(PROMPT)).tokens.max() < real_tokens
         assert server.state()["lilicorr"]["fanout"] == config.topk
 
 

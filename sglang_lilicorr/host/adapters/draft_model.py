@@ -175,10 +175,11 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         else:
             logits = F.linear(hidden.to(lm_head.weight.dtype), lm_head.weight)
         if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
-            return top_k(scale_logits(logits[:, : config.logits_size], config), config.pool)
+            return top_k(scale_logits(logits[:, : config.draftable_rows], config), config.pool)
         shard = lm_head.shard_indices
-        logits = scale_logits(logits[:, : shard.num_org_elements], config)
-        if (missing := config.pool - shard.num_org_elements) > 0:  # The last shard may be padding.
+        rows = min(shard.num_org_elements, config.draftable_rows - shard.org_vocab_start_index)
+        logits = scale_logits(logits[:, : max(rows, 0)], config)
+        if (missing := config.pool - logits.shape[1]) > 0:  # The last shard may be padding.
             logits = F.pad(logits, (0, missing), value=torch.finfo(logits.dtype).min)
         best = top_k(logits, config.pool)
         best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
@@ -234,7 +235,7 @@ def _shortlist_of(lm_head: nn.Module, target: nn.Module, config: DrafterConfig) 
         return None
     if wanted is None:
         wanted = weight.nbytes > _WORTH_CUTTING * sum(one.nbytes for one in target.parameters())
-    return Shortlist(weight.detach()[: config.vocab_size]) if wanted else None
+    return Shortlist(weight.detach()[: config.token_count]) if wanted else None
 
 
 def register() -> None:

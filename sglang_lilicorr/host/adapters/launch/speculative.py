@@ -17,7 +17,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.bundled import bundled_drafter
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.checkpoint.fit import check_fit
+from sglang_lilicorr.checkpoint.fit import check_fit, count_tokens, without_padding
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.locate import locate
 from sglang_lilicorr.checkpoint.rotation import fit_to
@@ -34,7 +34,6 @@ from sglang_lilicorr.host.compat import ALGORITHM
 from sglang_lilicorr.host.installed import draft_ring, flags
 from sglang_lilicorr.recording.format import claim
 from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.speculative.envs import Envs
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 from sglang_lilicorr.speculative.targets import STRATEGIES
 from sglang_lilicorr.target.geometry import UNTRAINED
@@ -67,11 +66,13 @@ def plan(server_args: ServerArgs) -> None:
     config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
     target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
     check_fit(config, target.hf_text_config, target.model_path)
+    config, tensors = without_padding(config, tensors, count_tokens(target.hf_text_config))
     config = fit_to(files, config, tensors).config
     if config.latent and not flags.HAS_LATENT_DRAFTERS:
         raise LiLiCorrError(f"{source} has latent attention ('mla'), which needs SGLang 1.0.")
     _asked_shape(server_args, config)
-    _stage(server_args, config, partial(staging.stage, source, config, files, target.dtype))
+    staged_target = staging.StagedTarget(files, target.dtype, target.context_len)
+    _stage(server_args, config, partial(staging.stage, source, config, staged_target))
     if args.enable_memory_saver:  # Weight updates restore only the target after a release.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
     _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
@@ -91,10 +92,6 @@ def finish(server_args: ServerArgs) -> None:
         raise LiLiCorrError(f"--speculative-draft-window-size is {window}. Give 1 or more.")
     _declare(server_args, speculative_draft_window_size=None)  # SGLang would call it idle.
     _claim_recording(server_args, config_of(server_args))  # It also refuses a bad variable now.
-    if Envs.read().sampled_chain:
-        logger.warning(
-            "SGLANG_LILICORR_SAMPLED_CHAIN has no effect: drafts see the target's noise."
-        )
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
 

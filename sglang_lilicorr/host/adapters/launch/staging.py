@@ -7,6 +7,7 @@ folder in its cache, with the configuration in one spelling, and a note of where
 import hashlib
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from sglang.srt.environ import envs
 
 from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.fit import without_padding
 from sglang_lilicorr.checkpoint.identity import fingerprint, kv_fingerprint
 from sglang_lilicorr.checkpoint.load import load_drafter, read_json
 from sglang_lilicorr.checkpoint.packed import packing_of, read_packed
@@ -27,17 +29,29 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 ARCHITECTURE = "DFlashDraftModel"
 """SGLang plans for its own class of this name. In our scheduler, ours then takes its place."""
-_NOTE, _KIND = "source.json", "architectures"
+_NOTE, _KIND, _TOKENS = "source.json", "architectures", "unpadded_vocab_size"
 
 
-def stage(
-    drafter: Path, config: DrafterConfig, target: TargetFiles, dtype: torch.dtype, is_packed: bool
-) -> Path:
+class StagedTarget(NamedTuple):
+    """What the served drafter takes from its target."""
+
+    files: TargetFiles
+    dtype: torch.dtype
+    context_length: int
+
+
+def stage(drafter: Path, config: DrafterConfig, target: StagedTarget, is_packed: bool) -> Path:
     """With `is_packed`, SGLang also learns how the weights are quantised."""
-    served = {"architectures": [ARCHITECTURE], "dtype": str(dtype).removeprefix("torch.")}
-    note = {"drafter": str(drafter.absolute()), "target": [target.source, target.revision]}
+    served = {"architectures": [ARCHITECTURE], "dtype": str(target.dtype).removeprefix("torch.")}
     public = public_config(config)
-    files = {"config.json": public | served, _NOTE: note | {_KIND: public[_KIND]}}
+    note = {
+        "drafter": str(drafter.absolute()),
+        "target": [target.files.source, target.files.revision],
+        _TOKENS: config.unpadded_vocab_size,
+        _KIND: public[_KIND],
+    }
+    context = _for_the_context(config, target.context_length)
+    files = {"config.json": public | served | context, _NOTE: note}
     for name, keys in (packing_of(drafter) if is_packed else {}).items():
         files[name] = files.get(name, {}) | keys
     digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
@@ -62,14 +76,28 @@ def stage(
     return staged
 
 
+def _for_the_context(config: DrafterConfig, length: int) -> dict[str, int]:
+    """The keys under which SGLang lets the drafter run at all of the target's positions.
+
+    It reads `max_sequence_length` first, and then extends the RoPE table. Some kinds of RoPE change
+    with `max_position_embeddings`, so that stays, except for the kind that SGLang extends unscaled.
+    """
+    length = max(length, config.max_position_embeddings)
+    scaling = config.rope_scaling or {}
+    is_linear = scaling.get("rope_type", scaling.get("type")) == "linear"
+    keys = ["max_sequence_length"] + ["max_position_embeddings"] * is_linear
+    return dict.fromkeys(keys, length)
+
+
 def cache_folder() -> Path:
     return Path(envs.SGLANG_CACHE_DIR.get()).expanduser().resolve() / "lilicorr"
 
 
 def settings(staged: str) -> DrafterConfig:
     """The configuration, without the parts that only the tensors tell."""
-    kind = read_json(Path(staged, _NOTE))[_KIND]
-    return parse_config(read_json(Path(staged, "config.json")) | {_KIND: kind})
+    note = read_json(Path(staged, _NOTE))
+    config = parse_config(read_json(Path(staged, "config.json")) | {_KIND: note[_KIND]})
+    return replace(config, unpadded_vocab_size=note[_TOKENS])
 
 
 def packed_tensors(staged: Path) -> Tensors:
@@ -88,5 +116,6 @@ def load(staged: Path, drafter: str | None = None) -> Loaded:
     note = read_json(staged / _NOTE)
     path = str(Path(drafter or note["drafter"]).resolve())
     stored = load_drafter(path)
-    fitted = fit_to(TargetFiles(*note["target"]), *stored)
+    unpadded = without_padding(*stored, note[_TOKENS]) if note[_TOKENS] else stored
+    fitted = fit_to(TargetFiles(*note["target"]), *unpadded)
     return Loaded(fitted, path, fingerprint(stored[1]), kv_fingerprint(*stored))
