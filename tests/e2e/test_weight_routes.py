@@ -23,7 +23,8 @@ DOMINO = tiny.KINDS["Domino"]
 
 @pytest.fixture
 def folders(tmp_path):
-    model = tiny.save_target("qwen2", tmp_path / "target")  # Its LM head is tied.
+    """The LM head is tied, and a second rank's share of it would be all padding."""
+    model = tiny.save_target("qwen2", tmp_path / "target", unpadded_vocab_size=100)
     drafter = tiny.save_drafter(tmp_path / "drafter", DOMINO, architectures=["DominoDraftModel"])
     return tmp_path / "target", drafter, reference.greedy(model, PROMPT, 8).answer
 
@@ -35,7 +36,12 @@ def answer(server):
 def test_two_ranks_swap_a_domino_drafter_and_keep_the_target(zygote, folders, tmp_path):
     target, drafter, right = folders
     new = shutil.copytree(drafter, tmp_path / "new")
-    with zygote.serve("--model-path", target, "--tp-size 2", FLAGS, drafter) as server:
+    with zygote.serve(
+        "--model-path", target, "--tp-size 2", FLAGS, drafter, probes=["lattices"]
+    ) as server:
+        with server.recording("lattices") as lattices:
+            assert answer(server) == right
+        assert max(max(slot) for candidates, _ in lattices for slot in candidates) < 100
         assert from_disk(server, new).json()["message"] == f"The drafter is now {new}."
         (new / "config.json").unlink()
         assert from_disk(server, new).status_code == 400

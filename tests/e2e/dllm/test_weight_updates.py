@@ -1,0 +1,13 @@
+"""A diffusion server, too, takes only its own model's weights."""
+
+from safetensors.torch import load_file
+
+from harness import tiny
+from harness.weight_updates import from_disk, from_tensor
+
+
+def test_a_drafter_is_refused_and_the_models_own_tensors_are_not(dllm, small_model, tmp_path):
+    server, drafter = dllm("replayed"), tiny.save_drafter(tmp_path, tiny.drafter_config())
+    server.flush()
+    assert "is named as a drafter's" in from_disk(server, drafter).text
+    assert from_tensor(server, load_file(small_model / "model.safetensors")).ok
