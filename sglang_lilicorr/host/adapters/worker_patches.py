@@ -5,6 +5,7 @@ from sglang_lilicorr.host.adapters import (
     aux_hidden,
     disaggregation,
     draft_overrides,
+    last_layer,
     recurrent,
     reserve,
 )
@@ -18,14 +19,21 @@ from sglang_lilicorr.host.adapters.output import (
     streams,
 )
 from sglang_lilicorr.host.adapters.sampling import grammar
-from sglang_lilicorr.host.adapters.scheduler import admission, gate, recording, server_info, weights
+from sglang_lilicorr.host.adapters.scheduler import (
+    admission,
+    gate,
+    recording,
+    server_info,
+    target_weights,
+    weights,
+)
 from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.host.installed import draft_ring, worker_patches
 
 
 def install(kind: LayerKind) -> None:
-    models = aux_hidden, draft_overrides, reserve, mask, grammar
-    scheduler = admission, gate, recording, server_info, weights, disaggregation
+    models = aux_hidden, last_layer, draft_overrides, reserve, mask, grammar
+    scheduler = admission, gate, recording, server_info, weights, target_weights, disaggregation
     output = figures, internals, runs, sessions, stop_regex, streams
     patching.install(patching.patches_in(*models, *scheduler, *output, worker_patches, draft_ring))
     if kind is LayerKind.RECURRENT:

@@ -22,7 +22,7 @@ from sglang_lilicorr.host.adapters.dllm.config import (
 from sglang_lilicorr.host.adapters.dllm.requests import why_refused
 from sglang_lilicorr.host.adapters.output import stop_regex, streams
 from sglang_lilicorr.host.adapters.ranks import Ranks
-from sglang_lilicorr.host.adapters.scheduler import gate, server_info
+from sglang_lilicorr.host.adapters.scheduler import gate, server_info, target_weights
 from sglang_lilicorr.host.compat import is_ours
 from sglang_lilicorr.host.patching import Original, install, patch, patches_in
 
@@ -39,6 +39,7 @@ class RegistryAlgorithm(DllmAlgorithm):
         self._is_causal = is_causal(config)
         backends.register(config.block_size)
         install(patches_in(rounds, runner, results, gate, server_info, stop_regex, streams))
+        install(patches_in(target_weights))
 
     @classmethod
     def validate_request(cls, req: Req) -> str | None:
