@@ -37,7 +37,7 @@ class DraftState:
     def __init__(self, config: SpeculativeConfig, runner: DraftRunner, ranks: Ranks) -> None:
         self._runner, self._slot_table, self._ranks = runner, runner.slot_table, ranks
         self._backlog: list[tuple[VerifySlots, Tensor, Tensor]] = []
-        self._owed, self._vocab_size = 0, config.drafter.vocab_size
+        self._owed, self._vocab_size = 0, config.drafter.token_count
         is_moved = runner.has_ring and config.shape.is_tree
         self._ring = SlotBuffers(runner.kv_buffers()) if is_moved else None
         rows, size = len(runner.slot_table), config.drafter.hidden_size
