@@ -36,12 +36,11 @@ def answer(server):
 def test_two_ranks_swap_a_domino_drafter_and_keep_the_target(zygote, folders, tmp_path):
     target, drafter, right = folders
     new = shutil.copytree(drafter, tmp_path / "new")
-    with zygote.serve(
-        "--model-path", target, "--tp-size 2", FLAGS, drafter, probes=["lattices"]
-    ) as server:
-        with server.recording("lattices") as lattices:
+    launch = "--model-path", target, "--tp-size 2", FLAGS, drafter
+    with zygote.serve(*launch, probes=["steps"], env={"SGLANG_LILICORR_LOOKUP": 0}) as server:
+        with server.recording("steps") as steps:
             assert answer(server) == right
-        assert max(max(slot) for candidates, _ in lattices for slot in candidates) < 100
+        assert max(max(step["tokens"][1:]) for step in steps) < 100
         assert from_disk(server, new).json()["message"] == f"The drafter is now {new}."
         (new / "config.json").unlink()
         assert from_disk(server, new).status_code == 400

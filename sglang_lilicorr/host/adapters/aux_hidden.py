@@ -50,7 +50,9 @@ def _read_by_hooks(stack: nn.Module, layers: list[nn.Module]) -> None:
     """Each of these layers returns its output and the residual, whose sum is the stream."""
     seen: list[Tensor] = []
     for layer in layers:
-        layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(sum(output)))
+        layer.register_forward_hook(
+            lambda _layer, _inputs, output: seen.append(output[0] + output[1])
+        )
     last_layer.append_streams(stack, seen, len(layers))
 
 

@@ -15,6 +15,7 @@ from sglang.srt.model_executor.model_runner_components.weight_updater import (
 )
 from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 from sglang.srt.runtime_context import get_model, get_parallel
+from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
 from torch import Tensor, nn
 
 from sglang_lilicorr.checkpoint.inventory import check_shards, read_shapes, weight_files
@@ -73,7 +74,7 @@ def _check_files(
 def _check_sent_tensors(
     original: Original,
     updater: WeightUpdater,
-    named_tensors: NamedTensors | Mapping[str, list[object]],
+    named_tensors: NamedTensors | Mapping[str, list[FlattenedTensorMetadata]],
     load_format: str | None = None,
 ) -> Outcome:
     """SGLang loads whatever matches a name of the target's, and a misfit ends the server."""
