@@ -171,7 +171,7 @@ class TestCpuPlatform:
         monkeypatch.setattr(defaults, "has_fast_bfloat16", lambda: False)
         args = resolve(algorithm=algorithm)
         assert (args.device, args.dtype, args.attention_backend) == ("cpu", "float32", "portable")
-        assert args.cuda_graph_config.decode.bs == [1, 2, 3, 4, 5, 6, 7, 8]
+        assert args.cuda_graph_config.decode.bs == [*range(1, 9), *range(12, 49, 4)]
         assert not args.disable_overlap_schedule
 
     def test_fast_bfloat16_keeps_the_models_dtype(self, resolve, monkeypatch):

@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_no_half_written_output(name, tiny_path, tmp_path, mo
     settings, fsync = quick_settings(tiny_path, tmp_path / "out"), os.fsync
 
     def fsync_until_full(descriptor):
-        if any(settings.output.rglob(f"{name}.partial")):
+        if any(settings.output.rglob(f"{name}*")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fsync(descriptor)
 
