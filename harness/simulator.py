@@ -51,10 +51,14 @@ def draining(most=32):
 
 
 class Device:
-    def __init__(self, cost, widths=(1, 2, 4, 8, 16), lag=2, profiled=None):
-        """`profiled` is the cost at start, if that is another. A step's figures come `lag` late."""
+    def __init__(self, cost, widths=(1, 2, 4, 8, 16), lag=2, profiled=None, luck_spread=0.0):
+        """`profiled` is the cost at start, if that is another. A step's figures come `lag` late.
+
+        In `run` all requests have the same luck. `harness.bursts` needs a `luck_spread`.
+        """
         self.cost, self.widths, self.lag = cost, widths, lag
-        self.policy, self.random, self.late = WidthPolicy(widths, 8), random.Random(0), []
+        self.policy = WidthPolicy(widths, 8, luck_spread)
+        self.random, self.late = random.Random(0), []
         self.profile_seconds = 0.0
 
         def time_step(load, width):
@@ -76,17 +80,21 @@ class Device:
             # A request that gets far in the tree has also taken the likelier nodes.
             lucks = [self.random.random() for _ in range(requests)]
             nodes = [n for luck in lucks for n in range(1, width) if luck < chances[n - 1]]
-            self.late.append((Timing(load, width, seconds * self._noise()), nodes))
-            if len(self.late) > self.lag:
-                timing, nodes = self.late.pop(0)
-                self.policy.timed(timing)
-                if timing.width > 1:
-                    self.policy.accepted(timing.load, timing.width, nodes)
+            self.report(load, width, nodes)
             self.chosen.append(width)
             spent += seconds
             needed += tokens[width] * min(self.cost(load, one) / tokens[one] for one in tokens)
         self.speed = sum(map(tokens.get, self.chosen)) / spent
         return needed / spent
+
+    def report(self, load, width, nodes):
+        """A step has run, and accepted these nodes. The policy hears of it `lag` steps later."""
+        self.late.append((Timing(load, width, self.cost(load, width) * self._noise()), nodes))
+        if len(self.late) > self.lag:
+            timing, nodes = self.late.pop(0)
+            self.policy.timed(timing)
+            if timing.width > 1:
+                self.policy.accepted(timing.load, timing.width, nodes)
 
     def _noise(self):
         return math.exp(self.random.gauss(0, 0.06)) * (4 if self.random.random() < 0.02 else 1)

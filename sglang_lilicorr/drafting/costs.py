@@ -43,6 +43,8 @@ class Load(NamedTuple):
     cached: int
     """Tokens, of all requests together."""
     is_sampling: bool = False
+    ending: int = 0
+    """The requests that are at their last token, so that no draft can help them."""
 
 
 class Timing(NamedTuple):

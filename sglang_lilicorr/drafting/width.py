@@ -1,12 +1,22 @@
-"""How wide the next step should be: the width with the most tokens a second, by two models."""
+"""How wide the next step should be, by one model of its cost and one of its tokens.
 
+A step drafts only if that clearly ends the requests sooner. It then takes the width with the most
+tokens a second.
+"""
+
+import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
 from sglang_lilicorr.drafting.costs import Load, StepCosts, Timing
 from sglang_lilicorr.drafting.gains import Gains
 
+LUCK_SPREAD = 0.4
+"""The standard deviation of the logarithm of a request's accepted drafts, over its whole answer."""
+_NOISE = 0.03
+"""A smaller gain over plain decoding is not worth a draft, since the models may be off by that."""
 _PROBE_SHARE = 0.005
 """The share of the time that may be lost to keeping the models true for other widths."""
 _IN_REACH = 0.75
@@ -18,9 +28,13 @@ _RESTS = 3
 
 
 class WidthPolicy:
-    def __init__(self, widths: Sequence[int], graph_limit: int) -> None:
-        """`widths` rise from 1, which is plain decoding."""
-        self.widths, self.costs = widths, StepCosts(widths, graph_limit)
+    """It chooses each step's width, and learns from the steps' times and accepted drafts."""
+
+    def __init__(self, widths: Sequence[int], graph_limit: int, luck_spread: float = 0.0) -> None:
+        """`widths` rise from 1, which is plain decoding. See `LUCK_SPREAD` for the last."""
+        self.widths = widths
+        self.costs = StepCosts(widths, graph_limit)
+        self._luck_spread = luck_spread
         self._gains = {is_sampling: Gains(widths) for is_sampling in (False, True)}
         self._step = 0
         self._last_run, self._patience = [0] * len(widths), [_FIRST_GAP] * len(widths)
@@ -31,17 +45,36 @@ class WidthPolicy:
         self._step += 1
         gains, kind = self._gains[load.is_sampling], (load.requests, load.is_sampling)
         gains.tick()
-        if self._rests and self._rests.pop() == kind:
+        if (self._rests and self._rests.pop() == kind) or load.ending == load.requests:
             return 1
         seconds = self.costs.seconds(load)
-        rates = np.divide(gains.tokens(), seconds).tolist()
-        place = self._best_or_rival(rates, seconds.tolist())
+        drafts = (np.array(gains.tokens()) - 1) * (1 - load.ending / load.requests)
+        rates = (1 + drafts) / seconds
+        # A pause has to be beaten by the noise, and without the drafts that a drain takes back.
+        cautious = (1 + drafts * self._lasting_share(load, seconds[0])) / seconds / (1 + _NOISE)
+        if cautious[1:].max() < rates[0]:
+            rates[1:] = cautious[1:]
+        place = self._best_or_rival(rates.tolist(), seconds.tolist())
         self._last_run[place] = self._step
-        self._rests = [kind] * _RESTS if rates[0] == max(rates) and place == 0 else []
+        self._rests = [kind] * _RESTS if rates.argmax() == place == 0 else []
         return self.widths[place]
 
+    def _lasting_share(self, load: Load, paused_seconds: float) -> float:
+        """The share of the accepted drafts that makes a batch end sooner.
+
+        A batch's fixed cost, the read of the weights, is paid until its unluckiest request ends.
+        So only that request's drafts save any of it.
+        """
+        if load.requests == 1 or not self._luck_spread:
+            return 1.0
+        alone = Load(1, load.cached // load.requests, load.is_sampling)
+        fixed_share = min(1.0, self.costs.seconds(alone)[0] / paused_seconds)
+        # This is Blom's estimate of the least of so many normal draws.
+        least = NormalDist().inv_cdf(0.625 / (load.requests + 0.25))
+        return 1 - fixed_share * (1 - math.exp(self._luck_spread * least))
+
     def timed(self, timing: Timing) -> None:
-        """Of a long pause, every few steps are enough."""
+        """Refine the cost model. While drafting is paused, only every fourth step is used."""
         self._timed_pauses = self._timed_pauses + 1 if timing.width == 1 else 0
         if self._timed_pauses <= _RESTS or self._timed_pauses % (_RESTS + 1) == 0:
             self.costs.refine(timing)

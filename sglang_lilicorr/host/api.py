@@ -27,6 +27,7 @@ class SamplingParams(Protocol):
     presence_penalty: float
     repetition_penalty: float
     min_new_tokens: int
+    max_new_tokens: int | None
     stop_token_ids: set[int] | None
     custom_params: dict[str, object] | None
 

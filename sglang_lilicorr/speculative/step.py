@@ -71,8 +71,7 @@ class DecodeStep:
         if self.config.shares_kv:  # The step's KV may leave as soon as its result is read.
             self.state.catch_up()
         if edges is not None:
-            if not any(req.cache_salt for req in batch.reqs):  # The counts set others' widths.
-                self.widths.observe(result.accepted)
+            self.widths.observe(batch.reqs, result.accepted)
             self.drafter.learn(batch.reqs, edges, result.accepted)
             self.monitor.observe(batch.reqs, edges, result.accepted)
         return result

@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.costs import Load, Timing
-from sglang_lilicorr.drafting.width import WidthPolicy
-from sglang_lilicorr.host.api import Batch, Ranks, is_greedy
+from sglang_lilicorr.drafting.width import LUCK_SPREAD, WidthPolicy
+from sglang_lilicorr.host.api import Batch, Ranks, Request, is_greedy
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
 from sglang_lilicorr.speculative.switch import speculates
@@ -25,6 +26,8 @@ class _Step:
     width: int
     start: Event
     nodes: Tensor | None = None
+    unsalted: Sequence[int] = ()
+    """The rows of `nodes` that the policy may learn from."""
     end: Event | None = None
     is_timed: bool = False
 
@@ -35,7 +38,7 @@ class WidthController:
     ) -> None:
         self._config, self._ranks, self._device = config, ranks, device
         self._decides = len(config.widths) > 1 and ranks.is_leader
-        self.policy = WidthPolicy(config.widths, graph_limit)
+        self.policy = WidthPolicy(config.widths, graph_limit, LUCK_SPREAD)
         self._pending: deque[_Step] = deque()
         self._now = Event(device)
         self.steps: Counter[int] = Counter()
@@ -60,15 +63,18 @@ class WidthController:
                 seconds = step.start.seconds_until(end)
                 self.policy.timed(Timing(step.load, step.width, seconds))
             if step.nodes is not None:
-                drafts = [node for node in step.nodes.flatten().tolist() if node]
-                self.policy.accepted(step.load, step.width, drafts)
+                paths = step.nodes.tolist()
+                drafts = [node for row in step.unsalted for node in paths[row] if node]
+                load = step.load._replace(requests=len(step.unsalted))
+                self.policy.accepted(load, step.width, drafts)
 
     def choose(self, batch: Batch) -> int:
         """Under DP attention, the group with the most requests chooses for all."""
         width, load = self._config.widths[0], None
         if self._decides and batch.reqs:
             cached = sum(req.kv.kv_committed_len for req in batch.reqs)
-            load = Load(len(batch.reqs), cached, not is_greedy(batch))
+            ending = sum(map(_is_ending, batch.reqs))
+            load = Load(len(batch.reqs), cached, not is_greedy(batch), ending)
             width = self.policy.choose(load) if any(map(speculates, batch.reqs)) else 1
         if len(self._config.widths) > 1:
             width = self._ranks.agree(width, votes=load.requests if load else 0)
@@ -82,8 +88,11 @@ class WidthController:
         if self._decides:
             self._pending[-1].start = Event(self._device)
 
-    def observe(self, accepted: AcceptResult) -> None:
-        if self._decides:
+    def observe(self, reqs: Sequence[Request], accepted: AcceptResult) -> None:
+        """What a salted request accepts must not show in the widths of other requests' steps."""
+        unsalted = [row for row, req in enumerate(reqs) if not req.cache_salt]
+        if self._decides and unsalted:
+            self._pending[-1].unsalted = unsalted
             self._pending[-1].nodes = accepted.nodes.to("cpu", non_blocking=True)
 
     def _count(self, width: int) -> None:
@@ -94,3 +103,9 @@ class WidthController:
             if self._decides:
                 counts = ", ".join(f"{width}: {count}" for width, count in lately)
                 logger.info("LILICORR steps by width, %s", counts)
+
+
+def _is_ending(req: Request) -> bool:
+    """True if one more token will do, once overlap scheduling has added the step before."""
+    limit = req.sampling_params.max_new_tokens
+    return limit is not None and len(req.output_ids) + 2 >= limit
