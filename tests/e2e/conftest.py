@@ -29,7 +29,7 @@ TREE = "--speculative-algorithm LILICORR --speculative-num-draft-tokens 16"
 CHAIN = "--speculative-algorithm LILICORR --speculative-eagle-topk 1"
 OPT_INS = "--enable-custom-logit-processor --enable-return-hidden-states"
 CRAMPED = (
-    "--disable-decode-cuda-graph --max-total-tokens 448 --page-size 16 --chunked-prefill-size 32 "
+    "--disable-decode-cuda-graph --max-total-tokens 400 --page-size 16 --chunked-prefill-size 32 "
     "--schedule-conservativeness 0.01"
 )
 SERVERS = {

@@ -43,12 +43,22 @@ def test_a_full_pool_does_not_retract_at_every_step(server, cases):
     assert sum(answer["meta_info"]["num_retractions"] for answer in answers) < 3
 
 
-def test_a_request_that_fills_the_pool_ends_by_length(server, cases):
-    prompt = (cases[0].prompt * 8)[:392]
-    answer = server("cramped").generate(prompt, 50, ignore_eos=True)
-    reason = answer["meta_info"]["finish_reason"]
-    assert (reason["type"], reason["length"]) == ("length", 448 - 392 - 47)
-    assert tokens([answer]) == tokens([server("plain").generate(prompt, 9, ignore_eos=True)])
+@pytest.mark.parametrize(("prompt_length", "asked", "least"), [(376, 12, 12), (393, 50, 5)])
+def test_a_request_that_fills_the_pool_is_no_shorter_than_plain(
+    prompt_length, asked, least, server, cases
+):
+    """In a pool of 400, plain decoding takes a prompt of 393 tokens at most."""
+    prompt = (cases[0].prompt * 8)[:prompt_length]
+    answer = server("cramped").generate(prompt, asked, ignore_eos=True)
+    assert answer["meta_info"]["finish_reason"]["type"] == "length"
+    assert (length := len(answer["output_ids"])) >= least
+    assert tokens([answer]) == tokens([server("plain").generate(prompt, length, ignore_eos=True)])
+
+
+def test_a_prompt_that_leaves_no_slots_for_a_tree_is_refused_as_in_plain(server, cases):
+    response = server("cramped").request((cases[0].prompt * 8)[:395], 2)
+    assert response.status_code == 400
+    assert "maximum allowed length" in response.text
 
 
 def test_a_pause_that_retracts_keeps_the_penalties(server, cases):

@@ -18,14 +18,21 @@ from sglang_lilicorr.host.adapters.output import (
     streams,
 )
 from sglang_lilicorr.host.adapters.sampling import grammar
-from sglang_lilicorr.host.adapters.scheduler import admission, gate, recording, server_info, weights
+from sglang_lilicorr.host.adapters.scheduler import (
+    admission,
+    capacity,
+    gate,
+    recording,
+    server_info,
+    weights,
+)
 from sglang_lilicorr.host.api import LayerKind
 from sglang_lilicorr.host.installed import draft_ring, worker_patches
 
 
 def install(kind: LayerKind) -> None:
     models = aux_hidden, draft_overrides, reserve, mask, grammar
-    scheduler = admission, gate, recording, server_info, weights, disaggregation
+    scheduler = admission, capacity, gate, recording, server_info, weights, disaggregation
     output = figures, internals, runs, sessions, stop_regex, streams
     patching.install(patching.patches_in(*models, *scheduler, *output, worker_patches, draft_ring))
     if kind is LayerKind.RECURRENT:

@@ -1,17 +1,22 @@
 """What has another name or place in another version."""
 
-from sglang.srt.managers.schedule_batch import FINISH_LENGTH, ReqLogprob
+from sglang.srt.managers.schedule_batch import FINISHED_MATCHED_REGEX, ReqLogprob
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, PrefillAdder
 from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import (
     BaseCudaGraphBackend as GraphBackend,
 )
 from sglang.srt.speculative.spec_utils import GrammarTree as HostTree
-from sglang.srt.utils.common import is_pin_memory_available, require_mlp_sync, require_mlp_tp_gather
+from sglang.srt.utils.common import (
+    is_pin_memory_available,
+    require_mlp_sync,
+    require_mlp_tp_gather,
+    reserve_rope_cache_for_long_sequences,
+)
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 __all__ = [
     "CLIP_MAX_NEW_TOKENS",
-    "FINISH_LENGTH",
+    "FINISHED_MATCHED_REGEX",
     "GraphBackend",
     "HostTree",
     "PrefillAdder",
@@ -20,6 +25,7 @@ __all__ = [
     "is_pin_memory_available",
     "require_mlp_sync",
     "require_mlp_tp_gather",
+    "reserve_rope_cache_for_long_sequences",
 ]
 
 # For patches and the contract checks.

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 PLAN = "kv_loc_plan"
 """The field in which a batch and a verify's input keep their plan."""
+UNUSED_CONTEXT = 2
+"""SGLang ends an answer this many tokens before the context's end."""
 
 
 def translator_of(runner: ModelRunner) -> Translator:

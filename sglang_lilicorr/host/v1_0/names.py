@@ -6,10 +6,13 @@ from sglang.srt.arg_groups.model_override_base import (
 from sglang.srt.hf_transformers import get_tokenizer
 from sglang.srt.layers.dp_attention import require_mlp_sync, require_mlp_tp_gather
 from sglang.srt.managers.req import ReqLogprob
-from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.managers.req_types import FINISHED_MATCHED_REGEX
 from sglang.srt.managers.scheduler_components.prefill_admission import (
     CLIP_MAX_NEW_TOKENS,
     PrefillAdder,
+)
+from sglang.srt.model_executor.model_runner_components.load_model_utils import (
+    reserve_rope_cache_for_long_sequences,
 )
 from sglang.srt.model_executor.runner_backend.base_graph_backend import (
     BaseGraphBackend as GraphBackend,
@@ -19,7 +22,7 @@ from sglang.srt.utils.device import is_pin_memory_available
 
 __all__ = [
     "CLIP_MAX_NEW_TOKENS",
-    "FINISH_LENGTH",
+    "FINISHED_MATCHED_REGEX",
     "GraphBackend",
     "HostTree",
     "PrefillAdder",
@@ -29,6 +32,7 @@ __all__ = [
     "is_pin_memory_available",
     "require_mlp_sync",
     "require_mlp_tp_gather",
+    "reserve_rope_cache_for_long_sequences",
 ]
 
 # For patches and the contract checks.

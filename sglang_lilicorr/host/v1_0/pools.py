@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PLAN = "iteration_ids"
 """The field in which a batch and a verify's input keep their plan."""
+UNUSED_CONTEXT = 0
+"""SGLang ends an answer this many tokens before the context's end."""
 
 
 def translator_of(runner: ModelRunner) -> Translator:

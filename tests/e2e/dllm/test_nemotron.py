@@ -84,7 +84,7 @@ def test_a_blocks_first_token_is_the_causal_models_own_draw(ours, model):
     [
         ("--attention-backend flashinfer --cuda-graph-bs-decode 4", ["gpu_kernels"]),
         pytest.param("--no-dllm-fdfo --disable-radix-cache", [], marks=pytest.mark.matrix),
-        pytest.param("--max-total-tokens 64", ["no_reserve"], marks=pytest.mark.matrix),
+        pytest.param("--max-total-tokens 52", ["no_reserve"], marks=pytest.mark.matrix),
     ],
 )
 def test_other_launches(flags, probes, serve_dllm, model, stocks):

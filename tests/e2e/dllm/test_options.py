@@ -197,10 +197,36 @@ def test_a_full_cache_retracts_requests_and_changes_no_answer(dllm, serve_dllm, 
         ]
         return tokens(server.post("/generate", input_ids=prompts[:4], sampling_params=each).json())
 
-    flags = "low_confidence --disable-decode-cuda-graph --max-total-tokens 96 --context-length 70"
+    flags = "low_confidence --disable-decode-cuda-graph --max-total-tokens 84 --context-length 70"
     with serve_dllm(flags, ["no_reserve"]) as cramped:
         assert sample(cramped) == sample(dllm("eager, synchronous"))
         assert "The KV cache is full" in cramped.log()
-        to_the_limit = ask(cramped, prompts[0], 53, rule={"threshold": 0})
-        assert len(to_the_limit["output_ids"]) == 52  # The next block would end past the context.
+        # The last block ends past the context. Plain decoding takes a prompt of 63 tokens at most.
+        for prompt in (prompts[0], (prompts[0] * 4)[:63]):
+            room = 70 - len(prompt)
+            whole = ask(dllm("eager, synchronous"), prompt, room)["output_ids"]
+            assert ask(cramped, prompt, room)["output_ids"] == whole
+            assert ask(cramped, prompt, None)["output_ids"] == whole
         cramped.flush()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("block_size", "flags"),
+    [
+        (4, "--max-total-tokens 70 --cuda-graph-bs-decode 4"),
+        (4, "--max-total-tokens 70 --disable-radix-cache --disable-decode-cuda-graph"),
+        (32, "--max-total-tokens 70 --disable-decode-cuda-graph"),
+        (1024, "--context-length 70 --disable-decode-cuda-graph"),
+    ],
+)
+def test_an_answer_fills_the_pool_or_the_context(block_size, flags, serve_dllm, prompts, reference):
+    room = 70
+    options = {"block_size": block_size, "threshold": 0}
+    with serve_dllm(f"low_confidence {flags}", **options) as server:
+        for length in (17, room - 7):
+            prompt = (prompts[0] * 4)[:length]
+            right = reference.decode(prompt, room - length, size=block_size, threshold=0)
+            answer = ask(server, prompt, room - length)
+            assert answer["output_ids"] == [one.token for one in right]
+        server.flush()

@@ -55,7 +55,7 @@ def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: ran
             choices = Choices(dllm_algorithms.create("low_confidence", {"threshold": 0}))
         else:
             choices = choices_of(req, seeds.getrandbits(63), scheduler.device)
-        begin(scheduler, req, choices)
+        begin(req, choices)
     req.init_next_round_input(scheduler.tree_cache)
     if req.dllm_config.requires_separate_context_encoding:
         req.init_next_round_input()  # Only now does SGLang make room for a block.

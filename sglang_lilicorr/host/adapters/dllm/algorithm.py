@@ -12,7 +12,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.denoiser import Denoiser
-from sglang_lilicorr.host.adapters.dllm import backends, results, rounds, runner
+from sglang_lilicorr.host.adapters.dllm import backends, capacity, results, rounds, runner
 from sglang_lilicorr.host.adapters.dllm.config import (
     STORE_BEFORE_READING,
     is_causal,
@@ -38,7 +38,8 @@ class RegistryAlgorithm(DllmAlgorithm):
         self._lookahead = lookahead_of(config)
         self._is_causal = is_causal(config)
         backends.register(config.block_size)
-        install(patches_in(rounds, runner, results, gate, server_info, stop_regex, streams))
+        install(patches_in(capacity, rounds, runner, results))
+        install(patches_in(gate, server_info, stop_regex, streams))
 
     @classmethod
     def validate_request(cls, req: Req) -> str | None:

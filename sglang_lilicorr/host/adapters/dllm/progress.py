@@ -3,7 +3,6 @@
 import copy
 
 from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.managers.scheduler import Scheduler
 
 from sglang_lilicorr.diffusion.block import Block, Choices
 from sglang_lilicorr.diffusion.progress import Progress
@@ -14,10 +13,9 @@ def progress_of(req: Req) -> Progress:
     return req.dllm_algo_state
 
 
-def begin(scheduler: Scheduler, req: Req, choices: Choices) -> None:
+def begin(req: Req, choices: Choices) -> None:
     size, prompt = req.dllm_config.block_size, req.origin_input_ids
-    room = min(scheduler.model_config.context_len, scheduler.max_total_num_tokens)
-    last_start = min(len(prompt) + req.sampling_params.max_new_tokens - 1, room - size)
+    last_start = len(prompt) + req.sampling_params.max_new_tokens - 1
     known, mask_id = prompt + req.output_ids, req.dllm_config.mask_id
     block = Block.after(known, size, mask_id, choices)
     if is_causal(req.dllm_config):

@@ -65,8 +65,6 @@ def _process(scheduler: Scheduler, req: Req) -> bool:
         for block in done:
             if not req.finished():
                 _emit(scheduler, req, block)
-        if not req.finished() and progress.block.start > progress.last_start:
-            req.finished_reason = names.FINISH_LENGTH(length=len(req.output_ids))
     else:
         return False
     if req.finished():
