@@ -51,7 +51,8 @@ def beside_a_good_request(ours, plain, adding):
         ("custom_logit_processor failed: RuntimeError", failing("cut", 2)),
         ("satisfies custom_logit_processor", failing("nan", 0)),
         ("satisfies custom_logit_processor", failing("-inf", 3)),
-        ("stop_regex took over", {"stop_regex": "(|)" * 40 + r"\0"}),
+        ("lookahead", {"stop_regex": "a(?=b)"}),
+        ("stop strings", {"stop": ["a" * 6000] * 2}),
         ("top_logprobs_num", {"extra": {"return_logprob": True, "top_logprobs_num": 10**7}}),
         ("return_sampling_mask", {"extra": {"return_sampling_mask": True}, "temperature": 1}),
         ("--enable-return-routed-experts", {"extra": {"return_routed_experts": True}}),
@@ -70,6 +71,12 @@ def test_a_failure_past_the_answers_end_is_none(ours, adding, widths):
         for length in range(10, 16):
             options = failing("raise", length) | {"temperature": 0}
             assert ours.generate(adding, length, **options)["output_ids"] == whole[:length]
+
+
+@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 refuses this pattern")
+def test_a_stop_regex_that_would_backtrack_holds_up_nobody(beside_a_good_request, adding):
+    response = beside_a_good_request(adding, 12, stop_regex="(|)" * 40 + r"\0")
+    assert len(response.json()["output_ids"]) == 12
 
 
 def test_stop_tokens_outside_the_vocabulary_never_match(beside_a_good_request, adding):

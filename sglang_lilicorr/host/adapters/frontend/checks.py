@@ -1,7 +1,6 @@
 """Values that SGLang lets through, and that would end the server. Each gets HTTP 400 by name."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 
@@ -13,12 +12,15 @@ from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.stop_patterns.translate import translate_all
 
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
 _MOST_ANSWERS = 10_000
 _HUGE = 1e30
 """Divided by the least temperature, a logit of this size still fits in float32."""
 _LARGEST_EMBEDDING = 1e4
+_LONGEST_STOPS = 10_000
+"""After each token, a stream compares every prefix of every stop string with its text."""
 
 _WHOLE_NUMBERS = {
     "max_new_tokens": (0, _INT64),
@@ -121,11 +123,11 @@ def _check_sampling(given: Mapping[str, object], model: ModelConfig) -> None:
             _check_range(name, value, *_NUMBERS[name], is_whole=False)
         elif name in _TYPES:
             _check_type(name, value, *_TYPES[name])
-    for pattern in _each(given.get("stop_regex")):
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise LiLiCorrError(f"stop_regex is no regular expression: {error}.") from None
+    translate_all(_each(given.get("stop_regex")))
+    if sum(map(len, _each(given.get("stop")))) > _LONGEST_STOPS:
+        raise LiLiCorrError(
+            f"The stop strings may have {_LONGEST_STOPS:,} characters together. Shorten them."
+        )
     _check_choices(given, model)
 
 

@@ -6,6 +6,8 @@ from http import HTTPStatus
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from torch import Tensor
 
+from sglang_lilicorr.stop_patterns.search import Search
+
 
 @dataclass
 class Notes:
@@ -17,8 +19,8 @@ class Notes:
     """The grammar's error after the latest run. It counts only if no stop comes before it."""
     cause: str | None = None
     """Why the request has no next token, if its logit processor has raised an error."""
-    has_slow_regex: bool = False
-    """A search for its `stop_regex` has timed out."""
+    searches: list[Search] | None = None
+    """One for each `stop_regex`, from the first token on."""
     secret_seed: int | None = None
     last_hidden: Tensor | None = None
     """On a prefill server, for the decode server."""

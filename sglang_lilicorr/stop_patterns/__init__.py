@@ -1,0 +1,12 @@
+"""Regular expressions with the meaning that Python gives them, searched by RE2 in linear time.
+
+The two engines agree on sequences, alternatives and repeats. They disagree on single characters:
+RE2's `\\w`, `\\d`, `\\s` and `\\b` know only ASCII, and it folds case in another way. So RE2 never
+sees the text itself. Python's `re` says which of the pattern's character sets hold each character,
+and RE2 searches a text in which each character has become a *cell* of three:
+
+    left edge, symbol, right edge
+
+Characters that are in the same sets share a symbol. The edges are for the anchors, which RE2 tests
+between two cells: a letter for a word character, a newline for a line break, and otherwise a space.
+"""
