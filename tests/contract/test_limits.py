@@ -1,9 +1,10 @@
-"""An absurd launch value is refused before the model is even looked for."""
+"""An absurd launch value, or another server, is refused before the model is even looked for."""
 
 import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from harness.versions import BEFORE_1_0
 from sglang_lilicorr.errors import LiLiCorrError
 
 
@@ -30,3 +31,20 @@ def test_refused_with_its_limit(flag, value, limit, selected, tmp_path):
         prepare_server_args(
             ["--model-path", str(tmp_path), selected, flag, str(value)]
         ).resolve_once()
+
+
+@pytest.mark.parametrize(
+    "selected", ["--speculative-algorithm=LILICORR", "--dllm-algorithm=factor"]
+)
+@pytest.mark.parametrize(
+    "way", ["SGLANG_RUST_SERVER", *(["--grpc-mode", "--smg-grpc-mode"] if BEFORE_1_0 else [])]
+)
+def test_a_server_that_bypasses_our_checks_is_refused(way, selected, tmp_path, monkeypatch):
+    load_plugins()
+    args = ["--model-path", str(tmp_path), selected]
+    if way.startswith("--"):
+        args.append(way)
+    else:
+        monkeypatch.setenv(way, "1")
+    with pytest.raises(LiLiCorrError, match=f"does not support {way} .*bypass our request checks"):
+        prepare_server_args(args).resolve_once()

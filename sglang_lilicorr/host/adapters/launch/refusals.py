@@ -56,7 +56,11 @@ DIFFUSION: dict[str, tuple[Any, ...]] = {
     "enable_return_indexer_topk": _OFF,
     **flags.SERVED_BY_DIFFUSION,
 }
+_UNCHECKED = "that server would bypass our request checks and stream splitting"
 _CAUSES = {
+    "SGLANG_RUST_SERVER": _UNCHECKED,
+    "--grpc-mode": _UNCHECKED,
+    "--smg-grpc-mode": _UNCHECKED,
     "--speculative-accept-threshold": "it would accept tokens that the target did not draw",
     "SGLANG_SIMULATE_ACC_LEN": "it would accept tokens that the target did not draw",
     "--grammar-backend": "that backend cannot roll a draft back, as xgrammar and llguidance can",
@@ -96,12 +100,14 @@ _LIMITS = {
 
 
 def check_first(args: ServerArgs) -> None:
-    for name in flags.REFUSED_FIRST:
-        if getattr(args, name):
-            raise LiLiCorrError(
-                f"{args.dllm_algorithm or ALGORITHM} does not support "
-                f"{_with_cause('--' + name.replace('_', '-'))}. Remove that."
-            )
+    refused = ["--" + name.replace("_", "-") for name in flags.REFUSED_FIRST if getattr(args, name)]
+    if envs.SGLANG_RUST_SERVER.get():
+        refused.append("SGLANG_RUST_SERVER")
+    if refused:
+        raise LiLiCorrError(
+            f"{args.dllm_algorithm or ALGORITHM} does not support "
+            f"{', '.join(map(_with_cause, refused))}. Remove that."
+        )
     for name, (least, most) in _LIMITS.items():
         given = getattr(args, name)
         for value in given if isinstance(given, list) else [given]:
