@@ -15,8 +15,6 @@ class Sampling(NamedTuple):
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
-    is_secret: bool = False
-    """The request gave no seed, so no text is promised for this one."""
 
 
 class WantedLogprobs(NamedTuple):

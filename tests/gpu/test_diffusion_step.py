@@ -24,8 +24,8 @@ def test_the_statistics_kernel_is_right(vocab, excluded):
 def test_a_step_waits_once_and_writes_what_a_cpu_writes(name):
     rule = dllm_algorithms.create(name)
     rich = Choices(rule, Sampling(1, 1.0, 50, 0.9, 0.01), logprobs=WantedLogprobs(2, [3]))
-    unseeded = Choices(rule, rich.sampling._replace(is_secret=True))
-    each = Choices(rule), Choices(rule), rich, unseeded
+    unfiltered = Choices(rule, Sampling(2))
+    each = Choices(rule), Choices(rule), rich, unfiltered
     here, there, *sampled = (Block.after([], 8, 0, choices) for choices in each)
     logits = torch.randn(3, 8, 5000, generator=torch.Generator().manual_seed(0)) * 12
     on_device = logits.cuda()

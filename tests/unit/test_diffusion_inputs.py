@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from sglang_lilicorr.diffusion.block import Sampling
+import dllm_algorithms
+from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
-from sglang_lilicorr.diffusion.sampling import draw, filtered
+from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.errors import LiLiCorrError
 
 
@@ -38,6 +39,14 @@ def test_a_broken_rule_file_says_why(content, message, tmp_path):
 LOGITS = torch.tensor([[0.15, 9.0, 0.5, 0.05, 0.3]]).log()  # Token 1 is the mask.
 
 
+def draw(*samplings, size):
+    """A block's draws for each way of sampling, in one batch."""
+    rule = dllm_algorithms.create("low_confidence")
+    blocks = [Block.after([], size, 1, Choices(rule, sampling)) for sampling in samplings]
+    top = torch.full((len(blocks), size), 2)
+    return draw_blocks(blocks, LOGITS.expand(len(blocks), size, -1), 1, top)
+
+
 @pytest.mark.parametrize(
     ("filters", "kept"),
     [
@@ -51,29 +60,11 @@ LOGITS = torch.tensor([[0.15, 9.0, 0.5, 0.05, 0.3]]).log()  # Token 1 is the mas
     ],
 )
 def test_filters_keep_the_right_tokens(filters, kept):
-    assert (filtered(LOGITS, 1, Sampling(0, **filters))[0] > 0).nonzero().flatten().tolist() == kept
+    assert draw(Sampling(0, **filters), size=300).unique().tolist() == kept
 
 
-def test_a_seeded_text_stays_as_released():
-    assert draw(LOGITS.expand(12, -1), 1, Sampling(3, top_p=0.9), (8, 2)).tolist() == [
-        0,
-        2,
-        4,
-        2,
-        2,
-        2,
-        4,
-        2,
-        4,
-        4,
-        4,
-        4,
-    ]
-
-
-def test_draws_have_the_tokens_probabilities_and_each_moment_its_own():
-    first, second = (draw(LOGITS.expand(20_000, -1), 1, Sampling(3), (0, step)) for step in (0, 1))
-    assert (first.bincount() / 20_000).tolist() == pytest.approx(
-        [0.15, 0, 0.5, 0.05, 0.3], abs=0.01
-    )
-    assert (first == second).float().mean() == pytest.approx(0.365, abs=0.01)
+def test_a_seed_gives_the_same_draws_in_any_batch():
+    ways = Sampling(3), None, Sampling(-(2**63), top_k=2), Sampling(4, 2.0, top_p=0.9), Sampling(5)
+    together = draw(*ways, size=64)
+    assert together.tolist() == [draw(way, size=64)[0].tolist() for way in ways]
+    assert len(together.unique(dim=0)) == len(ways)

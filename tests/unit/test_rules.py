@@ -1,6 +1,6 @@
 """Every rule, batched and mixed, against its naive definition."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import dllm_algorithms
 from dllm_algorithms import Reveal, Rule, RuleError, create, register, registry
 from harness.naive_rules import NaiveBlock
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
-from sglang_lilicorr.diffusion.sampling import draw
+from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.diffusion.step import advance
 
 VOCABULARY, MASK = 7, 0
@@ -64,11 +64,12 @@ def test_a_rule_equals_its_definition(name, data, size, seed):
         )
     while pairs:
         logits = torch.stack([base + torch.randn_like(base) for *_, base in pairs])
-        moments, seen = [(0, block.steps) for block, *_ in pairs], logits.clone()
+        before = [replace(block) for block, *_ in pairs]
+        seen = logits.clone()
         advance([block for block, *_ in pairs], seen, MASK)
         for row, (block, naive, _) in enumerate(pairs):
-            sampling = block.choices.sampling
-            draws = sampling and draw(seen[row], MASK, sampling, moments[row]).tolist()
+            alone = draw_blocks([before[row]], seen[row, None], MASK, seen[row, None].argmax(2))
+            draws = block.choices.sampling and alone[0].tolist()
             written = naive.step(logits[row], draws)
             assert (block.tokens, block.is_done) == (naive.tokens, naive.done)
             assert {at for at, s in enumerate(block.written_at) if s == block.steps} == set(written)
@@ -77,9 +78,7 @@ def test_a_rule_equals_its_definition(name, data, size, seed):
 
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("value", [0, torch.nan, -torch.inf, torch.inf])
-@pytest.mark.parametrize(
-    "sampling", [None, *(Sampling(1, top_p=0.5, is_secret=x) for x in (False, True))]
-)
+@pytest.mark.parametrize("sampling", [None, Sampling(1, top_p=0.5)])
 def test_a_block_ends_without_masks_whatever_the_logits(name, value, sampling):
     block = Block.after([], 4, MASK, Choices(create(name), sampling))
     for _ in range(4):

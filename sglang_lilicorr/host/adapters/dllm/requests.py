@@ -79,7 +79,6 @@ def choices_of(req: Req, spare_seed: int, device: str) -> Choices:
             top_k=params.top_k if params.top_k < req.vocab_size else None,
             top_p=params.top_p,
             min_p=params.min_p,
-            is_secret=params.sampling_seed is None,
         )
     if params.logit_bias:
         tokens = upload([int(token) for token in params.logit_bias], device)
