@@ -145,8 +145,7 @@ def diffusion() -> None:
         logits = torch.randn(rows, Sizes.vocab, device="cuda")
         compare(f"{rows:5} rows", {name: partial(way, logits) for name, way in ways.items()})
     print("A whole diffusion step after the LM head, with its sync")
-    samplings = {"greedy": None, "seeded": Sampling(1, top_p=0.9)}
-    samplings["unseeded"] = samplings["seeded"]._replace(is_secret=True)
+    samplings = {"greedy": None, "sampled": Sampling(1, top_p=0.9)}
     for requests, size in product((1, 16), (4, 32)):
         logits = torch.randn(requests, size, Sizes.vocab, device="cuda") * 3
         steps = {name: partial(diffusion_step, logits, how) for name, how in samplings.items()}

@@ -58,7 +58,7 @@ def run(size, lookahead, cases, length=14):
         st.tuples(
             st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=6),
             st.sampled_from(RULES),
-            st.sampled_from([None, Sampling(1, 0.3), Sampling(2, 0.5, 3, is_secret=True)]),
+            st.sampled_from([None, Sampling(1, 0.3), Sampling(2, 0.5, 3)]),
         ),
         min_size=1,
         max_size=3,
@@ -97,7 +97,7 @@ def test_the_server_chooses_by_cost_and_hit_rate(row_cost, hit_rate, wanted):
 
 def test_a_batch_draws_at_once_from_each_blocks_own_distribution():
     logits = torch.tensor([9.0, 0.15, 0.5, 0.05, 0.3]).log().expand(3, 8000, -1)
-    ways = Sampling(1, is_secret=True), Sampling(2, top_k=2, is_secret=True), None
+    ways = Sampling(1), Sampling(2, top_k=2), None
     blocks = [Block.after([], 8000, MASK, Choices(RULES[0], way)) for way in ways]
     first = draw_blocks(blocks, logits, MASK, torch.full((3, 8000), 2))
     shares = [[0, 0.15, 0.5, 0.05, 0.3], [0, 0, 0.625, 0, 0.375], [0, 0, 1, 0, 0]]
