@@ -20,8 +20,6 @@ class Envs:
     lookup: bool | None = None
     calibrate: bool | None = None
     shortlist: bool | None = None
-    sampled_chain: bool | None = None
-    """It is accepted, and has no effect."""
 
     @classmethod
     def read(cls) -> "Envs":

@@ -199,12 +199,6 @@ def test_a_variable_that_cannot_be_honoured(resolve, monkeypatch):
         resolve("")
 
 
-def test_the_sampled_chains_variable_is_accepted(resolve, monkeypatch, capfd, caplog):
-    monkeypatch.setenv("SGLANG_LILICORR_SAMPLED_CHAIN", "1")
-    resolve("--speculative-num-draft-tokens 16")
-    assert "SAMPLED_CHAIN has no effect" in (caplog.text or capfd.readouterr().err)
-
-
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_each_kind_of_drafter_gets_its_own_shape(kind, resolve):
     config = tiny.KINDS[kind]

@@ -34,7 +34,6 @@ from sglang_lilicorr.host.compat import ALGORITHM
 from sglang_lilicorr.host.installed import draft_ring, flags
 from sglang_lilicorr.recording.format import claim
 from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.speculative.envs import Envs
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
 from sglang_lilicorr.speculative.targets import STRATEGIES
 from sglang_lilicorr.target.geometry import UNTRAINED
@@ -91,10 +90,6 @@ def finish(server_args: ServerArgs) -> None:
         raise LiLiCorrError(f"--speculative-draft-window-size is {window}. Give 1 or more.")
     _declare(server_args, speculative_draft_window_size=None)  # SGLang would call it idle.
     _claim_recording(server_args, config_of(server_args))  # It also refuses a bad variable now.
-    if Envs.read().sampled_chain:
-        logger.warning(
-            "SGLANG_LILICORR_SAMPLED_CHAIN has no effect: drafts see the target's noise."
-        )
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
 
