@@ -49,7 +49,9 @@ def compare(plain_url: str, orders: list[Order], clients: int) -> tuple[Counter,
             seen["retractions"] += answer["meta_info"].get("num_retractions", 0)
             seen["cache hits"] += answer["meta_info"].get("cached_tokens", 0) > 0
             seen["accepted drafts"] += answer["meta_info"].get("spec_num_correct_drafts", 0)
-            if index not in plain:
+            # Plain SGLang 0.5 would give a further answer the first one's seed.
+            is_sampled = order.body["sampling_params"]["temperature"] > 0
+            if index not in plain or (BEFORE_1_0 and which and is_sampled):
                 seen["unseeded draws"] += 1
                 continue
             verdict, detail = judge(plain_url, order, answer, plain[index], which)

@@ -121,6 +121,16 @@ def test_several_answers(server, cases):
     assert len({answer["text"] for answer in answers}) == 3
 
 
+def test_a_seed_gives_several_answers_and_the_same_ones_again(server, cases):
+    def ask(**options):
+        return server("tree replayed").generate(cases[4].prompt, 6, temperature=2, **options)
+
+    answers = tokens(ask(n=3, sampling_seed=7))
+    assert len({*map(tuple, answers)}) == 3
+    second_seed = 7 + 0x9E3779B97F4A7C15 - 2**64  # SGLang 1.0's.
+    assert answers[:2] == tokens([ask(sampling_seed=7), ask(sampling_seed=second_seed)])
+
+
 def test_a_stream_never_splits_a_character(server, tokenizer):
     prompt = tokenizer.encode("你好世界🙂🚀 " * 3)
     sampling = {"temperature": 0, "max_new_tokens": 40, "stop": ["🚀 你好世"]}

@@ -81,7 +81,9 @@ def test_a_draws_logprob_is_at_its_temperature(server, prompts, reference):
 
 def test_several_answers_with_logprobs(server, prompts):
     extra = {"return_logprob": True}
-    answers = server.generate(prompts[0][:7], 6, extra, n=3, temperature=5, top_k=8)
+    answers = server.generate(
+        prompts[0][:7], 6, extra, n=3, temperature=5, top_k=8, sampling_seed=1
+    )
     assert len({tuple(logprobs(answer)) for answer in answers}) == 3
 
 

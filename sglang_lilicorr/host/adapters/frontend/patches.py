@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.adapters.frontend import checks, streams, swap
 from sglang_lilicorr.host.compat import is_ours
+from sglang_lilicorr.host.installed import frontend_patches
 from sglang_lilicorr.host.patching import Original, patch
 
 _APP = "sglang_lilicorr.host.adapters.frontend.patches:app"
@@ -94,7 +95,7 @@ def _count_proposed_drafts(
 def install() -> None:
     """A process may host a plain `sglang.Engine` after one of ours."""
     patching.install(
-        patching.patches_in(sys.modules[__name__], streams, swap),
+        patching.patches_in(sys.modules[__name__], streams, swap, frontend_patches),
         only_while=lambda: is_ours(
             get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm
         ),

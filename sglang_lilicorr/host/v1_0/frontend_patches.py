@@ -1,0 +1,1 @@
+"""The tokenizer manager's patches that only this version needs: none."""
