@@ -78,7 +78,8 @@ class Translation:
                 branches = [self._sequence(branch, flags, copies) for branch in value[1]]
                 parts.append(f"(?:{'|'.join(branches)})")
             elif op in (ops.MAX_REPEAT, ops.MIN_REPEAT):  # Whether there is a match is the same.
-                parts.append(self._repeat(*value, flags=flags, copies=copies))
+                least, most, body = value
+                parts.append(self._repeat(least, most, body, flags, copies))
             else:
                 raise self._refusal(
                     f"has {_NEED_BACKTRACKING.get(op, op)}, which cannot be searched in linear "
