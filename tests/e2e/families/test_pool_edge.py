@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness import families
+from harness import families, reference
 
 POOL = 256
 
@@ -12,19 +12,18 @@ POOL = 256
 @pytest.mark.matrix
 @pytest.mark.parametrize(("name", "page_size"), [("gpt_oss", 16), ("qwen3_5_text", 1)])
 def test_no_answer_is_shorter_than_plain_decodings(name, page_size, family):
-    """Plain decoding gets furthest at page size 1. At 16, it never admits the longest prompts."""
+    """At best, plain decoding ends 2 tokens before the pool's end, and takes a prompt 7 before it.
+
+    No plain server is asked: some of these requests would wait in its queue for ever.
+    """
     rng = random.Random(0)
-    prompts = [families.text(rng, POOL - left) for left in (70, 40, 24, 12, 7, 6)]
-
-    def answers(algorithm, page_size):
-        flags = f"--max-total-tokens {POOL} --page-size {page_size} --swa-full-tokens-ratio 0.5"
-        with family(name).serve(algorithm, flags) as server:
-            responses = [server.request(prompt, None, ignore_eos=True) for prompt in prompts]
-            server.flush()  # The idle scheduler dies of a leaked slot.
-        return [response.json()["output_ids"] if response.ok else None for response in responses]
-
-    plain = answers(None, 1)
-    ours = answers("LILICORR", page_size)
-    assert plain[0] and plain[-1] is None
-    for right, answer in zip(plain, ours, strict=True):
-        assert answer is None if right is None else answer[: len(right)] == right
+    flags = f"--max-total-tokens {POOL} --page-size {page_size}"
+    with family(name).serve("LILICORR", flags) as server:
+        for left in (70, 24, 12, 7):
+            prompt = families.text(rng, POOL - left)
+            right = reference.greedy(family(name).model, prompt, left - 2).answer
+            answer = server.generate(prompt, None, ignore_eos=True)["output_ids"]
+            assert len(answer) >= left - 2
+            assert answer[: len(right)] == right
+        assert server.request(families.text(rng, POOL - 5), 1).status_code == 400
+        server.flush()  # The idle scheduler dies of a leaked slot.
