@@ -21,6 +21,7 @@ from sglang_lilicorr.host.adapters.output import (
 from sglang_lilicorr.host.adapters.sampling import grammar
 from sglang_lilicorr.host.adapters.scheduler import (
     admission,
+    capacity,
     gate,
     recording,
     server_info,
@@ -33,7 +34,8 @@ from sglang_lilicorr.host.installed import draft_ring, worker_patches
 
 def install(kind: LayerKind) -> None:
     models = aux_hidden, last_layer, draft_overrides, reserve, mask, grammar
-    scheduler = admission, gate, recording, server_info, weights, target_weights, disaggregation
+    scheduler = admission, capacity, gate, recording, server_info, disaggregation
+    patching.install(patching.patches_in(weights, target_weights))
     output = figures, internals, runs, sessions, stop_regex, streams
     patching.install(patching.patches_in(*models, *scheduler, *output, worker_patches, draft_ring))
     if kind is LayerKind.RECURRENT:
