@@ -7,9 +7,10 @@ requests end. The costs are fitted to traces of real servers by `benchmarks.load
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import mean
 from typing import NamedTuple
 
-from harness.simulator import Device
+from harness.simulator import Device, drafter
 from sglang_lilicorr.drafting.costs import Load
 from sglang_lilicorr.drafting.width import LUCK_SPREAD
 
@@ -31,6 +32,13 @@ class Machine(NamedTuple):
         """The seconds of a decode step."""
         verify = self.step + load.requests * (self.request + width * self.token)
         return (verify + (width > 1) * (self.draft + load.requests * self.drafted_request)) / 1000
+
+
+TORCH_OPERATORS = Machine(60.2, 1.46, 1.33, 0.0, 3.28, 74.1, 1.07)
+OUR_KERNELS = Machine(21.7, 0.35, 0.71, 3.18, 1.93, 43.2, 0.88)
+"""SmolLM2-135M on two cores of an Ice Lake Xeon, with each kind of CPU platform."""
+CHAT = drafter(0.56, 0.95)
+"""The bundled drafter's acceptance in those traces."""
 
 
 @dataclass
@@ -69,3 +77,16 @@ def burst(
             device.report(load, width, nodes)
         running = [request for request in running if not any(request is x for x in ended)]
     return seconds
+
+
+def speed_over_plain(
+    machine: Machine, chance: Callable[[int], float], clients: int, luck_spread: float
+) -> float:
+    """The mean of six cold servers, whose policy assumes this `luck_spread`."""
+    ratios = []
+    for seed in range(6):
+        device = Device(machine, luck_spread=luck_spread)
+        device.random.seed(seed)
+        plain, ours = (burst(machine, one, chance, clients, seed) for one in (None, device))
+        ratios.append(plain / ours)
+    return mean(ratios)

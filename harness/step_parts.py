@@ -30,7 +30,7 @@ PARTS = (
 )
 _KERNELS = {"linear": "products", "attend": "attention"}
 _OTHER_KERNELS = dict.fromkeys(("find", "graft", "grow"), "Draft: lookup and tree")
-_OTHER_KERNELS["commit"] = "Our Python"
+_OTHER_KERNELS |= dict.fromkeys(("accept", "commit"), "Our Python")
 
 
 class _Clock:

@@ -114,22 +114,24 @@ class _Recorder(LaunchObserver):
 
 
 def _join_launches(graph: fx.Graph, frozen: dict[fx.Node, Any]) -> None:
-    """Encode the launches whose addresses are all fixed, and make one call of each series."""
-
-    def is_fixed(node: fx.Node) -> bool:
-        return node.target is _LAUNCH and all(source in frozen for source in node.all_input_nodes)
-
-    for are_fixed, series in groupby(list(graph.nodes), is_fixed):
-        if are_fixed:
-            nodes = list(series)
-            arguments: list[Any] = [fx.map_arg(node.args, frozen.__getitem__) for node in nodes]
-            with graph.inserting_before():
-                launches = graph.placeholder(f"frozen_{len(frozen)}")
-            frozen[launches] = b"".join(native.encode(*fields) for fields in arguments)
-            with graph.inserting_before(nodes[0]):
-                graph.call_function(native.run, (launches,))
-            for node in nodes:
-                graph.erase_node(node)
+    """Make one call of each series of launches. It is given the tensors that torch computes."""
+    for are_launches, group in groupby(list(graph.nodes), lambda node: node.target is _LAUNCH):
+        if not are_launches:
+            continue
+        nodes = list(group)
+        series = native.Series()
+        computed = []
+        for node in nodes:
+            arguments: Any = fx.map_arg(node.args, lambda source: frozen.get(source, native.LATER))
+            series.add(*arguments)
+            computed += [x for x in node.args if isinstance(x, fx.Node) and x not in frozen]
+        with graph.inserting_before():
+            holder = graph.placeholder(f"frozen_{len(frozen)}")
+        frozen[holder] = series
+        with graph.inserting_before(nodes[0]):
+            graph.call_method("run", (holder, *computed))
+        for node in nodes:
+            graph.erase_node(node)
 
 
 class Replay:
@@ -140,7 +142,7 @@ class Replay:
         recorder.scratch.lay_out()
         frozen = {node: recorder.scratch.moved(value) for node, value in recorder.frozen.items()}
         _join_launches(graph, frozen)
-        self._alive = list(frozen.values())  # Encoded launches hold only addresses.
+        self._alive = list(frozen.values())  # A series of launches holds only addresses.
         for node in frozen:
             if not node.users:
                 graph.erase_node(node)

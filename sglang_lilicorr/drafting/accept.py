@@ -7,7 +7,9 @@ from torch import Tensor
 
 from sglang_lilicorr.drafting.tree import Tree
 from sglang_lilicorr.kernels.accept_triton import accept_triton
+from sglang_lilicorr.kernels.drafting_native import accept_native
 from sglang_lilicorr.kernels.launch import kernel, on_triton
+from sglang_lilicorr.kernels.native import on_native
 
 
 class AcceptResult(NamedTuple):
@@ -40,6 +42,9 @@ def accept(tree: Tree, target_tokens: Tensor, slots: Tensor, starts: Tensor) -> 
     """
     if on_triton(target_tokens):
         return AcceptResult(*accept_triton(tree, target_tokens, slots, starts))
+    if on_native(target_tokens):
+        inputs = tree.tokens, tree.parents, target_tokens, slots, starts
+        return AcceptResult(*accept_native(*inputs))
     return accept_torch(tree, target_tokens, slots, starts)
 
 

@@ -11,6 +11,7 @@ from sglang_lilicorr.host import compat
 
 if TYPE_CHECKING:
     from sglang_lilicorr.host.v1_0 import (
+        cpu_dflash_patches,
         cpu_patches,
         draft_ring,
         flags,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "cpu_dflash_patches",
     "cpu_patches",
     "draft_ring",
     "flags",

@@ -1,4 +1,4 @@
-"""Lookup and tree growth on a CPU: the launches of `cpp/drafting.h`."""
+"""Lookup, tree growth and acceptance on a CPU: the launches of `cpp/drafting.h`."""
 
 import torch
 from torch import Tensor
@@ -47,3 +47,17 @@ def grow_native(
     inputs = native.longs(bonus_tokens), native.longs(candidates), log_probs.float().contiguous()
     native.launch("grow", None, *tree, *inputs, *candidates.shape, width, fanout, IMPOSSIBLE)
     return tree
+
+
+def accept_native(
+    tokens: Tensor, parents: Tensor, target_tokens: Tensor, slots: Tensor, starts: Tensor
+) -> tuple[Tensor, ...]:
+    requests, width = target_tokens.shape
+    result = (
+        *(native.output((requests, width), torch.long) for _ in range(3)),
+        native.output((requests,), torch.int32),
+        *(native.output((requests,), torch.long) for _ in range(3)),
+    )
+    inputs = tokens[:, :width], parents[:, :width], target_tokens, slots, starts
+    native.launch("accept", None, *result, *map(native.longs, inputs), requests, width)
+    return result

@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 
 Field: TypeAlias = Tensor | int | float | None
 """One member of a kernel's struct. A tensor stands for its address, and None for a null one."""
+LATER = torch.empty(0, device="cpu")
+"""In a `Series`, it stands for a tensor whose address changes from run to run."""
 
+_HEADER_BYTES = 16
+"""A launch begins with its kernel's address and the number of its fields."""
 _SOURCES = Path(__file__).with_name("cpp")
 _FLAGS = (
     "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-strict-aliasing -fopenmp -shared -fPIC"
@@ -79,6 +83,25 @@ def encode(name: str, dtype: torch.dtype | None, *fields: Field) -> bytes:
     words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
     layout = "".join(["d" if type(field) is float else "q" for field in fields])
     return struct.pack("qq" + layout, entry_point_address(name, dtype), len(words), *words)
+
+
+class Series:
+    """Launches that are encoded once, and run in one call."""
+
+    def __init__(self) -> None:
+        self._launches = bytearray()
+        self._open_offsets: list[int] = []
+
+    def add(self, name: str, dtype: torch.dtype | None, *fields: Field) -> None:
+        """A field that is `LATER` takes the address of the next tensor that `run` is given."""
+        start = len(self._launches) + _HEADER_BYTES
+        self._open_offsets += [start + 8 * i for i, field in enumerate(fields) if field is LATER]
+        self._launches += encode(name, dtype, *fields)
+
+    def run(self, *tensors: Tensor) -> None:
+        for offset, tensor in zip(self._open_offsets, tensors, strict=True):
+            struct.pack_into("q", self._launches, offset, tensor.data_ptr())
+        run(bytes(self._launches))
 
 
 def run(launches: bytes) -> None:

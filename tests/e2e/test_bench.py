@@ -55,7 +55,9 @@ def test_a_table_json_and_a_plot(launches, smollm, trained_drafter, tmp_path):
     results = {(one["system"], one["temperature"]): one for one in saved["results"]}
 
     assert [args[2:4] for args in launches] == [["--dtype", "float32"]] * 3
-    assert {("plain", 1), ("stock DFLASH", 1), ("LILICORR", 1)} == {key for key in results if key[1]}
+    assert {("plain", 1), ("stock DFLASH", 1), ("LILICORR", 1)} == {
+        key for key in results if key[1]
+    }
     plain, stock, ours = (results[name, 0] for name in ("plain", "stock DFLASH", "LILICORR"))
     assert plain["whole"]["tokens_a_step"] == 1 < stock["whole"]["tokens_a_step"]
     assert ours["whole"]["tokens_a_step"] > stock["whole"]["tokens_a_step"]

@@ -7,8 +7,11 @@ from statistics import mean
 import pytest
 
 from harness import simulator
+from harness.bursts import CHAT, OUR_KERNELS, TORCH_OPERATORS, speed_over_plain
 from harness.simulator import COPYING, STRONG, USELESS, WEAK, cpu, h100, steady
 from sglang_lilicorr.drafting import profile
+from sglang_lilicorr.drafting.costs import Load
+from sglang_lilicorr.drafting.width import LUCK_SPREAD
 
 WIDTHS = {h100: (1, 2, 4, 6, 8, 12, 16, 24, 32), cpu: (1, 2, 4, 8, 16)}
 TRAFFIC = {
@@ -77,8 +80,9 @@ def test_the_widths_in_between_pay_on_a_gpu_alone():
     assert gain(cpu, 8) < 1.03
 
 
-def test_pauses_probes_and_resumes():
-    device = cold(h100)
+@pytest.mark.parametrize("seed", range(4))
+def test_pauses_probes_and_resumes(seed):
+    device = cold(h100, seed)
     device.run(steady(2, 300), STRONG)
     device.run(steady(2, 1000), USELESS)
     assert 0 < sum(width > 1 for width in device.chosen[500:]) < 30
@@ -120,3 +124,23 @@ def test_a_change_of_pace_does_not_flatter_the_running_width():
         device.cost = lambda load, width, pace=pace: pace * cpu(load, width)
         shares.append(device.run(steady(4, 300), STRONG))
     assert mean(shares) > 0.97 and min(shares) > 0.95
+
+
+@pytest.mark.parametrize("clients", [8, 16, 48])
+@pytest.mark.parametrize("machine", [TORCH_OPERATORS, OUR_KERNELS], ids=["torch", "kernels"])
+def test_a_burst_ends_about_as_soon_as_under_plain_decoding(machine, clients):
+    assert speed_over_plain(machine, CHAT, clients, LUCK_SPREAD) > 0.97
+
+
+@pytest.mark.parametrize(("machine", "clients"), [(TORCH_OPERATORS, 16), (OUR_KERNELS, 8)])
+def test_a_policy_that_ignores_the_drain_loses_in_a_burst(machine, clients):
+    assert speed_over_plain(machine, CHAT, clients, luck_spread=0.0) < 0.95
+
+
+def test_caution_costs_a_lone_request_nothing():
+    assert speed_over_plain(OUR_KERNELS, CHAT, 1, LUCK_SPREAD) > 1.5
+
+
+def test_requests_at_their_last_token_get_no_draft():
+    policy = cold(h100).policy
+    assert policy.choose(Load(2, 600, ending=2)) == 1 < policy.choose(Load(2, 600, ending=1))

@@ -35,8 +35,9 @@ from sglang_lilicorr.host.installed import draft_ring, worker_patches
 def install(kind: LayerKind) -> None:
     models = aux_hidden, last_layer, draft_overrides, reserve, mask, grammar
     scheduler = admission, capacity, gate, recording, server_info, disaggregation
-    patching.install(patching.patches_in(weights, target_weights))
+    updates = weights, target_weights
     output = figures, internals, runs, sessions, stop_regex, streams
-    patching.install(patching.patches_in(*models, *scheduler, *output, worker_patches, draft_ring))
+    modules = *models, *scheduler, *updates, *output, worker_patches, draft_ring
+    patching.install(patching.patches_in(*modules))
     if kind is LayerKind.RECURRENT:
         patching.install(patching.patches_in(recurrent))

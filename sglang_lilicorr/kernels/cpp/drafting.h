@@ -1,5 +1,5 @@
-// From a lattice to a committed path. `drafting/lookup.py`, `drafting/tree.py` and
-// `kernels/commit.py` say what each kernel does, and hold its torch twin.
+// From a lattice to a committed path. The modules `lookup`, `tree` and `accept` of `drafting`,
+// and `kernels/commit.py`, say what each kernel does and hold its torch twin.
 #pragma once
 
 #include "vectors.h"
@@ -147,6 +147,47 @@ inline void grow_tree(const Grow& a, Int request) {
 
 inline void grow(const Grow& a) {
   for (Int request = 0; request < a.requests; request++) grow_tree(a, request);
+}
+
+struct Accept {
+  Int* nodes;  // [requests, width], as are the next two.
+  Int* new_tokens;
+  Int* sources;
+  int32_t* lengths;  // [requests], as are the next three.
+  Int* ends;
+  Int* last;
+  Int* bonus_tokens;
+  const Int* tokens;  // [requests, width], as are the next three.
+  const Int* parents;
+  const Int* target_tokens;
+  const Int* slots;
+  const Int* starts;
+  Int requests, width;
+};
+
+// A parent stands before its children, so one pass over the nodes walks the path.
+inline void accept(const Accept& a) {
+  for (Int request = 0; request < a.requests; request++) {
+    const Int first = request * a.width;
+    const Int* drawn = a.target_tokens + first;
+    Int* path = a.nodes + first;
+    std::fill_n(path, a.width, 0);
+    Int length = 1;
+    for (Int node = 1; node < a.width; node++) {
+      const Int tip = path[length - 1];
+      if (a.parents[first + node] == tip && a.tokens[first + node] == drawn[tip]) {
+        path[length++] = node;
+      }
+    }
+    for (Int depth = 0; depth < a.width; depth++) {
+      a.new_tokens[first + depth] = drawn[path[depth]];
+      a.sources[first + depth] = a.slots[first + (depth < length ? path[depth] : depth)];
+    }
+    a.lengths[request] = length;
+    a.ends[request] = a.starts[request] + length;
+    a.last[request] = first + path[length - 1];
+    a.bonus_tokens[request] = drawn[path[length - 1]];
+  }
 }
 
 struct Commit {

@@ -27,6 +27,7 @@ static bool call(void (*kernel)(const Arguments&), const Int* fields, Int count)
   EXPORT_AS(launch_##kernel##_float32, kernel<float>) \
   EXPORT_AS(launch_##kernel##_bfloat16, kernel<BFloat16>)
 
+EXPORT(accept)
 EXPORT(commit)
 EXPORT(find)
 EXPORT(graft)

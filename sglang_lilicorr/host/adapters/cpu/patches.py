@@ -28,8 +28,9 @@ def install_for_target() -> None:
     patching.install(patching.patches_in(fused_layers))
     if get_spec().speculative_algorithm == "DFLASH":
         from sglang_lilicorr.host.adapters.cpu import stock_dflash
+        from sglang_lilicorr.host.installed import cpu_dflash_patches
 
-        patching.install(patching.patches_in(stock_dflash))
+        patching.install(patching.patches_in(stock_dflash, cpu_dflash_patches))
     # Latent attention then reads all keys from the pool, in a prefill too.
     AttentionBackendRegistry.register(PORTABLE_BACKEND, lambda *_: AttnForwardMethod.MLA)
     if mambaish_config(model_config_of(get_server_args())) is not None:

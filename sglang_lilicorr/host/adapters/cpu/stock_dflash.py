@@ -52,10 +52,3 @@ def _ignore_the_drafts_distribution(original: Original, worker: object, **kwargs
     """For drafts that a head has sampled, it would call another of a GPU's kernels."""
     vars(worker)["_selector_sample"] = None
     return original(worker, **kwargs)
-
-
-@patch("models.dflash._radix_topk", remove_when="It asks for the device before FlashInfer.")
-def _top_k_in_torch(_original: Original, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """A DFlash2 drafter's candidates come from FlashInfer wherever that is installed."""
-    values, tokens = scores.topk(k)
-    return values, tokens

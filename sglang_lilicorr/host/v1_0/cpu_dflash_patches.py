@@ -1,0 +1,1 @@
+"""What stock DFLASH needs on the CPU platform under this version alone."""
