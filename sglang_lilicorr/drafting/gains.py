@@ -66,11 +66,7 @@ class Gains:
             self._tries[band] += requests
             self._recent[band].add(count, requests, _RECENT_DRAFTS)
             self._usual[band].add(count, sum(counts[:band]) if band else requests, _USUAL_DRAFTS)
-        # One lucky token does not undo a long run of failures, but a long path does.
-        if nodes:
-            self._failures //= (1 + len(nodes)) ** 2
-        else:
-            self._failures += requests
+        self._failures = 0 if nodes else self._failures + requests
 
     def tokens(self) -> list[float]:
         gains = [0.0]

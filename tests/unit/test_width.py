@@ -80,14 +80,16 @@ def test_the_widths_in_between_pay_on_a_gpu_alone():
     assert gain(cpu, 8) < 1.03
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_pauses_probes_and_resumes(seed):
-    device = cold(h100, seed)
-    device.run(steady(2, 300), STRONG)
-    device.run(steady(2, 1000), USELESS)
-    assert 0 < sum(width > 1 for width in device.chosen[500:]) < 30
-    device.run(steady(2, 300), STRONG)
-    assert device.run(steady(2), STRONG) > 0.97
+def test_pauses_probes_and_resumes():
+    """In one run of ten, a probe is lucky and is followed by some twenty more drafts."""
+    drafts = []
+    for device in (cold(h100, seed) for seed in range(5)):
+        device.run(steady(2, 300), STRONG)
+        device.run(steady(2, 1000), USELESS)
+        drafts.append(sum(width > 1 for width in device.chosen[500:]))
+        device.run(steady(2, 300), STRONG)
+        assert device.run(steady(2), STRONG) > 0.97
+    assert min(drafts) > 0 and mean(drafts) < 30
 
 
 def test_a_long_pause_seldom_consults_the_models(monkeypatch):

@@ -36,4 +36,5 @@ def use_our_product(model: nn.Module) -> None:
 def _is_dense_matrix(layer: nn.Module) -> bool:
     method = type(getattr(layer, "quant_method", None))
     is_dense = method in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
-    return is_dense and layer.weight.ndim == 2  # Some models keep convolutions in linear layers.
+    # Some models keep convolutions in linear layers.
+    return is_dense and isinstance(layer.weight, Tensor) and layer.weight.ndim == 2
