@@ -32,7 +32,6 @@ class Workload:
     """Measure again, with each answer cut where it starts to repeat."""
     request_rate: float | None = None
     """If set, all prompts arrive in one turn, at random, so many a second."""
-    waves: int = 2
 
     def __str__(self) -> str:
         rate = self.request_rate
@@ -40,7 +39,7 @@ class Workload:
         return f"{self.group}, {load}, temperature {self.temperature:g}"
 
     def batches(self) -> list[list[list[int]]]:
-        size = turn_size(self.concurrency, self.waves)
+        size = turn_size(self.concurrency)
         return [self.prompts[i : i + size] for i in range(0, len(self.prompts), size)]
 
     def arrivals(self, repeat: int) -> list[float] | None:
@@ -49,9 +48,9 @@ class Workload:
         return [0, *accumulate(rng.expovariate(rate) for _ in self.prompts[1:])] if rate else None
 
 
-def turn_size(concurrency: int, waves: int = 2) -> int:
-    """A turn ends with a draining batch. The more `waves` of requests, the less that counts."""
-    return 1 if concurrency == 1 else waves * concurrency
+def turn_size(concurrency: int) -> int:
+    """A turn has two prompts for each client, so that its last, draining batch counts for less."""
+    return 1 if concurrency == 1 else 2 * concurrency
 
 
 @dataclass
