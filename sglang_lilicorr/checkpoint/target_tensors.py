@@ -26,6 +26,8 @@ _COMPANION = re.compile(
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # No rank holds only a slice of these, so a parameter's shape is the checkpoint's.
 _UNSPLIT = re.compile(r"(layers\.\d+\.input_layer)?norm\.weight")
+# SGLang neither fuses nor renames these, and gives each rank a share of their columns.
+_SPLIT_INPUTS = re.compile(r"layers\.\d+\.(mlp\.down_proj|self_attn\.o_proj)\.weight")
 _EMBEDDING, _NORM, _LM_HEAD = "embed_tokens", "norm", "lm_head"
 
 
@@ -34,9 +36,12 @@ class TargetTensors:
 
     `stored` are those of the checkpoint that it started from, and are empty if it had none, as
     under `--load-format dummy`. `parameters` are SGLang's own, which are fused and split by rank.
+    `dense_ranks` is the number of ranks, or 0 if the parameters are quantised.
     """
 
-    def __init__(self, stored: Shapes, parameters: Shapes, is_tied: bool) -> None:
+    def __init__(
+        self, stored: Shapes, parameters: Shapes, is_tied: bool, dense_ranks: int = 0
+    ) -> None:
         self._stored = stored
         self._parameters = parameters
         self._shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
@@ -45,6 +50,13 @@ class TargetTensors:
         for name, shape in parameters.items():
             if _UNSPLIT.fullmatch(_unwrapped(name)):
                 self._shapes[_unwrapped(name)].add(_squeezed(shape))
+        # Without a checkpoint, these give the sizes of the MLP and of the attention.
+        shares = [count for count in range(1, dense_ranks + 1) if dense_ranks % count == 0]
+        self._split_inputs = {
+            _unwrapped(name): {(shape[0], shape[1] * count) for count in shares}
+            for name, shape in parameters.items()
+            if not stored and len(shape) == 2 and _SPLIT_INPUTS.fullmatch(_unwrapped(name))
+        }
 
         loaded = {key for name in parameters for key in _unfused(_key(name))}
         checkpointed = {_key(name) for name in stored}
@@ -62,7 +74,10 @@ class TargetTensors:
     def check_whole(self, shapes: Shapes) -> None:
         """Raise unless this is a checkpoint of the whole target."""
         self.check(shapes)
-        missing = sorted(self._required - _parts(map(_key, shapes)))
+        found = _parts(map(_key, shapes))
+        matrices = (_key(name) for name, shape in shapes.items() if len(_squeezed(shape)) > 1)
+        without_a_matrix = _layers(self._required) - _layers(matrices)
+        missing = sorted(self._required - found | without_a_matrix)
         _refuse("This is not the whole target", [f"{part} is missing" for part in missing])
 
     def check_parameters(self, shapes: Shapes) -> None:
@@ -86,10 +101,15 @@ class TargetTensors:
         wanted = self._shapes.get(_unwrapped(name))
         if wanted and _squeezed(shape) not in wanted:
             return f"{name} has shape {list(shape)}, not {list(min(wanted))}"
+        split = self._split_inputs.get(_unwrapped(name))
+        if split and shape not in split:
+            return f"{name} has shape {list(shape)}, not {list(max(split))}"
         return None if self._has_place_for(_key(name)) else f"the target has no {name}"
 
     def _has_place_for(self, key: str) -> bool:
         if key in self._keys:
+            return True
+        if key.startswith("rotary_emb."):
             return True
         if _COMPANION.search(key) and _COMPANION.sub("", key) in self._modules:
             return True
@@ -139,14 +159,14 @@ def _layers(keys: Iterable[str]) -> set[str]:
 
 
 def _parts(keys: Iterable[str]) -> set[str]:
-    """The layers of a language model, the kinds of module in them, and the model's two ends."""
+    """The layers of a language model, the modules in them, and the model's two ends."""
     parts = set()
     for key in keys:
         module = key if key.endswith(".bias") else key.rpartition(".")[0]
         if layer := _LAYER.match(key):
             parts.add(layer[0])
             if key.endswith((".weight", ".bias", ".weight_packed", ".qweight")):
-                parts.add(_LAYER.sub("layers.*", module))
+                parts.add(module)
         elif module in (_EMBEDDING, _NORM, _LM_HEAD):
             parts.add(module)
     return parts

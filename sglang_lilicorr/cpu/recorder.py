@@ -66,6 +66,8 @@ class _Recorder(LaunchObserver):
         is_operator = isinstance(target, torch._ops.OpOverload)
         if is_operator and needs_the_host(target, args):
             raise RuntimeError(f"{target} would sync with the host inside a graph.")
+        if is_operator and torch.Tag.inplace_view in target.tags and args[0] in self.scratch:
+            raise RuntimeError(f"{target} would reshape a kernel's result again in each replay.")
         if is_operator and target.is_view and self._is_frozen_view(args[0], result):
             return
         node = self.graph.call_function(
@@ -142,7 +144,8 @@ class Replay:
         recorder.scratch.lay_out()
         frozen = {node: recorder.scratch.moved(value) for node, value in recorder.frozen.items()}
         _join_launches(graph, frozen)
-        self._alive = list(frozen.values())  # A series of launches holds only addresses.
+        # A series of launches holds only addresses, so their memory must not be freed.
+        self._memory = [x.untyped_storage() for x in frozen.values() if isinstance(x, Tensor)]
         for node in frozen:
             if not node.users:
                 graph.erase_node(node)

@@ -1,7 +1,7 @@
 """How wide the next step should be, by one model of its cost and one of its tokens.
 
 A step drafts only if that clearly ends the requests sooner. It then takes the width with the most
-tokens a second.
+tokens a second. A step of width 1 has no draft, and is called a pause.
 """
 
 import math
@@ -31,7 +31,7 @@ class WidthPolicy:
     """It chooses each step's width, and learns from the steps' times and accepted drafts."""
 
     def __init__(self, widths: Sequence[int], graph_limit: int, luck_spread: float = 0.0) -> None:
-        """`widths` rise from 1, which is plain decoding. See `LUCK_SPREAD` for the last."""
+        """`widths` rise from 1. With a `luck_spread` of 0, all requests advance alike."""
         self.widths = widths
         self.costs = StepCosts(widths, graph_limit)
         self._luck_spread = luck_spread
@@ -50,7 +50,7 @@ class WidthPolicy:
         seconds = self.costs.seconds(load)
         drafts = (np.array(gains.tokens()) - 1) * (1 - load.ending / load.requests)
         rates = (1 + drafts) / seconds
-        # A pause has to be beaten by the noise, and without the drafts that a drain takes back.
+        # Drafting must beat a pause by `_NOISE`, with only the drafts that end the batch sooner.
         cautious = (1 + drafts * self._lasting_share(load, seconds[0])) / seconds / (1 + _NOISE)
         if cautious[1:].max() < rates[0]:
             rates[1:] = cautious[1:]

@@ -109,6 +109,11 @@ class Batch(Protocol):
     extend_lens: list[int]
 
 
+def is_salted(req: Request) -> bool:
+    """Whether its user gave a `cache_salt`. SGLang 1.0 makes one up for a request with images."""
+    return bool(getattr(req, "_user_cache_salt", req.cache_salt))
+
+
 def is_greedy(batch: Batch) -> bool:
     return all(req.sampling_params.top_k == 1 for req in batch.reqs)
 

@@ -8,6 +8,7 @@ import ctypes
 import hashlib
 import logging
 import os
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -114,8 +115,9 @@ def run(launches: bytes) -> None:
 def library() -> ctypes.CDLL | None:
     """None if it cannot be built."""
     try:
-        return ctypes.CDLL(str(_build()))
-    except (OSError, subprocess.CalledProcessError) as error:
+        with tempfile.TemporaryDirectory() as scratch:
+            return ctypes.CDLL(str(_cached_or_built(Path(scratch))))
+    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
         logger.warning(
             "The CPU kernels could not be built, so torch's slower operators take their place. "
             "Install g++ 11 or later, or name it in CXX. The cause: %s",
@@ -124,21 +126,26 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _build() -> Path:
-    """The library for these sources, this compiler and this processor, from the cache if there."""
+def _cached_or_built(scratch: Path) -> Path:
+    """The library for these sources, this compiler and this processor."""
     command = [*os.getenv("CXX", "g++").split(), *_FLAGS.split()]
     sources = [path.read_text() for path in sorted(_SOURCES.iterdir())]
     facts = repr((command, sources, sorted(torch.cpu.get_capabilities().items())))
-    folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "sglang-lilicorr")
-    path = folder / f"kernels-{hashlib.sha256(facts.encode()).hexdigest()[:16]}.so"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = Path(scratch, path.name)
-            command += [str(_SOURCES / "library.cpp"), "-o", str(built)]
-            subprocess.run(command, check=True, capture_output=True, text=True)
-            built.replace(path)
-    return path
+    name = f"kernels-{hashlib.sha256(facts.encode()).hexdigest()[:16]}.so"
+    cached = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "sglang-lilicorr", name)
+    if cached.is_file():
+        return cached
+    built = scratch / name
+    command += [str(_SOURCES / "library.cpp"), "-o", str(built)]
+    subprocess.run(command, check=True, capture_output=True, text=True)
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cached.parent) as beside:
+            Path(shutil.copy(built, beside)).replace(cached)
+    except OSError as error:
+        logger.info("The CPU kernels were not cached. Set XDG_CACHE_HOME to keep them: %s", error)
+        return built
+    return cached
 
 
 @cache

@@ -1,8 +1,8 @@
 """Which requests may be recorded."""
 
 import hashlib
-
-import numpy as np
+import re
+from collections.abc import Mapping
 
 KEY = "record"
 """In a request's `custom_params`."""
@@ -11,7 +11,7 @@ SESSIONS_KEY = "lilicorr_sessions"
 _OPT_OUT_KEYS = (KEY, "store")
 _SPELLINGS_OF_FALSE = {"false", "f", "no", "n", "off", "0", "0.0"}
 """Those that SGLang's routes read as false."""
-_TABLE_BITS = 1 << 27
+_SESSION_KEY = re.compile("[0-9a-f]{16}")
 
 
 def declines(value: object) -> bool:
@@ -38,24 +38,9 @@ def session_key(name: object) -> str:
     return hashlib.blake2b(str(name).encode(errors="replace"), digest_size=8).hexdigest()
 
 
-class PrivateSessions:
-    """The keys of the sessions that have opted out, as one bit each in a table of 16 MiB.
-
-    It never grows and never forgets. A session that shares its bit with a private one goes
-    unrecorded too, as fewer than 1% do after a million opt-outs.
-    """
-
-    def __init__(self) -> None:
-        self._table = np.zeros(_TABLE_BITS // 8, np.uint8)
-
-    def add(self, session: str) -> None:
-        byte, bit = _place_of(session)
-        self._table[byte] |= 1 << bit
-
-    def __contains__(self, session: str) -> bool:
-        byte, bit = _place_of(session)
-        return bool(self._table[byte] >> bit & 1)
-
-
-def _place_of(session: str) -> tuple[int, int]:
-    return divmod(int(session, 16) % _TABLE_BITS, 8)
+def sessions_in(custom_params: Mapping[str, object]) -> list[str]:
+    """The keys under `SESSIONS_KEY`. They become file names, and a client can send any."""
+    keys = custom_params.get(SESSIONS_KEY)
+    if not isinstance(keys, list):
+        return []
+    return [key for key in map(str, keys) if _SESSION_KEY.fullmatch(key)]

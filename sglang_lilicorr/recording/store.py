@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.recording.format import REQUESTS, Name
+from sglang_lilicorr.recording.sessions import METADATA_KEY, PrivateSessions
 
 _SLACK = 1 / 64
 """So much of the limit is freed ahead, so that the folder is seldom listed."""
@@ -30,16 +30,19 @@ class Store:
         self._cap = cap
         self._writers = writers
         self._room = 0.0
-        self._sessions: dict[str, list[str]] = {}
-        """Of the files whose headers have been read, by name."""
+        self._private = PrivateSessions(folder)
         self.limit = cap
         """The cap, or less on a disk that cannot hold it."""
         self._measure()
 
     def add(
         self, tensors: dict[str, np.ndarray], key: int, start: int, sessions: Sequence[str] = ()
-    ) -> Path:
-        data = save(tensors, {"sessions": " ".join(sessions)} if sessions else None)
+    ) -> Path | None:
+        """The request's file, or None if one of its sessions has opted out since it began."""
+        if self._private.has_any(sessions):
+            self._private.erase(sessions)
+            return None
+        data = save(tensors, {METADATA_KEY: " ".join(sessions)} if sessions else None)
         if len(data) > self._room:
             self._make_room(len(data))
         path = self._folder / str(Name(time.time_ns(), key, start, len(tensors["tokens"])))
@@ -52,28 +55,10 @@ class Store:
             self._make_room(len(data), is_over_quota=error.errno == errno.EDQUOT)
             self._write(path, data)
         self._room -= len(data)
+        if self._private.has_any(sessions):  # Another process has erased it during the write.
+            self._private.erase(sessions)
+            return None
         return path
-
-    def delete_sessions(self, sessions: Sequence[str]) -> None:
-        """Delete their turns, whichever writer saved them, and the turns that those continue."""
-        known = self._sessions
-        self._sessions = {
-            file.name: known[file.name] if file.name in known else self._sessions_in(file.name)
-            for file in os.scandir(self._folder)
-            if file.name.endswith(".safetensors")
-        }
-        unwanted = set(sessions)
-        for name in sorted((name for name, keys in self._sessions.items() if keys), reverse=True):
-            if unwanted.intersection(self._sessions[name]):
-                unwanted.update(self._sessions[name])
-                (self._folder / name).unlink(missing_ok=True)
-
-    def _sessions_in(self, name: str) -> list[str]:
-        try:
-            with safe_open(self._folder / name, "numpy") as file:
-                return str((file.metadata() or {}).get("sessions", "")).split()
-        except (OSError, SafetensorError):  # Another writer has deleted it, or it is damaged.
-            return []
 
     def _write(self, path: Path, data: bytes) -> None:
         if not self._folder.is_dir():  # `replacing` would make it again, for all to read.

@@ -58,19 +58,9 @@ class Writer:
             transcript.end(answer)
             if (tensors := transcript.tensors()) is not None:
                 start = len(tensors["tokens"]) - len(tensors["top_ids"])
-                path = self._store.add(tensors, key, start, transcript.sessions)
-                self._prefixes.add(transcript, path)
-                self.counts["saved"] += 1
-
-        self.later(job)
-
-    def forget(self, sessions: Sequence[str]) -> None:
-        """These have opted out, so their earlier turns go too, written or still running."""
-
-        def job() -> None:
-            for transcript in self._running:
-                transcript.is_private |= not {*sessions}.isdisjoint(transcript.sessions)
-            self._store.delete_sessions(sessions)
+                if path := self._store.add(tensors, key, start, transcript.sessions):
+                    self._prefixes.add(transcript, path)
+                    self.counts["saved"] += 1
 
         self.later(job)
 

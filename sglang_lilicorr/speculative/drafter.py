@@ -12,7 +12,7 @@ from sglang_lilicorr.drafting.calibration import Calibration, Edges
 from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.drafting.lookup import graft
 from sglang_lilicorr.drafting.tree import Tree, chain, grow
-from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Ranks, Request
+from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Ranks, Request, is_salted
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.model.embedding import slot_rows
 from sglang_lilicorr.speculative.config import SpeculativeConfig
@@ -74,7 +74,7 @@ class Drafter:
         """Keep a few unsalted requests' labelled edges. Every few steps, calibrate on them."""
         if not self._config.calibrates:
             return
-        unsalted = (row for row, req in enumerate(reqs) if not req.cache_salt)
+        unsalted = (row for row, req in enumerate(reqs) if not is_salted(req))
         if not (rows := list(islice(unsalted, _LESSON_REQUESTS))):
             return
         drawn = F.pad(accepted.tokens, (0, self._reach - accepted.tokens.shape[1]))

@@ -12,7 +12,7 @@ from torch import Tensor
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.host.api import Batch, DraftRunner, Request, VerifySlots
 from sglang_lilicorr.kernels.transfer import upload
-from sglang_lilicorr.recording.consent import KEY, SESSIONS_KEY
+from sglang_lilicorr.recording.consent import KEY, opts_out, sessions_in
 from sglang_lilicorr.recording.format import ANSWER_TOKENS, TOP_K, quantise
 from sglang_lilicorr.recording.store import Store
 from sglang_lilicorr.recording.transcript import Take, Transcript, add_paths, add_prompts
@@ -111,11 +111,9 @@ class Recorder:
         transcript = None
         custom_params = req.sampling_params.custom_params or {}
         # A drafter that trains on the recording serves every salt, so a salted request must opt in.
-        is_private = not custom_params.get(KEY, not req.cache_salt)
-        keys = custom_params.get(SESSIONS_KEY)
-        sessions = list(map(str, keys)) if isinstance(keys, list) else []
-        if sessions and custom_params.get(KEY) is False:
-            self._writer.forget(sessions)
+        has_agreed = custom_params.get(KEY) is True or not req.cache_salt
+        is_private = opts_out(custom_params) or not has_agreed
+        sessions = sessions_in(custom_params)
         if _is_text(req) and self._writer.is_behind:
             self._dropped += not is_private
         elif _is_text(req):

@@ -18,6 +18,7 @@ from sglang_lilicorr.host.api import (
     Ranks,
     Request,
     VerifySlots,
+    is_salted,
 )
 from sglang_lilicorr.kernels.commit import SlotBuffers, commit
 from sglang_lilicorr.kernels.noise import noise_of
@@ -83,13 +84,13 @@ class DraftState:
         ids = torch.from_numpy(np.array(req.full_untruncated_fill_ids[:length], dtype=np.int64))
         tokens = ids.clamp(0, self._vocab_size - 1).to(self._tokens.device, non_blocking=True)
         self._tokens[self._slot_table[req.kv.req_pool_idx, : len(tokens)]] = tokens
-        if not req.cache_salt:
+        if not is_salted(req):
             self._runner.see(tokens)
 
     def adopt(self, req: Request, length: int, last_hidden: Tensor | None) -> None:
         """A request that another server has prefilled."""
         self.write_text(req, length)
-        self._is_unsalted[req.kv.req_pool_idx].fill_(not req.cache_salt)
+        self._is_unsalted[req.kv.req_pool_idx].fill_(not is_salted(req))
         if last_hidden is not None:
             self._last_hidden[req.kv.req_pool_idx].copy_(last_hidden, non_blocking=True)
         if self._shifts is not None:
@@ -106,7 +107,7 @@ class DraftState:
     def _see_prompts(self, batch: Batch, tokens: Tensor) -> None:
         if not self._runner.has_shortlist:
             return
-        is_unsalted = [not req.cache_salt for req in batch.reqs]
+        is_unsalted = [not is_salted(req) for req in batch.reqs]
         self._is_unsalted[batch.req_pool_indices] = upload(is_unsalted, tokens.device, torch.bool)
         if all(is_unsalted):
             self._runner.see(tokens)

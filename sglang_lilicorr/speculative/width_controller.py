@@ -10,7 +10,7 @@ from torch import Tensor
 from sglang_lilicorr.drafting.accept import AcceptResult
 from sglang_lilicorr.drafting.costs import Load, Timing
 from sglang_lilicorr.drafting.width import LUCK_SPREAD, WidthPolicy
-from sglang_lilicorr.host.api import Batch, Ranks, Request, is_greedy
+from sglang_lilicorr.host.api import Batch, Ranks, Request, is_greedy, is_salted
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.events import Event
 from sglang_lilicorr.speculative.switch import speculates
@@ -90,7 +90,7 @@ class WidthController:
 
     def observe(self, reqs: Sequence[Request], accepted: AcceptResult) -> None:
         """What a salted request accepts must not show in the widths of other requests' steps."""
-        unsalted = [row for row, req in enumerate(reqs) if not req.cache_salt]
+        unsalted = [row for row, req in enumerate(reqs) if not is_salted(req)]
         if self._decides and unsalted:
             self._pending[-1].unsalted = unsalted
             self._pending[-1].nodes = accepted.nodes.to("cpu", non_blocking=True)

@@ -211,3 +211,10 @@ def test_each_kind_of_drafter_gets_its_own_shape(kind, resolve):
         config.num_slots,
         config.topk,
     )
+
+
+@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 serves gRPC only from its Rust server")
+def test_a_server_that_records_refuses_grpc(resolve, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_LILICORR_RECORD", str(tmp_path / "recording"))
+    with pytest.raises(LiLiCorrError, match="drops a request's opt-out"):
+        resolve("--grpc-port 50051")

@@ -24,6 +24,7 @@ from sglang_lilicorr.drafting.lattice import from_scores
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.recording import writer as writing
 from sglang_lilicorr.recording.format import REQUESTS, claim, expand, quantise
+from sglang_lilicorr.recording.sessions import PrivateSessions
 from sglang_lilicorr.recording.store import Store
 from sglang_lilicorr.recording.transcript import Rows, Transcript
 from sglang_lilicorr.speculative.envs import read_recording
@@ -188,10 +189,10 @@ def test_an_opt_out_deletes_the_turns_before_it_that_any_writer_saved(folder):
     writer, other = fill(folder, 0), fill(folder, 0)
     for token, sessions in enumerate((["first"], ["apart"], ["first", "second"], [])):
         record(other, [token, 200], [3, 4], sessions=sessions)
-    writer.begin(running := Transcript(np.array([7, 8], np.int32), "", sessions=["second"]), 0)
-    writer.forget(["second"])
+    PrivateSessions(folder).erase(["second"])
+    record(writer, [7, 200], [3, 4], sessions=["second"])  # It was still running.
     record(writer, [9, 200], [3, 4])
-    assert first_tokens(folder) == [1, 3, 9] and running.is_private
+    assert first_tokens(folder) == [1, 3, 9]
 
 
 def test_a_slow_disk_is_noticed_and_never_waited_for(folder):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from sglang_lilicorr.recording.consent import PrivateSessions, opts_out, session_key
+from sglang_lilicorr.recording.consent import SESSIONS_KEY, opts_out, session_key, sessions_in
+from sglang_lilicorr.recording.sessions import PrivateSessions
 
 
 @pytest.mark.parametrize(
@@ -21,9 +22,19 @@ def test_an_opt_out_is_found_at_any_depth(body, wanted):
     assert opts_out(body) == wanted
 
 
-def test_no_private_session_is_forgotten_and_others_stay_recorded():
-    sessions, keys = PrivateSessions(), [session_key(number) for number in range(20_000)]
-    for key in keys[:10_000]:
-        sessions.add(key)
-    assert all(key in sessions for key in keys[:10_000])
-    assert sum(key in sessions for key in keys[10_000:]) < 10
+def test_a_later_process_knows_of_an_opt_out(tmp_path):
+    private, other = session_key("private"), session_key("other")
+    PrivateSessions(tmp_path).mark([private])
+    later = PrivateSessions(tmp_path)
+    assert later.has_any([other, private]) and not later.has_any([other])
+
+
+def test_an_opt_out_holds_where_the_disk_cannot_keep_it(tmp_path):
+    sessions = PrivateSessions(tmp_path / "gone")
+    sessions.erase([key := session_key("private")])
+    assert sessions.has_any([key])
+
+
+def test_a_client_cannot_name_a_file():
+    key = session_key("session")
+    assert sessions_in({SESSIONS_KEY: ["../lilicorr-recording.json", key, 7]}) == [key]

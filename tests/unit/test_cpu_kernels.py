@@ -18,6 +18,7 @@ from harness.twins import check_awkward_cases, check_rig
 from sglang_lilicorr.cpu.layers import store_rows
 from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.linear import linear
+from sglang_lilicorr.kernels.top_k import top_k
 
 
 def test_the_library_is_built():
@@ -86,7 +87,20 @@ def test_without_a_compiler_torch_takes_over(compiler, monkeypatch, tmp_path, ca
     with caplog.at_level(logging.WARNING):
         assert linear(torch.ones(1, 4), torch.ones(2, 4)).tolist() == [[4, 4]]
     assert "Install g++" in caplog.text
-    assert list((tmp_path / "sglang-lilicorr").iterdir()) == []
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_kernels_are_built_although_the_cache_cannot_be_written(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert native.library.__wrapped__() is not None
+
+
+def test_top_k_looks_past_a_nan():
+    logits = torch.arange(500.0).unsqueeze(0)
+    logits[0, 3] = torch.nan
+    assert top_k(logits, 4).tokens.tolist() == [[499, 498, 497, 496]]
 
 
 @pytest.mark.matrix

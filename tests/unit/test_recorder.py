@@ -147,3 +147,16 @@ def test_torchs_products_and_norms_become_kernels(monkeypatch):
     x.normal_()
     replay()
     torch.testing.assert_close(output, function())
+
+
+def test_a_graph_keeps_the_memory_that_it_froze():
+    x, weight = torch.ones(1, 1024), torch.ones(1024, 1024)
+    replay, output = recorded(lambda: linear(x, weight))
+    weight.set_(torch.zeros(1024, 1024))
+    replay()
+    assert output.min() == 1024
+
+
+def test_refuses_to_reshape_a_kernels_result_in_place():
+    with pytest.raises(RuntimeError, match="again in each replay"):
+        record(lambda: [linear(torch.ones(4, 4), torch.ones(4, 4)).t_() * 2])

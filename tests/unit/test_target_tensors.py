@@ -30,7 +30,7 @@ def served(shapes, is_tied=False, has_checkpoint=True):
         for name, shape in shapes.items()
         if "k_proj" not in name and "v_proj" not in name
     }
-    return TargetTensors(shapes if has_checkpoint else {}, fused, is_tied)
+    return TargetTensors(shapes if has_checkpoint else {}, fused, is_tied, dense_ranks=1)
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])
@@ -62,6 +62,18 @@ def test_no_drafter_passes_nor_any_of_its_layers(kind, has_checkpoint):
 def test_another_models_checkpoint(ours, kind, changes, cause):
     with pytest.raises(LiLiCorrError, match=cause):
         served(shapes_of(ours)).check_whole(shapes_of(kind, **changes))
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_wider_or_a_hollow_model_is_not_the_target(has_checkpoint):
+    shapes = shapes_of("llama")
+    target = served(shapes, has_checkpoint=has_checkpoint)
+    target.check_whole(shapes | {"model.rotary_emb.inv_freq": (8,)})
+    with pytest.raises(LiLiCorrError, match="has shape"):
+        target.check_whole(shapes_of("llama", intermediate_size=96))
+    hollow = {n: shape for n, shape in shapes.items() if ".3." not in n or "layernorm" in n}
+    with pytest.raises(LiLiCorrError, match=r"layers\.3 is missing"):
+        target.check_whole(hollow)
 
 
 def test_a_tied_head_may_come_or_stay_away():

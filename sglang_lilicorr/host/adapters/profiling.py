@@ -61,6 +61,8 @@ def fit_costs(runner: ModelRunner, step: DecodeStep, ranks: Ranks) -> None:
     except LiLiCorrError:
         raise  # Too little memory for a step would end the server at a later request.
     except Exception:
+        if get_parallel().tp_size > 1:
+            raise  # The other ranks may be waiting for this one inside a forward.
         costs.reset()
         logger.warning(
             "LILICORR could not time its steps. It starts on its first guesses of their cost, "

@@ -100,7 +100,7 @@ class Softmax {
       const int count = std::min<Int>(BLOCK, end_key - start);
       locate(start, count);
       for (int key = 0; key < count; key += STRIP) score(key, start + BLOCK + key);
-      for (int key = 0; key < count; key++) hide(start + key, scores[key]);
+      for (int key = 0; key < count; key++) cap_and_mask(start + key, scores[key]);
       weigh(count);
       Int column = 0;
       for (; column + STRIP <= a.value_size; column += STRIP) mix<STRIP>(column, count);
@@ -155,7 +155,7 @@ class Softmax {
     }
   }
 
-  // Meanwhile a strip of the next block comes from memory.
+  // The dot products of all queries with a strip of keys. Meanwhile the next block is fetched.
   void score(int first, Int upcoming) {
     for (Int key = upcoming; key < std::min(upcoming + STRIP, end_key); key++) {
       const Int slot = sequence.slot_of(key);
@@ -179,7 +179,7 @@ class Softmax {
   }
 
   // Caps one key's scores, and takes it from the queries that may not see it.
-  void hide(Int key, Row& row) const {
+  void cap_and_mask(Int key, Row& row) const {
     const int32_t position = sequence.position_of(key);
     for (int v = 0; v < VECTORS; v++) {
       for (int lane = 0; a.cap && lane < LANES; lane++) {

@@ -3,7 +3,7 @@
 // With few rows, a product is as fast as its weights arrive from memory. So each thread reads its
 // weights once and in order, and asks for the next tile while it multiplies the current one.
 // A vector holds four consecutive inputs (a quad) of each of several rows, and meets one quad of
-// weights. A row's sum has the same order in any batch.
+// weights. In this kernel, a row's sum has the same order in any batch.
 #pragma once
 
 #include "vectors.h"

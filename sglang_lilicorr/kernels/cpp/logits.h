@@ -28,7 +28,7 @@ void top_k(const TopK<T>& a) {
       }
       if (found == a.k && maximum_of(highest) <= best[a.k - 1]) continue;
       for (Int token = start; token < end; token++) {
-        const float logit = logits[token];
+        const float logit = std::fmax(float(logits[token]), -INFINITE);  // A NaN ranks last.
         if (found == a.k && !(logit > best[a.k - 1])) continue;
         Int place = found < a.k ? found++ : a.k - 1;
         for (; place && logit > best[place - 1]; place--) {

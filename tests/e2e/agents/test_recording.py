@@ -181,11 +181,31 @@ def test_an_opt_out_holds_for_all_of_a_session(kind, recorder, written):
     assert written() == agreed
 
 
+def test_a_refused_turns_opt_out_erases_its_session(recorder, written):
+    body = {"text": "Greet Oslo", "session_id": "refused", "sampling_params": {"max_new_tokens": 2}}
+    send(recorder, "/generate", **body)
+    assert len(written()) == 1
+    refused = body | {"store": False, "sampling_params": {"top_p": 7}}
+    assert recorder.post("/generate", **refused).status_code == 400
+    send(recorder, "/generate", **body)
+    assert written() == []
+
+
+def test_no_spelling_of_an_opt_out_is_overridden(recorder, written):
+    for custom, outer in (({"record": "false"}, {}), ({"record": 1}, {"store": False})):
+        params = {"max_new_tokens": 2, "custom_params": custom}
+        recorder.post("/generate", text="Greet Oslo", sampling_params=params, **outer)
+    params = [{"max_new_tokens": 2, "custom_params": x} for x in ({"store": False}, {})]
+    send(recorder, "/generate", text=["Greet Oslo", "Greet Lima"], sampling_params=params)
+    (text,) = written()
+    assert text.startswith("Greet Lima")
+
+
 @pytest.mark.matrix
 def test_an_opt_out_holds_with_several_tokenizer_workers(launch, tokenizer, tmp_path):
     patient = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": 300}
     with launch("--tokenizer-worker-num 2", SGLANG_LILICORR_RECORD=tmp_path, **patient) as server:
-        for extra in ({"store": False}, {"session_id": "s"}, {}):
+        for extra in ({"session_id": "s", "store": False}, *[{"session_id": "s"}] * 6, {}):
             text = "Greet Oslo" if extra else "Greet Lima"
             send(server, "/generate", text=text, sampling_params={"max_new_tokens": 2}, **extra)
         (answer,) = recorded(server, tmp_path, 1)

@@ -81,7 +81,7 @@ def _store_kv(
     *args: object,
     **kwargs: object,
 ) -> None:
-    """Two torch operators in each layer would break a graph's series of kernels."""
+    """With SGLang's two torch operators, a graph would return to Python in each layer."""
     is_flat = k_cache.is_contiguous() and v_cache.is_contiguous()
     if is_flat and runs_natively(k, v, k_cache, v_cache):
         layers.store_rows(k_cache, slots, k)

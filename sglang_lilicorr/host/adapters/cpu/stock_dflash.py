@@ -32,7 +32,7 @@ def _verify_by_drawing(
     sampling_info: SamplingBatchInfo,
     **_hints: object,
 ) -> tuple[Tensor, Tensor]:
-    """It calls a GPU's kernel. The results are each request's accepted drafts and bonus token."""
+    """SGLang's version needs a GPU. It returns each request's accepted drafts and bonus token."""
     info = sampling_info
     settings = info.temperatures, info.top_ks, info.top_ps, info.min_ps
     temperatures, *filters = (each.repeat_interleave(candidates.shape[1], 0) for each in settings)
@@ -49,6 +49,6 @@ def _verify_by_drawing(
 
 @patch("speculative.dflash_worker_v2.DFlashWorkerV2._accept_block", remove_when=_IN_TORCH)
 def _ignore_the_drafts_distribution(original: Original, worker: object, **kwargs: object) -> object:
-    """For drafts that a head has sampled, it would call another of a GPU's kernels."""
+    """For drafts that a head has sampled, SGLang would call another of a GPU's kernels."""
     vars(worker)["_selector_sample"] = None
     return original(worker, **kwargs)

@@ -3,29 +3,30 @@
 Most routes drop the fields that they do not know, so both are read from the HTTP body.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
+from functools import cache
+from pathlib import Path
 
 from fastapi import Request
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
-from sglang.srt.runtime_context import get_serving, get_spec
+from sglang.srt.runtime_context import get_spec
 from starlette.requests import ClientDisconnect
 
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.recording.consent import (
     KEY,
     SESSIONS_KEY,
-    PrivateSessions,
     declines,
     opts_out,
     session_key,
 )
+from sglang_lilicorr.recording.sessions import PrivateSessions
 from sglang_lilicorr.speculative.envs import read_recording
 
 Body = Mapping[str, object]
-
-_private_sessions = PrivateSessions()
 
 
 @patch(
@@ -43,8 +44,14 @@ async def _keep_private(
         body = await _body_of(request)
         if obj.cache_salt is None and isinstance(salt := body.get("cache_salt"), str):
             obj.cache_salt = salt
-        if get_spec().speculative_algorithm and read_recording(writers=1):
-            _pass_on_consent(obj, body, manager.preferred_sampling_params or {})
+        if get_spec().speculative_algorithm and (recording := read_recording(writers=1)):
+            consent = await _consent_of(obj, body, _private_sessions(recording.folder))
+            # The recorder reads the decision in each prompt's `custom_params`.
+            given, preferred = obj.sampling_params, manager.preferred_sampling_params or {}
+            if isinstance(given, list):
+                obj.sampling_params = [_with_custom(each, consent, preferred) for each in given]
+            else:
+                obj.sampling_params = _with_custom(given or {}, consent, preferred)
     async with aclosing(original(manager, obj, request)) as events:
         async for event in events:
             yield event
@@ -59,36 +66,31 @@ async def _body_of(request: Request | None) -> Body:
     return {}
 
 
-def _pass_on_consent(obj: GenerateReqInput, body: Body, preferred: Body) -> None:
-    """Put the decision where the recorder reads it: in each prompt's `custom_params`."""
-    given = obj.sampling_params
-    if not (additions := _consent_of(obj, body)):
-        return
-    if isinstance(given, list):
-        obj.sampling_params = [_with_custom(params, additions, preferred) for params in given]
-    else:
-        obj.sampling_params = _with_custom(given or {}, additions, preferred)
+@cache
+def _private_sessions(recording: Path) -> PrivateSessions:
+    return PrivateSessions(recording)
 
 
-def _consent_of(obj: GenerateReqInput, body: Body) -> dict[str, object]:
-    """What to add to `custom_params`. An opt-out is also remembered for the request's sessions."""
+async def _consent_of(
+    obj: GenerateReqInput, body: Body, private: PrivateSessions
+) -> dict[str, object]:
+    """What to add to `custom_params`. An opt-out also erases the sessions that it continues."""
     continued = _sessions_of(obj, body)
     # A stored answer of /v1/responses can be continued under its request's id.
     is_stored = "input" in body and not declines(body.get("store"))
     sessions = [*continued, session_key(obj.rid)] if is_stored else continued
     if isinstance(obj.sampling_params, list) and not sessions:
-        # The prompts of a batch each decide for themselves.
+        # The prompts of a batch each decide for themselves, in their own sampling parameters.
         declined = opts_out({name: body[name] for name in body if name != "sampling_params"})
     else:
         declined = opts_out(body) or opts_out(obj.sampling_params)
 
-    was_private = [session in _private_sessions for session in continued]
-    if declined or any(was_private):
-        for session in sessions:
-            _private_sessions.add(session)
-        return {KEY: False} if all(was_private) else {KEY: False, SESSIONS_KEY: continued}
-    if continued and get_serving().tokenizer_worker_num > 1:
-        return {KEY: False}  # Another tokenizer process may have seen the session opt out.
+    if declined or private.has_any(continued):
+        unerased = [key for key in continued if not private.has_any([key])]
+        private.mark(sessions)
+        if unerased:
+            await asyncio.to_thread(private.erase, unerased)
+        return {KEY: False}
 
     additions: dict[str, object] = {SESSIONS_KEY: sessions} if sessions else {}
     if isinstance(custom := body.get("custom_params"), dict) and custom.get(KEY) is True:
@@ -111,5 +113,8 @@ def _with_custom(params: object, additions: dict[str, object], preferred: Body) 
     custom = params.get("custom_params", preferred.get("custom_params")) or {}
     if not isinstance(custom, dict):
         return params
-    own_choice = {} if custom.get(KEY, True) is True else {KEY: custom[KEY]}
-    return params | {"custom_params": custom | additions | own_choice}
+    if not isinstance(custom.get(KEY, True), bool):
+        return params
+    if opts_out(params):
+        additions = {KEY: False}
+    return params | {"custom_params": custom | additions} if additions else params

@@ -132,6 +132,11 @@ def _claim_recording(server_args: ServerArgs, config: SpeculativeConfig) -> None
             "SGLANG_LILICORR_RECORD needs a request's prompt and answer on one server. Record on "
             "one without --disaggregation-mode, or leave it out."
         )
+    if server_args.grpc_port is not None or envs.SGLANG_GRPC_PORT.get() is not None:
+        raise LiLiCorrError(
+            "The gRPC server drops a request's opt-out from recording. Leave out --grpc-port and "
+            "SGLANG_GRPC_PORT, or SGLANG_LILICORR_RECORD."
+        )
     target = Path(server_args.model_path).expanduser()
     facts: dict[str, object] = {
         "target": str(target.resolve()) if target.exists() else server_args.model_path,

@@ -47,7 +47,8 @@ def _note_the_targets_tensors(original: Original, scheduler: Scheduler) -> None:
         for one in (config.hf_config, config.hf_text_config)
     )
     stored = _stored_shapes(config.model_path, config.revision)
-    _TARGETS[model] = TargetTensors(stored, parameters, is_tied)
+    dense_ranks = 0 if config.quantization else get_parallel().tp_size
+    _TARGETS[model] = TargetTensors(stored, parameters, is_tied, dense_ranks)
 
 
 @patch(f"{_UPDATER}.update_weights_from_disk", remove_when=_REMOVE_WHEN)
