@@ -58,7 +58,10 @@ def lora(_folder):
 
 @_without_a_gpu
 def host_memory(_folder):
-    from sglang.srt.mem_cache.pool_host import mha
+    from sglang.srt.mem_cache.pool_host import base, mha
+
+    # SGLang wants 10 GiB to stay free, and the tests of another process may be using them.
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
 
     def copy_rows(src_layers, dst_layers, src_indices, dst_indices, page_size):
         for source, place in zip(src_layers, dst_layers, strict=True):
