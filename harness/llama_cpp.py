@@ -10,14 +10,15 @@ import requests
 
 from sglang_lilicorr.cli.server import free_port, local_session
 
-_TOKENS_A_SLOT = 768
+_KV_TOKENS = 16384
+"""All requests share one KV cache of this size, as they do in the SGLang servers."""
 
 
 @contextmanager
 def serve(program, gguf_file, slots):
     """The URL of a server that is ready, with room for `slots` requests at once."""
     port, threads = free_port(), len(os.sched_getaffinity(0))
-    flags = f"--port {port} -np {slots} -c {slots * _TOKENS_A_SLOT} -t {threads} --cache-ram 0"
+    flags = f"--port {port} -np {slots} -c {_KV_TOKENS} -kvu -t {threads} --cache-ram 0"
     url = f"http://127.0.0.1:{port}"
     command = [program, "-m", gguf_file, *flags.split()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
