@@ -18,11 +18,11 @@ import typer
 from matplotlib.figure import Figure
 
 from benchmarks import traffic
-from harness.servers import ADMIN, ADMIN_KEY, Server, rounds, tokens
+from harness.servers.server import ADMIN, ADMIN_KEY, Server, rounds, tokens
+from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample
-from sglang_lilicorr.cli.server import launched_server
 from sglang_lilicorr.data import chat
+from sglang_lilicorr.local_server import launched_server
 
 FLAGS = f"--model-path {DEMO_TARGET} --speculative-algorithm LILICORR --max-total-tokens 8192"
 FLAGS += " --speculative-num-draft-tokens 8 --max-running-requests 32 --cuda-graph-bs-decode 1"

@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-from harness.servers import Folders, Zygote, rounds, tokens
+from harness.servers.server import Folders, Zygote, rounds, tokens
+from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.data.chat import load_tokenizer
 
 CLIENTS = 4

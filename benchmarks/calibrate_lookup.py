@@ -1,4 +1,4 @@
-"""Fits `drafting.lookup.TRUST` by logistic regression, and shows how well the current one fits.
+"""Fits `tree.lookup.TRUST` by logistic regression, and shows how well the current one fits.
 
 A sample is a found token whose predecessors were right, in the target's greedy answers. Answers
 end where they begin to loop. Never calibrate on prompts that a benchmark measures.
@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 import typer
 
+from sglang_lilicorr.bench.prompts import sample
 from sglang_lilicorr.bundled import DEMO_TARGET, bundled_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.cli.bench.prompts import sample
 from sglang_lilicorr.data import read_prompts
-from sglang_lilicorr.drafting import lookup
-from sglang_lilicorr.drafting.lattice import from_scores
-from sglang_lilicorr.target.generate import Answer, generate
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.generate import Answer, generate
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
+from sglang_lilicorr.tree import lookup
+from sglang_lilicorr.tree.lattice import from_scores
 
 
 def samples_of(drafter: Drafter, answer: Answer) -> tuple[torch.Tensor, torch.Tensor]:

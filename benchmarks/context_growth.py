@@ -7,7 +7,7 @@ Run it as `python -m benchmarks.context_growth`.
 import torch
 from torch.utils.benchmark import Timer
 
-from harness.rig import Rig, Sizes
+from harness.kernels.rig import Rig, Sizes
 from sglang_lilicorr.cpu.attention import Attention, Layer
 from sglang_lilicorr.cpu.sequences import Visibility, sequences_of
 

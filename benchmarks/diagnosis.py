@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from harness.faults import faults
+from harness.models.faults import faults
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter

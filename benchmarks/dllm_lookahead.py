@@ -7,8 +7,8 @@ from pathlib import Path
 
 import typer
 
-from harness.diffusion import ask, forwards, steps
-from harness.servers import Folders, Zygote, logprobs, tokens
+from harness.oracles.diffusion import ask, forwards, steps
+from harness.servers.server import Folders, Zygote, logprobs, tokens
 from sglang_lilicorr.training.small_diffusion.tasks import problems
 
 RULES = ("top_k", "low_confidence")

@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 from matplotlib.figure import Figure
 
-from sglang_lilicorr.cli.server import local_session, running_server
+from sglang_lilicorr.local_server import local_session, running_server
 from sglang_lilicorr.training.small_diffusion.export import BLOCK
 from sglang_lilicorr.training.small_diffusion.tasks import Problem, problems
 

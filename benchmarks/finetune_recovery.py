@@ -15,8 +15,8 @@ import typer
 
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.data import Conversation, read_prompts
-from sglang_lilicorr.target.generate import generate
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.generate import generate
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.evaluate import replay
 from sglang_lilicorr.training.run import train

@@ -12,8 +12,8 @@ from typing import Annotated
 
 import typer
 
+from sglang_lilicorr.bench.machine import describe
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.machine import describe
 
 ROOT = Path(__file__).parents[1]
 QUESTION = "A shop sells {} {} a day for {} dollars each. What does it earn in a week? Explain."

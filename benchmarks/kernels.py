@@ -12,14 +12,14 @@ import torch
 from triton.testing import do_bench
 
 import dllm_algorithms
-from harness import recurrent_cases
-from harness.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
+from harness.kernels import recurrent_cases
+from harness.kernels.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
 from sglang_lilicorr.diffusion.step import advance
-from sglang_lilicorr.drafting.chunks import ROWS
 from sglang_lilicorr.kernels import commit, filters, near_attention, noise
 from sglang_lilicorr.kernels.logit_stats import logit_stats
 from sglang_lilicorr.kernels.state_commit import commit_states
+from sglang_lilicorr.speculative.sampling.chunks import ROWS
 
 MASK = 151_669
 HEAD_AND_TREE = ("head", "find", "graft", "grow")

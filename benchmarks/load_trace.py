@@ -12,14 +12,14 @@ import numpy as np
 import typer
 from scipy.optimize import nnls
 
-from harness.bursts import ANSWER_TOKENS, CHAT, Machine, speed_over_plain
-from harness.servers import ADMIN_KEY, Folders, Zygote
+from harness.servers.server import ADMIN_KEY, Folders, Zygote
+from harness.speed.bursts import ANSWER_TOKENS, CHAT, Machine, speed_over_plain
+from sglang_lilicorr.bench.load import take_turn
+from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.load import take_turn
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.data.chat import load_tokenizer
-from sglang_lilicorr.drafting.width import LUCK_SPREAD
+from sglang_lilicorr.width.policy import LUCK_SPREAD
 
 CLIENTS = (1, 4, 8, 16)
 
@@ -60,7 +60,7 @@ def main(spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.j
         zygote = stack.enter_context(closing(Zygote(folders)))
         servers = {
             name: stack.enter_context(
-                zygote.serve(*common, flags, probes=["harness.forwards:install"])
+                zygote.serve(*common, flags, probes=["harness.probes.forwards:install"])
             )
             for name, flags in (("plain", ""), ("ours", "--speculative-algorithm LILICORR"))
         }

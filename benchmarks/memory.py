@@ -8,9 +8,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from harness.memory import CONTEXT, REQUESTS, count, save_models
-from harness.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, state_bytes
-from harness.servers import Folders, Zygote
+from harness.kernels.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, state_bytes
+from harness.servers.memory import CONTEXT, REQUESTS, count, save_models
+from harness.servers.server import Folders, Zygote
 
 
 def recurrent_layers(width: int = 32) -> None:

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from harness.synthetic import Markov
+from harness.models.synthetic import Markov
 
 REQUESTS, STEPS, WIDTH = 64, 96, 8
 

@@ -11,12 +11,12 @@ import torch
 
 from benchmarks import traffic
 from benchmarks.adapt import adapt
-from harness.servers import Folders, Zygote
+from harness.servers.server import Folders, Zygote
 from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.hf_target.generate import generate
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.recording.format import REQUESTS, Name, expand, quantise
-from sglang_lilicorr.target.generate import generate
-from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.evaluate import replay
 
@@ -51,7 +51,7 @@ def main(scratch):
     flags = f"--model-path {DEMO_TARGET} --speculative-algorithm LILICORR --max-total-tokens 8192"
     flags += " --cuda-graph-bs-decode 1"
     probes, env = (
-        ["harness.feature_probes:recording_seconds"],
+        ["harness.probes.features:recording_seconds"],
         {"SGLANG_LILICORR_RECORD": scratch / "r"},
     )
     with (

@@ -14,14 +14,14 @@ import psutil
 import typer
 from transformers import AutoConfig, AutoTokenizer
 
-from harness import agent_model, tiny
-from harness.diffusion import Reference
-from harness.servers import Folders, Zygote
+from harness.models import agent, tiny
+from harness.oracles.diffusion import Reference
+from harness.servers.server import Folders, Zygote
 from harness.soak import agents, diffusion, fuzz, speculative
 from harness.soak.orders import random_order
 from harness.soak.traffic import held_slots
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.server import launched_server
+from sglang_lilicorr.local_server import launched_server
 from sglang_lilicorr.training.small_diffusion import tasks
 
 ROUND, CLIENTS = 50, 8
@@ -73,7 +73,7 @@ def on_the_tiny_target(
 ) -> Counter:
     total, tokenizer = Counter(), AutoTokenizer.from_pretrained(models[0])
     folders = Folders(scratch)
-    prompts = [agent_model.prompt(tokenizer, agent_model.question(rng)) for _ in range(12)]
+    prompts = [agent.prompt(tokenizer, agent.question(rng)) for _ in range(12)]
     for flags, shared, is_scripted, env in TINY_SERVERS:
         print(flags, shared, "(random widths)" * is_scripted, flush=True)
         with (
@@ -158,7 +158,7 @@ def main(
                 total.update(in_rounds(server, diffusion_requests // 4, sample))
     if agent_requests or fuzz_requests:
         with TemporaryDirectory() as scratch:
-            models = agent_model.build(agent_folder or Path(scratch))
+            models = agent.build(agent_folder or Path(scratch))
             total.update(on_the_tiny_target(models, scratch, rng, agent_requests, fuzz_requests))
     print(f"In all: {dict(total)}")
     raise typer.Exit(bool(total["faults"] + total["leaked slots"]))

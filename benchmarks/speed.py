@@ -18,28 +18,20 @@ import torch
 import typer
 from gguf import GGMLQuantizationType
 
-from harness import llama_cpp
-from harness.bound import Bound
-from harness.retargeted import as_gguf
-from harness.speed_table import (
-    BOUND,
-    LLAMA_CPP,
-    LLAMA_CPP_Q8,
-    RANDOM,
-    Cell,
-    Results,
-    Traffic,
-)
+from harness.models.retargeted import as_gguf
+from harness.speed import llama_cpp
+from harness.speed.bound import Bound
+from harness.speed.table import BOUND, LLAMA_CPP, LLAMA_CPP_Q8, RANDOM, Cell, Results, Traffic
+from sglang_lilicorr.bench import machine, systems
+from sglang_lilicorr.bench.load import take_turn
+from sglang_lilicorr.bench.prompts import read_groups, sample
+from sglang_lilicorr.bench.systems import OURS, PLAIN
 from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.cli.bench import machine, systems
-from sglang_lilicorr.cli.bench.load import take_turn
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample
-from sglang_lilicorr.cli.bench.systems import OURS, PLAIN
 from sglang_lilicorr.cli.download import download
-from sglang_lilicorr.cli.server import launched_server
 from sglang_lilicorr.data.chat import load_tokenizer
+from sglang_lilicorr.local_server import launched_server
 
 CATEGORIES = ["math_reasoning", "mt_bench", "qa"]
 PROMPTS_A_TURN = {1: 2, 4: 8, 16: 32, 48: 48}

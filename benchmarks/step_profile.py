@@ -8,15 +8,15 @@ from typing import Annotated
 
 import typer
 
-from harness.bound import Bound
-from harness.servers import Folders, Server, Zygote
-from harness.step_parts import PARTS
+from harness.probes.step_parts import PARTS
+from harness.servers.server import Folders, Server, Zygote
+from harness.speed.bound import Bound
+from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.data.chat import load_tokenizer
 
-PROBE = "harness.step_parts:install"
+PROBE = "harness.probes.step_parts:install"
 PROMPT_TOKENS, ANSWER_TOKENS = 60, 64
 
 

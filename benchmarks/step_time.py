@@ -12,13 +12,13 @@ from typing import Annotated
 
 import typer
 
-from harness.servers import ADMIN_KEY, Folders, Server, Zygote
+from harness.servers.server import ADMIN_KEY, Folders, Server, Zygote
+from sglang_lilicorr.bench.load import take_turn
+from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
-from sglang_lilicorr.cli.bench.load import take_turn
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample
 from sglang_lilicorr.cli.download import download
-from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.data.chat import load_tokenizer
+from sglang_lilicorr.local_server import local_session
 
 STEPS = 10
 FLAGS = "--max-total-tokens 16384 --cuda-graph-bs-decode 1 4 16 --skip-server-warmup"

@@ -8,9 +8,10 @@ def register() -> None:
         untested.guard()
     if not untested.may_serve():
         return
-    from sglang_lilicorr.host.adapters.cpu import activation
-    from sglang_lilicorr.host.adapters.dllm import selection
-    from sglang_lilicorr.host.adapters.launch import algorithm, selected
+    from sglang_lilicorr.host.cpu_platform import activation
+    from sglang_lilicorr.host.diffusion import selection
+    from sglang_lilicorr.host.launch import selected
+    from sglang_lilicorr.host.speculative import algorithm
 
     algorithm.register()
     selection.register()
@@ -19,6 +20,6 @@ def register() -> None:
 
 
 def activate_cpu_platform() -> str | None:
-    from sglang_lilicorr.host.adapters.cpu import activation
+    from sglang_lilicorr.host.cpu_platform import activation
 
     return activation.PLATFORM if activation.is_needed() else None

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 from hypothesis import settings
 
-from harness.hub import stand_in_hub
+from harness.stand_ins.hub import stand_in_hub
 from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.errors import LiLiCorrError

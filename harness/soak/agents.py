@@ -7,13 +7,13 @@ from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from harness.agent_model import PARSERS, question
-from harness.servers import Zygote
+from harness.models.agent import PARSERS, question
+from harness.servers.server import Zygote
 from harness.soak import chats, sessions, speculative
 from harness.soak.orders import random_order
 from harness.soak.traffic import send
 
-PROBES = "harness.agent_probes:"
+PROBES = "harness.probes.agents:"
 _COMMON = (
     f"--dtype float32 --skip-server-warmup {PARSERS} --enable-streaming-session "
     "--enable-custom-logit-processor --cuda-graph-bs-decode 1 4 8 "

@@ -3,8 +3,8 @@
 import json
 import random
 
-from harness.agent_model import TOOLS, question
-from sglang_lilicorr.cli.server import local_session
+from harness.models.agent import TOOLS, question
+from sglang_lilicorr.local_server import local_session
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from harness.diffusion import Reference, together
+from harness.oracles.diffusion import Reference, together
 from harness.soak.traffic import Order, send_all
-from sglang_lilicorr.cli.server import local_session
+from sglang_lilicorr.local_server import local_session
 from sglang_lilicorr.training.small_diffusion import tasks
 
 RULES = {

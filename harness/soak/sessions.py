@@ -3,11 +3,11 @@
 import random
 from typing import NamedTuple
 
-from harness.agent_model import question
+from harness.models.agent import question
 from harness.soak.chats import STOPS
 from harness.soak.speculative import TIE
 from harness.soak.traffic import Order, send
-from sglang_lilicorr.cli.server import local_session
+from sglang_lilicorr.local_server import local_session
 
 
 class Conversation(NamedTuple):

@@ -4,8 +4,8 @@ import copy
 import math
 from collections import Counter, defaultdict
 
+from harness.servers.versions import BEFORE_1_0
 from harness.soak.traffic import Order, send, send_all
-from harness.versions import BEFORE_1_0
 
 PLAIN_FLAGS = (
     "--enable-custom-logit-processor --enable-deterministic-inference --disable-overlap-schedule"

@@ -7,8 +7,8 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from harness.servers import ADMIN
-from sglang_lilicorr.cli.server import local_session
+from harness.servers.server import ADMIN
+from sglang_lilicorr.local_server import local_session
 
 _PATIENCE = 600
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import torch
 
+from harness.servers.versions import BEFORE_1_0
 from harness.stand_ins import triton
 from harness.stand_ins.attention import attend
-from harness.versions import BEFORE_1_0
 from sglang_lilicorr.kernels.launch import kernel
 
 

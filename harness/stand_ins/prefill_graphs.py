@@ -13,10 +13,10 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 )
 from torch.utils._pytree import tree_leaves
 
-from harness.versions import BEFORE_1_0
+from harness.servers.versions import BEFORE_1_0
 from sglang_lilicorr.cpu.recorder import record
 from sglang_lilicorr.host import patching
-from sglang_lilicorr.host.adapters.cpu.graph_backend import ReplayBackend
+from sglang_lilicorr.host.cpu_platform.graph_backend import ReplayBackend
 from sglang_lilicorr.kernels.launch import kernel
 
 

@@ -11,8 +11,8 @@ from rich.console import Console
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.demo_dllm import show_unmasking
 from sglang_lilicorr.cli.download import download
-from sglang_lilicorr.cli.server import running_server, stream
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.local_server import running_server, stream
 
 _PROMPTS = (
     "A baker sells 12 loaves a day for 3 dollars each. How much does she earn in 5 days?",

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from sglang_lilicorr.cli.download import download
-from sglang_lilicorr.cli.server import local_session, running_server, stream
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.local_server import local_session, running_server, stream
 
 _MASK = "░"
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from sglang_lilicorr.host.compat import added_to_tools
+from sglang_lilicorr.host.compat.versions import added_to_tools
 
 Message = dict[str, Any]
 Conversation = list[Message]

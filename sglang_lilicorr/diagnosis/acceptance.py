@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sglang_lilicorr.diagnosis.offline import Drafts
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.drafting import lookup
-from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.tree import grow_torch, max_width
+from sglang_lilicorr.tree import lookup
+from sglang_lilicorr.tree.growth import grow_torch, max_width
+from sglang_lilicorr.tree.lattice import Lattice
 
 
 def accepted(text: Text, drafts: Drafts, width: int, fanout: int, looks_up: bool = False) -> Tensor:

@@ -21,8 +21,8 @@ from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.search import find_repairs, repaired
 from sglang_lilicorr.diagnosis.texts import Text, write_texts
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.model import Target
-from sglang_lilicorr.target.servable import is_servable
+from sglang_lilicorr.hf_target.model import Target
+from sglang_lilicorr.hf_target.servable import is_servable
 
 Report = dict[str, Any]
 _WIDTHS = (4, 8, 16, 32)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.scorer import Scorer
+from sglang_lilicorr.hf_target.ends import Ends
 from sglang_lilicorr.kernels.top_k import top_k_torch
 from sglang_lilicorr.model.backbone import Backbone
 from sglang_lilicorr.model.embedding import scale_logits, slot_rows
-from sglang_lilicorr.target.ends import Ends
 from sglang_lilicorr.training.drafter import embedder_of, rope_of
+from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.scorer import Scorer
 
 _BLOCKS_AT_ONCE = 32
 _FLOOR = -12.0

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.diagnosis.texts import Text
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.model.embedding import scale_of
-from sglang_lilicorr.target.model import Target
 
 _THETAS = (1e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 _MOST_MASKS, _ALIKE = 32, 0.1

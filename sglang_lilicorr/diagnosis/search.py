@@ -12,7 +12,7 @@ from sglang_lilicorr.diagnosis.acceptance import accepted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.repairs import Repair, repairs_of
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 
 _SCREENED_BLOCKS, _FINALISTS, _ROUNDS = 40, 5, 3
 _LEAST_SIGMAS = 3.5

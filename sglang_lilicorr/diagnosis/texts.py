@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sglang_lilicorr.data import Conversation
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.generate import generate
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.generate import generate
+from sglang_lilicorr.hf_target.model import Target
 
 QUESTIONS = (
     "A baker makes 12 trays of 8 rolls and sells 70. How many are left? Show your steps.",

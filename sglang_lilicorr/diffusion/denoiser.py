@@ -14,7 +14,7 @@ from sglang_lilicorr.diffusion.lookahead import Lookahead, Place, State
 from sglang_lilicorr.diffusion.progress import Progress
 from sglang_lilicorr.diffusion.rows import schedule_causal_rows, schedule_rows
 from sglang_lilicorr.diffusion.step import advance
-from sglang_lilicorr.host.api import DiffusionRunner, Ranks, Request, Row
+from sglang_lilicorr.interfaces import DiffusionRunner, Ranks, Request, Row
 from sglang_lilicorr.kernels.transfer import upload
 
 _AT_ONCE = dllm_algorithms.create("low_confidence", {"threshold": 0})

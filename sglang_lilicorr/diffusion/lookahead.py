@@ -7,9 +7,9 @@ from typing import NamedTuple
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.guesses import NEXT, Guesser, Hunch, Shape
 from sglang_lilicorr.diffusion.progress import Progress
-from sglang_lilicorr.drafting.costs import Load, Timing
-from sglang_lilicorr.drafting.width import WidthPolicy
-from sglang_lilicorr.host.api import DiffusionRunner, Ranks, Request, Row
+from sglang_lilicorr.interfaces import DiffusionRunner, Ranks, Request, Row
+from sglang_lilicorr.width.costs import Load, Timing
+from sglang_lilicorr.width.policy import WidthPolicy
 
 WIDTHS = (1, 2, 4, 8)
 """A block's real state and its guesses, when the server chooses."""

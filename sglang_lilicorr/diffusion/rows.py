@@ -8,7 +8,7 @@ whose KV is stale, ride along with the next block's first step, in the same grap
 from collections.abc import Mapping
 
 from sglang_lilicorr.diffusion.progress import Progress
-from sglang_lilicorr.host.api import Request, Row
+from sglang_lilicorr.interfaces import Request, Row
 
 _TOKENS_A_FORWARD = 512
 

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import pairwise
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host import compat
+from sglang_lilicorr.host.compat import versions
 
 ALLOW = "SGLANG_LILICORR_UNTESTED_SGLANG"
 CHECKED = "SGLANG_LILICORR_INTERNAL_CHECKED"
@@ -19,7 +19,7 @@ _MOST_SHOWN = 30
 
 
 def is_untested() -> bool:
-    return compat.installed_version() not in compat.TESTED
+    return versions.installed_version() not in versions.TESTED
 
 
 def may_serve() -> bool:
@@ -35,7 +35,7 @@ def guard() -> None:
     if not may_serve():
         from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-        SpeculativeAlgorithm.register(compat.ALGORITHM, validate_server_args=_refuse)(_refuse)
+        SpeculativeAlgorithm.register(versions.ALGORITHM, validate_server_args=_refuse)(_refuse)
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
     register_resolution_hook("handle_missing_default_values")(_check_arguments)
@@ -49,7 +49,7 @@ def _is_on_the_command_line() -> bool:
 
 def _selects_us(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:
     if dllm_algorithm is None:
-        return compat.is_ours(speculative_algorithm, None)
+        return versions.is_ours(speculative_algorithm, None)
     import dllm_algorithms
 
     return dllm_algorithm in dllm_algorithms.names()
@@ -71,10 +71,10 @@ def _refuse(_server_args: object) -> None:
 def _why_not() -> str | None:
     if os.getenv(CHECKED):
         return None
-    tested, own = " and ".join(compat.TESTED), compat.installed_version()
+    tested, own = " and ".join(versions.TESTED), versions.installed_version()
     opening = f"sglang-lilicorr is tested with SGLang {tested}, but {own} is installed."
     print(opening, "Comparing its interfaces with theirs.", file=sys.stderr)
-    differences, fix = _differences(), f"pip install sglang=={[*compat.TESTED][-1]}"
+    differences, fix = _differences(), f"pip install sglang=={[*versions.TESTED][-1]}"
     if differences:
         shown, more = "\n".join(differences[:_MOST_SHOWN]), len(differences) - _MOST_SHOWN
         rest = f"\nand {more} more." if more > 0 else ""

@@ -1,4 +1,4 @@
-"""`drafting.accept.accept` in Triton: a program finds one request's path and all that follows."""
+"""`tree.accept.accept` in Triton: a program finds one request's path and all that follows."""
 
 import torch
 import triton

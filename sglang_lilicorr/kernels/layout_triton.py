@@ -1,4 +1,4 @@
-"""`drafting.layout.lay_out` in Triton: a program writes one node's token, position and mask row."""
+"""`tree.layout.lay_out` in Triton: a program writes one node's token, position and mask row."""
 
 import triton
 import triton.language as tl

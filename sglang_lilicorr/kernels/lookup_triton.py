@@ -1,4 +1,4 @@
-"""`drafting.lookup` in Triton. The search reads a request's committed tokens and no further."""
+"""`tree.lookup` in Triton. The search reads a request's committed tokens and no further."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""`drafting.tree.grow` in Triton: a best-first search, with a request's frontier in registers."""
+"""`tree.growth.grow` in Triton: a best-first search, with a request's frontier in registers."""
 
 import torch
 import triton

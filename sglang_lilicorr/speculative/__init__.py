@@ -1,1 +1,1 @@
-"""LILICORR's decode step. Start with `step`. It sees SGLang only through `host.api`."""
+"""LILICORR's decode step. Start with `step`. It sees SGLang only through `interfaces`."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.host.api import LayerKind
+from sglang_lilicorr.interfaces import LayerKind
 from sglang_lilicorr.speculative.shape import DraftShape
 
 

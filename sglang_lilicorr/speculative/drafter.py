@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.drafting.calibration import Calibration, Edges
-from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.lookup import graft
-from sglang_lilicorr.drafting.tree import Tree, chain, grow
-from sglang_lilicorr.host.api import Batch, DraftRunner, ForwardInputs, Ranks, Request, is_salted
+from sglang_lilicorr.interfaces import Batch, DraftRunner, ForwardInputs, Ranks, Request, is_salted
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.model.embedding import slot_rows
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import DraftState
+from sglang_lilicorr.tree.accept import AcceptResult
+from sglang_lilicorr.tree.calibration import Calibration, Edges
+from sglang_lilicorr.tree.growth import Tree, chain, grow
+from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lookup import graft
 
 _LESSON_STEPS, _LESSON_REQUESTS = 16, 8
 

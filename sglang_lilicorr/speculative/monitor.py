@@ -5,11 +5,11 @@ from collections import deque
 
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.drafting.calibration import Edges
-from sglang_lilicorr.host.api import Ranks, Request
+from sglang_lilicorr.interfaces import Ranks, Request
+from sglang_lilicorr.kernels.events import Event
 from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.speculative.events import Event
+from sglang_lilicorr.tree.accept import AcceptResult
+from sglang_lilicorr.tree.calibration import Edges
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.host.api import Request
+from sglang_lilicorr.interfaces import Request
 
 
 def shifts(req: Request, start: int, count: int) -> Tensor:

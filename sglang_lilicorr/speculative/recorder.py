@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.host.api import Batch, DraftRunner, Request, VerifySlots
+from sglang_lilicorr.interfaces import Batch, DraftRunner, Request, VerifySlots
+from sglang_lilicorr.kernels.events import Event
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.recording.consent import KEY, opts_out, sessions_in
 from sglang_lilicorr.recording.format import ANSWER_TOKENS, TOP_K, quantise
@@ -18,7 +18,7 @@ from sglang_lilicorr.recording.store import Store
 from sglang_lilicorr.recording.transcript import Take, Transcript, add_paths, add_prompts
 from sglang_lilicorr.recording.writer import Writer
 from sglang_lilicorr.speculative.config import RecordingConfig, SpeculativeConfig
-from sglang_lilicorr.speculative.events import Event
+from sglang_lilicorr.tree.accept import AcceptResult
 
 ROWS_AT_ONCE = 512
 _BLOCK = 128

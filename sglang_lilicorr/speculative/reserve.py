@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sglang_lilicorr.drafting.chunks import ROWS
 from sglang_lilicorr.speculative.recorder import ROWS_AT_ONCE
+from sglang_lilicorr.speculative.sampling.chunks import ROWS
 from sglang_lilicorr.speculative.state import BACKLOG
 
 MIB = 1 << 20

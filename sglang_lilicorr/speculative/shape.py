@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from sglang_lilicorr.drafting.tree import max_width
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.tree.growth import max_width
 
 _WIDTH = "--speculative-num-draft-tokens"
 _DEPTH = "--speculative-num-steps"

@@ -2,7 +2,7 @@
 
 import torch
 
-from sglang_lilicorr.host.api import Batch, VerifySlots
+from sglang_lilicorr.interfaces import Batch, VerifySlots
 
 
 def read_slots(batch: Batch, width: int, widest: int) -> VerifySlots:

@@ -7,10 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.drafting.calibration import HOTTEST
-from sglang_lilicorr.drafting.lookup import Match, find
-from sglang_lilicorr.host.api import (
+from sglang_lilicorr.interfaces import (
     Batch,
     DraftRunner,
     ForwardInputs,
@@ -25,6 +22,9 @@ from sglang_lilicorr.kernels.noise import noise_of
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative import mrope
 from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.tree.accept import AcceptResult
+from sglang_lilicorr.tree.calibration import HOTTEST
+from sglang_lilicorr.tree.lookup import Match, find
 
 BACKLOG = 256
 """After so many tokens of steps without a draft, their KV is written."""

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import AcceptResult, accept
-from sglang_lilicorr.drafting.calibration import Edges
-from sglang_lilicorr.host.api import (
+from sglang_lilicorr.interfaces import (
     Barrier,
     Batch,
     DraftRunner,
@@ -27,8 +25,10 @@ from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import BACKLOG, DraftState
 from sglang_lilicorr.speculative.switch import acceptable
-from sglang_lilicorr.speculative.targets import STRATEGIES
-from sglang_lilicorr.speculative.width_controller import WidthController
+from sglang_lilicorr.speculative.verify import STRATEGIES
+from sglang_lilicorr.tree.accept import AcceptResult, accept
+from sglang_lilicorr.tree.calibration import Edges
+from sglang_lilicorr.width.controller import WidthController
 
 Publish = Callable[[Tensor], None]
 """Gives the scheduler the new lengths, so that it can prepare the next step during this one."""

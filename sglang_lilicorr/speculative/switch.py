@@ -2,9 +2,9 @@
 
 import torch
 
-from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.api import Request
+from sglang_lilicorr.interfaces import Request
 from sglang_lilicorr.kernels.transfer import upload
+from sglang_lilicorr.tree.growth import Tree
 
 KEY = "speculate"
 

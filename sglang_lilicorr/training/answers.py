@@ -20,8 +20,8 @@ import torch
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.generate import Answer, generate
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.generate import Answer, generate
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.self_prompts import write_prompts
 from sglang_lilicorr.training.settings import Settings
 from sglang_lilicorr.training.shards import Cost, shard_cost, write_shard

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.generate import Answer
+from sglang_lilicorr.hf_target.generate import Answer
 from sglang_lilicorr.training.objective import Labels
 from sglang_lilicorr.training.shards import Entry
 

@@ -13,16 +13,16 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
-from sglang_lilicorr.drafting.lattice import Lattice, from_scores
+from sglang_lilicorr.hf_target.ends import Ends
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.model.attention import Context
 from sglang_lilicorr.model.backbone import Backbone
 from sglang_lilicorr.model.domino import DominoHead
 from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of, slot_rows
 from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead, tokens_before
-from sglang_lilicorr.target.ends import Ends
-from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.shortlist import Shortlist
+from sglang_lilicorr.tree.lattice import Lattice, from_scores
 
 _OWN_EMBEDDING, _OWN_LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _HEADS: dict[str, tuple[str, Callable[[DrafterConfig], nn.Module]]] = {

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.target.generate import Answer
+from sglang_lilicorr.hf_target.generate import Answer
 from sglang_lilicorr.training.drafter import Draft, Drafter
 
 

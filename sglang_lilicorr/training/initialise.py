@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sglang_lilicorr.target.ends import Ends
+from sglang_lilicorr.hf_target.ends import Ends
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.shards import Entry
 

@@ -15,9 +15,9 @@ from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.data import Conversation, Reading, chat, read_prompts
 from sglang_lilicorr.data.messages import RAW
-from sglang_lilicorr.target.geometry import Outline, choose_config
-from sglang_lilicorr.target.model import Target
-from sglang_lilicorr.target.servable import is_servable
+from sglang_lilicorr.hf_target.geometry import Outline, choose_config
+from sglang_lilicorr.hf_target.model import Target
+from sglang_lilicorr.hf_target.servable import is_servable
 from sglang_lilicorr.training.answers import AnswerWriter, skipped_prompts, stage_cost
 from sglang_lilicorr.training.batches import hold_out
 from sglang_lilicorr.training.disk import explaining_a_full_disk

@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from sglang_lilicorr.data import chat
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.generate import generate
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.generate import generate
+from sglang_lilicorr.hf_target.model import Target
 
 MAX_TOKENS = 64
 TOP_K = 200

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from sglang_lilicorr.checkpoint.replace import replacing
-from sglang_lilicorr.target.generate import Answer
+from sglang_lilicorr.hf_target.generate import Answer
 
 _FIELDS = ("tokens", "aux_hidden", "top_ids", "top_log_probs")
 _STORED_AS = {name: name for name in _FIELDS} | {"aux_hidden": "taps"}

@@ -2,12 +2,12 @@
 
 import inspect
 
-from harness import host
+from harness.servers import host_modules
 from sglang_lilicorr.host.contract import attributes
 
 
 def test_the_adapters_use_only_attributes_that_exist():
-    sources = {one: inspect.getsource(one) for one in host.modules()}
+    sources = {one: inspect.getsource(one) for one in host_modules.modules()}
     assert (
         len({use for one in sources.items() for use in attributes.used_on_parameters(*one)}) > 200
     )
@@ -15,7 +15,7 @@ def test_the_adapters_use_only_attributes_that_exist():
 
 
 def test_that_check_finds_a_write_to_a_renamed_field():
-    (module,) = (one for one in host.modules() if one.__name__.endswith("output.runs"))
+    (module,) = (one for one in host_modules.modules() if one.__name__.endswith("output.runs"))
     source = "def finish(req: Req):\n    req.finished_len = req.finished_length = 0"
     uses = attributes.used_on_parameters(module, source)
     assert attributes.missing(uses) == {"Req.finished_length"}

@@ -9,13 +9,13 @@ import torch
 from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state
 from sglang.srt.plugins import load_plugins
 
-from harness import tiny
-from harness.versions import BEFORE_1_0
+from harness.models import tiny
+from harness.servers.versions import BEFORE_1_0
 from sglang_lilicorr.checkpoint.config import MUSE
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.adapters import aux_hidden
-from sglang_lilicorr.target.servable import is_servable
+from sglang_lilicorr.hf_target.servable import is_servable
+from sglang_lilicorr.host.speculative import aux_hidden
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +42,8 @@ def test_training_knows_the_targets_that_can_be_served():
 
 
 def test_any_other_is_refused_by_name():
-    from sglang_lilicorr.host.adapters import aux_hidden
     from sglang_lilicorr.host.patching import patches_in
+    from sglang_lilicorr.host.speculative import aux_hidden
 
     (hook,) = (one.hook for one in patches_in(aux_hidden) if one.targets[0].endswith("_capture"))
     with pytest.raises(LiLiCorrError, match="Identity does not hand out the hidden states"):

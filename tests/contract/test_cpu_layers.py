@@ -10,8 +10,8 @@ from sglang.srt.models.dflash import DFlashGroupedConv
 from torch.testing import assert_close
 
 from sglang_lilicorr.cpu.recorder import record
-from sglang_lilicorr.host.adapters.cpu import fused_layers
-from sglang_lilicorr.host.adapters.cpu.linear import use_our_product
+from sglang_lilicorr.host.cpu_platform import fused_layers
+from sglang_lilicorr.host.cpu_platform.linear import use_our_product
 from sglang_lilicorr.kernels.launch import LaunchObserver
 
 

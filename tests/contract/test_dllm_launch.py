@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config
 from dllm_algorithms import Rule, registry
 from sglang_lilicorr.diffusion.config import CAUSAL_FAMILY, FAMILIES
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.adapters.dllm import launch, selection
-from sglang_lilicorr.host.adapters.dllm.config import lookahead_of
+from sglang_lilicorr.host.diffusion import launch, selection
+from sglang_lilicorr.host.diffusion.config import lookahead_of
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import torch
 from sglang.srt.speculative.domino_utils import domino_greedy_rollout
 from torch import nn
 
-from harness import tiny
-from sglang_lilicorr.drafting.scorer import Scorer
+from harness.models import tiny
 from sglang_lilicorr.kernels.top_k import top_k_torch
+from sglang_lilicorr.tree.scorer import Scorer
 
 CONFIG = tiny.KINDS["Domino"]
 

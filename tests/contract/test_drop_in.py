@@ -2,8 +2,9 @@
 
 import pytest
 
-from harness import as_gpu, families, tiny
-from harness.versions import BEFORE_1_0
+from harness.models import families, tiny
+from harness.servers import as_gpu
+from harness.servers.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.slow
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 from sglang.srt.plugins import load_plugins
 
-from harness import as_gpu, families, layouts, tiny
-from harness.versions import FROM_1_0
+from harness.models import families, layouts, tiny
+from harness.servers import as_gpu
+from harness.servers.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.adapters.cpu import activation, defaults
+from sglang_lilicorr.host.cpu_platform import activation, defaults
 
 ARCHITECTURES = 80, 89, 90, 100
 DEFAULTS = {80: "flashinfer", 89: "flashinfer", 90: "fa3", 100: "trtllm_mha"}
@@ -186,8 +187,8 @@ def test_a_quantised_drafter_stays_packed_where_sglang_has_kernels_for_it(models
 
 def test_a_subclass_of_a_backend_that_reads_masks_is_not_trusted_with_one():
     load_plugins()
-    from sglang_lilicorr.host.adapters.attention.mask import spans_prefix
-    from sglang_lilicorr.host.adapters.attention.triton import TreeTriton
+    from sglang_lilicorr.host.attention.mask import spans_prefix
+    from sglang_lilicorr.host.attention.triton import TreeTriton
 
     assert spans_prefix(object.__new__(TreeTriton))
     with pytest.raises(LiLiCorrError, match="Unknown cannot verify a tree"):

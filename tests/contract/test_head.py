@@ -7,7 +7,7 @@ import torch
 from sglang.srt.models.lilicorr import LiLiCorrHead as StockHead
 from sglang.srt.speculative.lilicorr_utils import LiLiCorrConfig
 
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX
 from sglang_lilicorr.model.head import LiLiCorrHead

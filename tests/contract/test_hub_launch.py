@@ -8,7 +8,7 @@ from sglang.srt.server_args import prepare_server_args
 
 from sglang_lilicorr.bundled import DEMO_DRAFTER
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.host.adapters.config import config_of
+from sglang_lilicorr.host.launch.config import config_of
 
 
 def test_the_server_loads_a_folder_keeps_the_name_and_finds_the_bundled_drafter(

@@ -8,11 +8,11 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from harness import tiny
-from harness.versions import BEFORE_1_0, FROM_1_0
+from harness.models import tiny
+from harness.servers.versions import BEFORE_1_0, FROM_1_0
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.adapters.config import config_of
-from sglang_lilicorr.host.adapters.cpu import activation, defaults
+from sglang_lilicorr.host.cpu_platform import activation, defaults
+from sglang_lilicorr.host.launch.config import config_of
 
 
 @pytest.fixture(scope="module")

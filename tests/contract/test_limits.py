@@ -4,7 +4,7 @@ import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from harness.versions import BEFORE_1_0
+from harness.servers.versions import BEFORE_1_0
 from sglang_lilicorr.errors import LiLiCorrError
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from sglang.srt.configs.inkling import InklingModelConfig
 
-from harness import layouts, tiny
+from harness.models import layouts, tiny
 from sglang_lilicorr.checkpoint.fit import check_fit, count_tokens, without_padding
 from sglang_lilicorr.checkpoint.gguf_write import export_gguf
 from sglang_lilicorr.checkpoint.load import load_drafter

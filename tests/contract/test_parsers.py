@@ -34,12 +34,12 @@ from sglang.srt.server_args import PortArgs, prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from starlette.requests import Request
 
-from harness import formats
+from harness.oracles import formats
+from harness.servers.versions import BEFORE_1_0
 from harness.soak import chats
-from harness.versions import BEFORE_1_0
-from sglang_lilicorr.host.adapters.frontend import patches as frontend
-from sglang_lilicorr.host.adapters.frontend import streams as frontend_streams
-from sglang_lilicorr.host.adapters.output import runs, streams
+from sglang_lilicorr.host.frontend import patches as frontend
+from sglang_lilicorr.host.frontend import streams as frontend_streams
+from sglang_lilicorr.host.output import runs, streams
 from sglang_lilicorr.host.patching import patches_in
 
 NEED_THEIR_TOKENIZER = {"response_template", "ergo"}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness import host
-from sglang_lilicorr.host import compat
+from harness.servers import host_modules
+from sglang_lilicorr.host.compat import versions
 from sglang_lilicorr.host.patching import install, patch
 
 LIMIT = 3
@@ -14,16 +14,18 @@ def double(number):
 
 
 def test_each_says_why_it_exists_and_when_it_can_go():
-    patches = host.patches()
+    patches = host_modules.patches()
     assert len(patches) > 40
     assert [one.targets for one in patches if not (one.why and one.remove_when)] == []
 
 
 def test_the_architecture_page_counts_them(pytestconfig):
     page = " ".join((pytestconfig.rootpath / "docs" / "architecture.md").read_text().split())
-    targets = [(one.hook.__module__, name) for one in host.patches() for name in one.targets]
+    targets = [
+        (one.hook.__module__, name) for one in host_modules.patches() for name in one.targets
+    ]
     on_a_cpu = sum(".cpu" in module for module, _ in targets)
-    assert f"| {compat.installed_version()} | {len(targets)} | {on_a_cpu} |" in page
+    assert f"| {versions.installed_version()} | {len(targets)} | {on_a_cpu} |" in page
 
 
 def here(name, hook):

@@ -9,11 +9,12 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from harness import tiny
-from harness.versions import BEFORE_1_0
+from harness.models import tiny
+from harness.servers.versions import BEFORE_1_0
 from sglang_lilicorr import plugin
-from sglang_lilicorr.host import compat, untested
-from sglang_lilicorr.host.adapters.cpu import activation
+from sglang_lilicorr.host import untested
+from sglang_lilicorr.host.compat import versions
+from sglang_lilicorr.host.cpu_platform import activation
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ assert "sglang_lilicorr.host.patching" not in sys.modules
     assert result.returncode == 0, result.stderr
 
 
-LATER = f"sglang-{compat.installed_version()}.post9"
+LATER = f"sglang-{versions.installed_version()}.post9"
 LAUNCH = """
 import runpy, sys
 from sglang.srt.plugins import load_plugins
@@ -89,7 +90,7 @@ def register(): pass
 
 @pytest.fixture
 def later_sglang(monkeypatch):
-    monkeypatch.setattr(compat, "installed_version", lambda: "1.2.0")
+    monkeypatch.setattr(versions, "installed_version", lambda: "1.2.0")
     monkeypatch.setattr(os, "environ", os.environ.copy())
     yield
     untested._why_not.cache_clear()
@@ -150,4 +151,4 @@ class TestUnderAnUntestedSglang:
 
 def test_pip_keeps_each_tested_version_and_any_later_one():
     (ours,) = (one for one in map(Requirement, requires("sglang-lilicorr")) if one.name == "sglang")
-    assert all(version in ours.specifier for version in (*compat.TESTED, "1.2.0"))
+    assert all(version in ours.specifier for version in (*versions.TESTED, "1.2.0"))

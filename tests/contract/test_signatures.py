@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import host
-from sglang_lilicorr.host import compat, installed
+from harness.servers import host_modules
+from sglang_lilicorr.host.compat import installed, versions
 from sglang_lilicorr.host.contract import signatures
 
 # Methods that we call on SGLang's objects, and functions that we reach through their module.
@@ -68,17 +68,17 @@ BY_VERSION = {
 
 
 def touched():
-    for owner, names in (*CALLED.items(), *BY_VERSION[compat.package()].items()):
+    for owner, names in (*CALLED.items(), *BY_VERSION[versions.package()].items()):
         yield from (f"sglang.srt.{owner}.{name}" for name in names.split())
-    yield from (target for one in host.patches() for target in one.targets)
-    for module in host.modules():
+    yield from (target for one in host_modules.patches() for target in one.targets)
+    for module in host_modules.modules():
         for node in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("sglang."):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def lines():
-    patched = {target for one in host.patches() for target in one.targets}
+    patched = {target for one in host_modules.patches() for target in one.targets}
     names = sorted({name for name in touched() if name.startswith("sglang.")})
     return [signatures.line_of(name, name in patched) for name in names]
 
@@ -108,14 +108,14 @@ def test_what_counts_as_a_difference(pinned, found, tmp_path, monkeypatch):
 
 
 def test_the_versions_packages_offer_the_same_names():
-    """Whatever the adapters take from `host.installed` is in each of them."""
+    """Whatever `host` takes from `compat.installed` is in each of them."""
     root, used = Path(installed.__file__).parent, set()
-    for file in (*root.glob("adapters/**/*.py"), *root.glob("contract/*.py")):
-        taken = re.findall(r"host\.installed import (.*)", source := file.read_text())
+    for file in set(root.parent.rglob("*.py")) - set(root.rglob("*.py")):
+        taken = re.findall(r"compat\.installed import (.*)", source := file.read_text())
         for module in re.findall(r"\w+", " ".join(taken)):
             used |= {(module, name) for name in re.findall(rf"(?<![\w.]){module}\.(\w+)", source)}
     assert len(used) > 40
-    for package in compat.TESTED.values():
+    for package in versions.TESTED.values():
         sources = {one: (root / package / f"{one}.py").read_text() for one in installed.__all__}
         assert {use for use in used if not re.search(rf"\b{use[1]}\b", sources[use[0]])} == set()
 

@@ -6,8 +6,8 @@ import pytest
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from sglang_lilicorr.host.adapters.output.runs import cut
-from sglang_lilicorr.host.installed import names
+from sglang_lilicorr.host.compat.installed import names
+from sglang_lilicorr.host.output.runs import cut
 
 EOS = "<|im_end|>"
 

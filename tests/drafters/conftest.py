@@ -5,7 +5,7 @@ from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import QUESTIONS, write_texts
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 
 
 @pytest.fixture(scope="package")

@@ -7,8 +7,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from harness import tiny
-from harness.faults import faults
+from harness.models import tiny
+from harness.models.faults import faults
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.cli import app

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from harness import layouts, tiny
+from harness.models import layouts, tiny
 from sglang_lilicorr.checkpoint.gguf_write import export_gguf
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app

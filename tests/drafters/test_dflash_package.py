@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.drafting.tree import grow_torch
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
+from sglang_lilicorr.tree.growth import grow_torch
 from tests.training.tiny import tiny_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

@@ -4,14 +4,14 @@ import gguf
 import pytest
 import torch
 
-from harness import layouts, retargeted
+from harness.models import layouts, retargeted
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import UNROTATED, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 
 pytestmark = pytest.mark.slow
 

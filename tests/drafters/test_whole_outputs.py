@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.checkpoint import export
 from sglang_lilicorr.checkpoint.gguf_write import export_gguf
 from sglang_lilicorr.checkpoint.load import load_drafter

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness import reference
-from harness.servers import Pool, Zygote
+from harness.oracles import reference
+from harness.servers.server import Pool, Zygote
 from harness.soak.speculative import PLAIN_FLAGS
 
 QUESTIONS = [

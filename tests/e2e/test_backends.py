@@ -2,10 +2,10 @@
 
 import pytest
 
-from harness.device import DTYPE, GPU_BACKENDS, ON_GPU
-from harness.exactness import assert_greedy, check_later_siblings, took_a_later_sibling
-from harness.sampling import SIGNIFICANCE, draw_answers, fit
-from harness.servers import rounds, tokens
+from harness.oracles.exactness import assert_greedy, check_later_siblings, took_a_later_sibling
+from harness.oracles.sampling import SIGNIFICANCE, draw_answers, fit
+from harness.servers.device import DTYPE, GPU_BACKENDS, ON_GPU
+from harness.servers.server import rounds, tokens
 
 pytestmark = pytest.mark.any_device
 

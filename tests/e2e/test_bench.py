@@ -6,10 +6,10 @@ from contextlib import nullcontext
 import pytest
 from typer.testing import CliRunner
 
-from harness.servers import ADMIN_KEY
+from harness.servers.server import ADMIN_KEY
+from sglang_lilicorr.bench import measure
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.cli.bench import measure
-from sglang_lilicorr.cli.server import Launched
+from sglang_lilicorr.local_server import Launched
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import sys
 import pytest
 from openai import DefaultHttpxClient, OpenAI
 
-from harness.servers import Server
+from harness.servers.server import Server
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.cli.server import local_session, running_server
+from sglang_lilicorr.local_server import local_session, running_server
 
 pytestmark = pytest.mark.usefixtures("room", "smollm")
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import pytest
 
-from harness import reference, tiny
-from harness.device import ON_GPU
-from harness.lattices import assert_served, offline_lattices
-from harness.servers import logprobs, rounds
-from sglang_lilicorr.target.model import Target
+from harness.models import tiny
+from harness.oracles import reference
+from harness.oracles.lattices import assert_served, offline_lattices
+from harness.servers.device import ON_GPU
+from harness.servers.server import logprobs, rounds
+from sglang_lilicorr.hf_target.model import Target
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="FlashAttention takes no float32")
 

@@ -4,8 +4,8 @@ from itertools import takewhile
 
 import pytest
 
-from harness.exactness import check_later_siblings, took_a_later_sibling
-from harness.servers import tokens
+from harness.oracles.exactness import check_later_siblings, took_a_later_sibling
+from harness.servers.server import tokens
 
 
 def test_a_later_sibling_sees_only_its_ancestors(server, model, cases):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.servers import rounds, tokens
+from harness.servers.server import rounds, tokens
 
 OURS = ["tree replayed", "tree eager", "chain replayed", "chain eager"]
 

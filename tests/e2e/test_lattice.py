@@ -1,8 +1,8 @@
 """What training and `lilicorr check` see is what the server computes."""
 
-from harness.lattices import assert_served, offline_lattices
+from harness.oracles.lattices import assert_served, offline_lattices
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.drafter import Drafter, training_lattice
 
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from harness.agent_model import call
+from harness.models.agent import call
+from harness.servers.versions import BEFORE_1_0
 from harness.soak import chats
 from harness.soak.sessions import Conversation, converse, difference
-from harness.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ class TestWithParsers:
     def pair(self, serve, room):
         flags = "--tool-call-parser qwen --reasoning-parser deepseek-r1"
         flags += " --enable-streaming-session --cuda-graph-bs-decode 1"
-        random_widths = ["harness.agent_probes:random_widths"]
+        random_widths = ["harness.probes.agents:random_widths"]
         with (
             serve(f"{flags} --speculative-algorithm LILICORR", random_widths) as ours,
             serve(flags) as plain,

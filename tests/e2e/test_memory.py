@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import memory, tiny
+from harness.models import tiny
+from harness.servers import memory
 from sglang_lilicorr.errors import LiLiCorrError
 
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from harness.processors import Counting
-from harness.servers import logprobs, tokens
+from harness.servers.processors import Counting
+from harness.servers.server import logprobs, tokens
 from harness.soak.orders import GRAMMARS, reads_the_answer
 from harness.soak.traffic import Order, send
 

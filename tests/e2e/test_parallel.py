@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from harness import padded
-from harness.reference import answer_logprobs
-from harness.servers import logprobs, rounds, tokens
+from harness.models import padded
+from harness.oracles.reference import answer_logprobs
+from harness.servers.server import logprobs, rounds, tokens
 from harness.soak.orders import GRAMMARS, reads_the_answer
 from harness.soak.traffic import held_slots
 

@@ -7,8 +7,9 @@ import json
 
 import pytest
 
-from harness import reference, tiny
-from harness.servers import logprobs, rounds
+from harness.models import tiny
+from harness.oracles import reference
+from harness.servers.server import logprobs, rounds
 
 
 @pytest.fixture(scope="module")

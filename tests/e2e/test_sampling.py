@@ -2,10 +2,10 @@
 
 import pytest
 
-from harness import layouts
-from harness.reference import answer_logprobs
-from harness.sampling import SIGNIFICANCE, draw_answers, fit
-from harness.servers import logprobs, rounds
+from harness.models import layouts
+from harness.oracles.reference import answer_logprobs
+from harness.oracles.sampling import SIGNIFICANCE, draw_answers, fit
+from harness.servers.server import logprobs, rounds
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from harness.servers import rounds, tokens
+from harness.servers.server import rounds, tokens
 from harness.soak.orders import GRAMMARS
 from harness.soak.traffic import Order, held_slots, send, send_all
-from sglang_lilicorr.cli.server import local_session
+from sglang_lilicorr.local_server import local_session
 
 
 def batch(server, prompts, each):

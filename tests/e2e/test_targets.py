@@ -9,13 +9,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from harness import layouts, reference, retargeted, tiny
-from harness.lattices import assert_served, offline_lattices
-from harness.servers import rounds
-from harness.versions import FROM_1_0
+from harness.models import layouts, retargeted, tiny
+from harness.oracles import reference
+from harness.oracles.lattices import assert_served, offline_lattices
+from harness.servers.server import rounds
+from harness.servers.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 
 FIXED = "--speculative-algorithm LILICORR --speculative-num-draft-tokens"
 EAGER = "--disable-decode-cuda-graph --disable-overlap-schedule --skip-tokenizer-init"

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file
 
-from harness import reference, tiny
-from harness.servers import quiet_port
-from harness.weight_updates import from_disk, from_ipc, from_tensor, session
+from harness.models import tiny
+from harness.oracles import reference
+from harness.servers.server import quiet_port
+from harness.stand_ins.weight_updates import from_disk, from_ipc, from_tensor, session
 
 pytestmark = pytest.mark.matrix
 
@@ -61,7 +62,7 @@ def test_a_server_without_a_checkpoint_on_every_route(zygote, folders, tmp_path)
     shutil.copy(target / "config.json", empty)
     weights, foreign = load_file(target / "model.safetensors"), tiny.random_tensors(DOMINO)
     negated = {name: -tensor for name, tensor in weights.items()}
-    probes = ["harness.weight_updates:checkpoint_engine"]
+    probes = ["harness.stand_ins.weight_updates:checkpoint_engine"]
     launch = "--model-path", empty, "--load-format dummy", FLAGS, drafter
     with zygote.serve(*launch, probes=probes) as server, ThreadPoolExecutor(1) as pool:
         assert "load format 'dummy'" in from_disk(server, target).text

@@ -4,16 +4,16 @@ import re
 
 import pytest
 
-from harness.reference import answer_logprobs
-from harness.servers import logprobs, rounds, tokens
-from sglang_lilicorr.cli.server import local_session
+from harness.oracles.reference import answer_logprobs
+from harness.servers.server import logprobs, rounds, tokens
+from sglang_lilicorr.local_server import local_session
 
 
 @pytest.fixture(scope="module")
 def automatic(serve):
     flags = "--cuda-graph-bs-decode 1 3 --enable-metrics --decode-log-interval 5"
     probes = ["steps", "scripted_widths", "seeded_requests", "launches"]
-    probes.append("harness.privacy_probes:shortlists")
+    probes.append("harness.probes.privacy:shortlists")
     with serve(f"--speculative-algorithm LILICORR {flags}", probes) as server:
         yield server
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dllm_algorithms
-from harness.logit_cases import assert_right, awkward_logits
+from harness.kernels.logit_cases import assert_right, awkward_logits
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.step import advance
 from sglang_lilicorr.kernels.logit_stats import logit_stats

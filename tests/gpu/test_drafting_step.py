@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from harness.rig import Rig, Sizes, captured
-from harness.twins import check_awkward_cases, check_rig
+from harness.kernels.rig import Rig, Sizes, captured
+from harness.kernels.twins import check_awkward_cases, check_rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

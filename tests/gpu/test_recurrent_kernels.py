@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import recurrent_cases as cases
+from harness.kernels import recurrent_cases as cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
-from sglang_lilicorr.target.geometry import Outline, choose_config
+from sglang_lilicorr.hf_target.geometry import Outline, choose_config
 from sglang_lilicorr.training.drafter import Drafter
 from tests.training.tiny import tiny_target
 

@@ -10,7 +10,7 @@ import pytest
 
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.online.versions import KEPT, Versions
 from sglang_lilicorr.training.run import train

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sglang_lilicorr.target.generate import LOOP_TOKENS, generate
+from sglang_lilicorr.hf_target.generate import LOOP_TOKENS, generate
 from sglang_lilicorr.training.self_prompts import write_prompts
 from tests.training.tiny import tiny_target
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_lilicorr.target.geometry import head_counts
+from sglang_lilicorr.hf_target.geometry import head_counts
 
 
 @given(st.integers(0, 128), st.sampled_from([8, 16]), st.integers(1, 128))

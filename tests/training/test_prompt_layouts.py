@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sglang_lilicorr.cli.bench.prompts import read_groups
+from sglang_lilicorr.bench.prompts import read_groups
 from sglang_lilicorr.data import Reading, read_prompts
 from sglang_lilicorr.errors import LiLiCorrError
 

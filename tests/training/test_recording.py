@@ -14,27 +14,27 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.checkpoint.identity import kv_fingerprint, shapes_kv
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.drafting.lattice import from_scores
+from sglang_lilicorr.envs import read_recording
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.hf_target.ends import Ends, read_ends
 from sglang_lilicorr.recording import writer as writing
 from sglang_lilicorr.recording.format import REQUESTS, claim, expand, quantise
 from sglang_lilicorr.recording.sessions import PrivateSessions
 from sglang_lilicorr.recording.store import Store
 from sglang_lilicorr.recording.transcript import Rows, Transcript
-from sglang_lilicorr.speculative.envs import read_recording
 from sglang_lilicorr.speculative.recorder import likeliest
-from sglang_lilicorr.target.ends import Ends, read_ends
 from sglang_lilicorr.training import report
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.evaluate import replay
 from sglang_lilicorr.training.online.recorded import Recording, TooFew
 from sglang_lilicorr.training.step import Stepper
+from sglang_lilicorr.tree.lattice import from_scores
 
 CONFIG = tiny.KINDS["LiLiCorr"]
 WIDTH = CONFIG.hidden_size * len(CONFIG.target_layer_ids)

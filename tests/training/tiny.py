@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.settings import Settings
 
 WORDS = ["<s>", "</s>", "<spare>", "user", "assistant", "be", "brief"]

@@ -9,16 +9,16 @@ import pytest
 from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
+from sglang_lilicorr.bench import measure, result_files, systems
+from sglang_lilicorr.bench.figures import ratio
+from sglang_lilicorr.bench.load import REPEAT, Reply, Turn, before_repeating
+from sglang_lilicorr.bench.prompts import read_groups, sample, trained_on, warm_ups
 from sglang_lilicorr.bundled import DEMO_DRAFTER
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.cli.bench import measure, result_files, systems
-from sglang_lilicorr.cli.bench.figures import ratio
-from sglang_lilicorr.cli.bench.load import REPEAT, Reply, Turn, before_repeating
-from sglang_lilicorr.cli.bench.prompts import read_groups, sample, trained_on, warm_ups
-from sglang_lilicorr.cli.server import Launched
+from sglang_lilicorr.envs import Envs
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.speculative.envs import Envs
+from sglang_lilicorr.local_server import Launched
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.spool import Spool
 from tests.training.tiny import tiny_target

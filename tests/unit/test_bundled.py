@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import sglang_lilicorr
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET, bundled_drafter
 
 

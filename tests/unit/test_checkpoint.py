@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.checkpoint.config import LAGUNA, MUSE
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.parse import parse_config

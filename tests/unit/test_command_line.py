@@ -23,7 +23,7 @@ time.sleep(60)
 """
 COMMAND = """
 import os, sys, time
-from sglang_lilicorr.cli.server import launched_server
+from sglang_lilicorr.local_server import launched_server
 
 with launched_server([], os.environ | {"PYTHONPATH": sys.argv[1]}) as server:
     server.wait()

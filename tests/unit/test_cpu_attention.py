@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sglang_lilicorr.cpu.attention import Attention, Layer
 from sglang_lilicorr.cpu.attention_torch import plan
 from sglang_lilicorr.cpu.sequences import Visibility, sequences_of
-from sglang_lilicorr.drafting.tree import ancestors_of
+from sglang_lilicorr.tree.growth import ancestors_of
 
 SIZES = st.lists(st.tuples(st.integers(0, 12), st.integers(1, 4)), min_size=1, max_size=4)
 

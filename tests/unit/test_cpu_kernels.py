@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from harness.rig import Rig, Sizes
-from harness.twins import check_awkward_cases, check_rig
+from harness.kernels.rig import Rig, Sizes
+from harness.kernels.twins import check_awkward_cases, check_rig
 from sglang_lilicorr.cpu.layers import store_rows
 from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.linear import linear

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import layouts, tiny
+from harness.models import layouts, tiny
 from sglang_lilicorr.checkpoint import locate
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.errors import LiLiCorrError

@@ -10,8 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from harness.logit_cases import awkward_logits
-from harness.rig import Rig, Sizes
+from harness.kernels.logit_cases import awkward_logits
+from harness.kernels.rig import Rig, Sizes
 from sglang_lilicorr.kernels import (
     accept_triton,
     layout_triton,
@@ -34,9 +34,9 @@ def test_the_top_k_twin():
 def test_the_kernels_equal_their_twins_under_the_interpreter(pytestconfig):
     script = """
 import torch
-from harness.rig import Rig, Sizes
+from harness.kernels.rig import Rig, Sizes
 from sglang_lilicorr.cpu.recorder import record
-from harness.twins import check_awkward_cases, check_rig
+from harness.kernels.twins import check_awkward_cases, check_rig
 check_awkward_cases("cpu")
 rig = Rig(3, 24, Sizes(32, 700, 6, 8, 16, 300, "cpu", torch.bfloat16))
 def run():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sglang.srt.layers import sampler
 
-from harness.twins import filter_cases
+from harness.kernels.twins import filter_cases
 from sglang_lilicorr.kernels.filters import draw_by_rank, truncate
 from sglang_lilicorr.kernels.hashing import murmur3
 

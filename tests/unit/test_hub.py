@@ -7,10 +7,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from harness import tiny
+from harness.models import tiny
+from sglang_lilicorr.bench import measure
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app, demo_dllm
-from sglang_lilicorr.cli.bench import measure
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.data.chat import load_tokenizer
 from sglang_lilicorr.errors import LiLiCorrError

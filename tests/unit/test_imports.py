@@ -7,9 +7,9 @@ from pathlib import Path
 import grimp
 import pytest
 
-from sglang_lilicorr.host.compat import TESTED
+from sglang_lilicorr.host.compat.versions import TESTED
 
-INSTALLED = "sglang_lilicorr.host.installed"
+INSTALLED = "sglang_lilicorr.host.compat.installed"
 
 
 def taken_from_installed(module):
@@ -19,7 +19,9 @@ def taken_from_installed(module):
     lines = re.findall(rf"from {INSTALLED} import ([\w, ]+|\([^)]+)", source)
     names = re.findall(r"\w+", " ".join(lines))
     assert names, module
-    return {f"sglang_lilicorr.host.{one}.{name}" for one in TESTED.values() for name in names}
+    return {
+        f"sglang_lilicorr.host.compat.{one}.{name}" for one in TESTED.values() for name in names
+    }
 
 
 def test_no_module_imports_itself_through_others():

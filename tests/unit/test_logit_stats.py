@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from harness.logit_cases import assert_right, awkward_logits
+from harness.kernels.logit_cases import assert_right, awkward_logits
 from sglang_lilicorr.kernels import logit_stats_triton as kernels
 from sglang_lilicorr.kernels.logit_stats import logit_stats_torch
 
@@ -27,7 +27,7 @@ def test_so_is_the_kernel_under_the_interpreter(pytestconfig):
     script = f"""
 import torch
 from sglang_lilicorr.kernels.logit_stats_triton import logit_stats_triton
-from harness.logit_cases import assert_right, awkward_logits
+from harness.kernels.logit_cases import assert_right, awkward_logits
 for vocab, excluded in {SHAPES}:
     logits = awkward_logits(vocab, excluded)
     padded = torch.nn.functional.pad(logits, (0, 5), value=99)[:, :vocab]

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dllm_algorithms
-from harness.slow_runner import ONE_RANK, SlowRunner, Text, decode, denoiser_of
+from harness.oracles.slow_runner import ONE_RANK, SlowRunner, Text, decode, denoiser_of
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.lookahead import Guesses, Lookahead
 from sglang_lilicorr.diffusion.sampling import draw_blocks
-from sglang_lilicorr.drafting.costs import Load
+from sglang_lilicorr.width.costs import Load
 
 MASK, VOCAB = 0, 9
 

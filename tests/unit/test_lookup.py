@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.lookup import LONGEST_MATCH, Match, find, graft
-from sglang_lilicorr.drafting.tree import grow
+from sglang_lilicorr.tree.growth import grow
+from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lookup import LONGEST_MATCH, Match, find, graft
 
 REACH = 7
 

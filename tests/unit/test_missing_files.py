@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from harness import tiny
+from harness.models import tiny
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import chisquare
 
-from harness.synthetic import Markov
-from sglang_lilicorr.drafting.calibration import Calibration, Edges
-from sglang_lilicorr.drafting.lattice import Lattice
-from sglang_lilicorr.drafting.lookup import Match, graft
-from sglang_lilicorr.drafting.tree import grow
+from harness.models.synthetic import Markov
 from sglang_lilicorr.kernels.hashing import murmur3
 from sglang_lilicorr.kernels.noise import BINS, MEAN, draw_by_bin, noise_of
+from sglang_lilicorr.tree.calibration import Calibration, Edges
+from sglang_lilicorr.tree.growth import grow
+from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lookup import Match, graft
 
 
 @pytest.fixture(autouse=True)

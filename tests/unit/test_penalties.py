@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_lilicorr.drafting.penalties import Rates, forbid, penalise_tree
-from sglang_lilicorr.drafting.tree import Tree, ancestors_of, links_of
+from sglang_lilicorr.speculative.sampling.node_penalties import Rates, forbid, penalise_tree
+from sglang_lilicorr.tree.growth import Tree, ancestors_of, links_of
 
 VOCAB = 6
 

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_lilicorr.drafting.tree import ancestors_of
 from sglang_lilicorr.speculative.reach import Reach, in_chunks, near_in_window
+from sglang_lilicorr.tree.growth import ancestors_of
 
 
 @settings(max_examples=300)

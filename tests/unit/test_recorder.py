@@ -5,10 +5,10 @@ import torch
 
 from sglang_lilicorr.cpu import layers
 from sglang_lilicorr.cpu.recorder import record
-from sglang_lilicorr.drafting.lattice import Lattice
 from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.kernels.linear import linear
+from sglang_lilicorr.tree.lattice import Lattice
 
 
 @pytest.fixture(params=[torch.no_grad, torch.inference_mode], autouse=True)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from harness.recurrent_cases import KINDS, QWEN35_27B, Case, state_bytes
+from harness.kernels.recurrent_cases import KINDS, QWEN35_27B, Case, state_bytes
 from sglang_lilicorr.cpu.recurrent import convolve, decode
 from sglang_lilicorr.kernels.recurrence import Tokens, terms_of
 from sglang_lilicorr.kernels.state_commit import commit_states
@@ -62,7 +62,7 @@ def test_the_commit_leaves_the_paths_state_and_the_one_at_the_last_boundary(kind
 def test_the_kernels_equal_their_twins_and_sglangs_under_the_interpreter(pytestconfig):
     script = """
 import contextlib, torch
-from harness.recurrent_cases import KINDS, Sizes, check_against_sglang, check_against_twins
+from harness.kernels.recurrent_cases import KINDS, Sizes, check_against_sglang, check_against_twins
 for kind, width, taps in zip([*KINDS, KINDS[0]], (20, 5, 2, 12, 1), (4, 4, 3, 4, 4)):
     check_against_twins(kind, 3, width, taps=taps)
 torch.cpu.device = contextlib.nullcontext  # SGLang selects a GPU.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dllm_algorithms
 from dllm_algorithms import Reveal, Rule, RuleError, create, register, registry
-from harness.naive_rules import NaiveBlock
+from harness.oracles.naive_rules import NaiveBlock
 from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
 from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.diffusion.step import advance

@@ -2,8 +2,8 @@
 
 import torch
 
-from sglang_lilicorr.drafting.shortlist import Shortlist
 from sglang_lilicorr.kernels.top_k import top_k
+from sglang_lilicorr.tree.shortlist import Shortlist
 
 
 def offered(shortlist, weight):

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from harness.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, Case
+from harness.kernels.recurrent_cases import KIMI_LINEAR, NEMOTRON, QWEN35_27B, Case
 from sglang_lilicorr.kernels.commit_triton import commit_triton
 from sglang_lilicorr.kernels.filters_triton import draw_by_rank_triton, truncate_triton
 from sglang_lilicorr.kernels.near_attention_triton import attend_near_triton

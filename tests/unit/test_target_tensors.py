@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from harness import layouts, tiny
+from harness.models import layouts, tiny
 from sglang_lilicorr.checkpoint.inventory import is_drafter, read_shapes, weight_files
 from sglang_lilicorr.checkpoint.target_tensors import TargetTensors
 from sglang_lilicorr.checkpoint.tensors import expected_shapes

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_lilicorr.drafting.accept import accept
-from sglang_lilicorr.drafting.lattice import Lattice, from_scores
-from sglang_lilicorr.drafting.layout import TreeMask, lay_out
-from sglang_lilicorr.drafting.tree import grow, max_width
+from sglang_lilicorr.tree.accept import accept
+from sglang_lilicorr.tree.growth import grow, max_width
+from sglang_lilicorr.tree.lattice import Lattice, from_scores
+from sglang_lilicorr.tree.layout import TreeMask, lay_out
 
 SEED = 999
 

@@ -6,12 +6,12 @@ from statistics import mean
 
 import pytest
 
-from harness import simulator
-from harness.bursts import CHAT, OUR_KERNELS, TORCH_OPERATORS, speed_over_plain
-from harness.simulator import COPYING, STRONG, USELESS, WEAK, cpu, h100, steady
-from sglang_lilicorr.drafting import profile
-from sglang_lilicorr.drafting.costs import Load
-from sglang_lilicorr.drafting.width import LUCK_SPREAD
+from harness.speed import simulator
+from harness.speed.bursts import CHAT, OUR_KERNELS, TORCH_OPERATORS, speed_over_plain
+from harness.speed.simulator import COPYING, STRONG, USELESS, WEAK, cpu, h100, steady
+from sglang_lilicorr.width import profile
+from sglang_lilicorr.width.costs import Load
+from sglang_lilicorr.width.policy import LUCK_SPREAD
 
 WIDTHS = {h100: (1, 2, 4, 6, 8, 12, 16, 24, 32), cpu: (1, 2, 4, 8, 16)}
 TRAFFIC = {

@@ -10,20 +10,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from sglang_lilicorr.host import api
+from sglang_lilicorr import interfaces
 from sglang_lilicorr.host.contract import modules
 
 Use = tuple[type, str]
 _VIEWS = {
-    api.Batch: "managers.schedule_batch.ScheduleBatch",
-    api.DraftInput: "speculative.dflash_info_v2.DFlashDraftInputV2",
-    api.ForwardInputs: "model_executor.forward_batch_info.ForwardBatch",
-    api.ForwardMode: "model_executor.forward_batch_info.ForwardMode",
-    api.LogitsOutput: "layers.logits_processor.LogitsProcessorOutput",
-    api.Request: "managers.schedule_batch.Req",
-    api.SamplingParams: "sampling.sampling_params.SamplingParams",
-    api.SamplingState: "sampling.sampling_batch_info.SamplingBatchInfo",
-    api.SlotTable: "mem_cache.memory_pool.ReqToTokenPool",
+    interfaces.Batch: "managers.schedule_batch.ScheduleBatch",
+    interfaces.DraftInput: "speculative.dflash_info_v2.DFlashDraftInputV2",
+    interfaces.ForwardInputs: "model_executor.forward_batch_info.ForwardBatch",
+    interfaces.ForwardMode: "model_executor.forward_batch_info.ForwardMode",
+    interfaces.LogitsOutput: "layers.logits_processor.LogitsProcessorOutput",
+    interfaces.Request: "managers.schedule_batch.Req",
+    interfaces.SamplingParams: "sampling.sampling_params.SamplingParams",
+    interfaces.SamplingState: "sampling.sampling_batch_info.SamplingBatchInfo",
+    interfaces.SlotTable: "mem_cache.memory_pool.ReqToTokenPool",
 }
 _NOT_SGLANGS = "self", "notes", "wrapper", "torch.ops.mkldnn"
 
@@ -88,9 +88,11 @@ def _of_module(module: ModuleType) -> Iterator[Use]:
 
 
 def _of_views() -> Iterator[Use]:
-    from sglang_lilicorr.host.installed import names
+    from sglang_lilicorr.host.compat.installed import names
 
-    for view, place in (_VIEWS | {api.Images: names.IMAGES, api.RequestKV: names.KV}).items():
+    for view, place in (
+        _VIEWS | {interfaces.Images: names.IMAGES, interfaces.RequestKV: names.KV}
+    ).items():
         kind, wanted = (
             pkgutil.resolve_name(f"sglang.srt.{place}"),
             (*view.__annotations__, *vars(view)),

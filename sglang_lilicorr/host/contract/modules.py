@@ -5,8 +5,19 @@ import pkgutil
 from functools import cache
 from types import ModuleType
 
-from sglang_lilicorr.host import compat
+from sglang_lilicorr.host.compat import versions
 
+_SUBJECTS = (
+    "attention",
+    "cpu_platform",
+    "diffusion",
+    "frontend",
+    "launch",
+    "output",
+    "sampling",
+    "scheduler",
+    "speculative",
+)
 _FLASH_ATTENTION = "sglang.srt.layers.attention.flashattention_backend"
 
 
@@ -30,7 +41,7 @@ def _imported() -> dict[str, ModuleType | Exception]:
 
     load_plugins()
     names = ["sglang_lilicorr.host.patching"]
-    for part in ("adapters", compat.package()):
+    for part in (*_SUBJECTS, f"compat.{versions.package()}"):
         package = importlib.import_module(f"sglang_lilicorr.host.{part}")
         names += (
             one.name for one in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from enum import EnumType
 from pathlib import Path
 
-from sglang_lilicorr.host import compat
+from sglang_lilicorr.host.compat import versions
 from sglang_lilicorr.host.contract import modules
 
-PINNED = Path(__file__).parents[1] / compat.package() / "signatures.txt"
+PINNED = Path(__file__).parents[1] / "compat" / versions.package() / "signatures.txt"
 """A line for each name. A function or a class has its parameters; an optional one ends in "="."""
 PATCHED = " patched"
 

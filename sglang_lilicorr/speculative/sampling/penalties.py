@@ -7,11 +7,16 @@ a retraction. We keep none.
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.drafting.penalties import Rates, forbid, penalise, penalise_tree
-from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.api import Request, VerifySlots
+from sglang_lilicorr.interfaces import Request, VerifySlots
 from sglang_lilicorr.kernels.transfer import upload
+from sglang_lilicorr.speculative.sampling.node_penalties import (
+    Rates,
+    forbid,
+    penalise,
+    penalise_tree,
+)
 from sglang_lilicorr.speculative.state import DraftState
+from sglang_lilicorr.tree.growth import Tree
 
 _NEUTRAL = [0.0, 0.0, 1.0]
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.api import Batch, LogitProcessor, Request, VerifySlots
+from sglang_lilicorr.interfaces import Batch, LogitProcessor, Request, VerifySlots
 from sglang_lilicorr.speculative.sampling import dead_ends
 from sglang_lilicorr.speculative.state import DraftState
 from sglang_lilicorr.speculative.switch import speculates
+from sglang_lilicorr.tree.growth import Tree
 
 Draw = Callable[[int, int], int]
 """The token after a node of a request, from the logits as they now are."""

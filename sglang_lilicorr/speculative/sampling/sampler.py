@@ -6,10 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.drafting.accept import AcceptResult
-from sglang_lilicorr.drafting.chunks import chunks
-from sglang_lilicorr.drafting.tree import Tree
-from sglang_lilicorr.host.api import (
+from sglang_lilicorr.interfaces import (
     Barrier,
     Batch,
     LogitProcessor,
@@ -20,7 +17,10 @@ from sglang_lilicorr.host.api import (
     is_greedy,
 )
 from sglang_lilicorr.speculative.sampling import dead_ends, penalties, processors
+from sglang_lilicorr.speculative.sampling.chunks import chunks
 from sglang_lilicorr.speculative.state import DraftState
+from sglang_lilicorr.tree.accept import AcceptResult
+from sglang_lilicorr.tree.growth import Tree
 
 GrammarMasks = Callable[[Tensor], None]
 

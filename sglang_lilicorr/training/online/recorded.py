@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.hf_target.generate import Answer
 from sglang_lilicorr.recording.format import REQUESTS, Name, describe, expand
-from sglang_lilicorr.target.generate import Answer
 from sglang_lilicorr.training.batches import HELD_OUT_PROMPTS
 from sglang_lilicorr.training.shards import Entry
 

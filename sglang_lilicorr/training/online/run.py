@@ -12,7 +12,7 @@ from sglang_lilicorr.checkpoint.identity import fingerprint
 from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.data import chat
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.geometry import UNTRAINED
+from sglang_lilicorr.hf_target.geometry import UNTRAINED
 from sglang_lilicorr.training.drafter import Drafter, is_frozen
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.initialise import initialise

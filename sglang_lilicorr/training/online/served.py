@@ -15,7 +15,7 @@ from sglang_lilicorr.checkpoint.identity import fingerprint
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.target.ends import Ends, read_ends
+from sglang_lilicorr.hf_target.ends import Ends, read_ends
 from sglang_lilicorr.training.online.client import Served
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 from transformers import AutoTokenizer
 
-from harness import agent_model
+from harness.models import agent
 from harness.soak import agents
 
 CRAMPED = "--max-total-tokens 1536 --chunked-prefill-size 32"
@@ -14,7 +14,7 @@ CRAMPED = "--max-total-tokens 1536 --chunked-prefill-size 32"
 @pytest.fixture(scope="session")
 def models(tmp_path_factory, pytestconfig):
     root = pytestconfig.getoption("--families") or tmp_path_factory.mktemp("models")
-    return agent_model.build(root / "agent")
+    return agent.build(root / "agent")
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +39,7 @@ def tokenizer(models):
 @pytest.fixture(scope="session")
 def adding(tokenizer):
     """A prompt whose answer has a thought, text and two calls."""
-    return agent_model.prompt(tokenizer, "Add twice 3")
+    return agent.prompt(tokenizer, "Add twice 3")
 
 
 @pytest.fixture(scope="package")

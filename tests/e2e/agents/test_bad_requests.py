@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoConfig
 
-from harness import agent_model
+from harness.models import agent
+from harness.servers.versions import BEFORE_1_0
 from harness.soak import chats, fuzz
 from harness.soak.traffic import held_slots
-from harness.versions import BEFORE_1_0
 
 pytestmark = pytest.mark.slow
 
@@ -139,7 +139,7 @@ def test_a_targets_folder_is_still_a_weight_update(strict, models):
 
 def test_fuzzed_requests(ours, models, tokenizer):
     rng = random.Random(0)
-    prompts = [agent_model.prompt(tokenizer, agent_model.question(rng)) for _ in range(4)]
+    prompts = [agent.prompt(tokenizer, agent.question(rng)) for _ in range(4)]
     fuzzer = fuzz.Fuzzer(rng, prompts, AutoConfig.from_pretrained(models[0]))
     seen, lines = fuzz.soak(ours.url, fuzzer, fuzz.good_answers(ours.url, prompts), 150, clients=8)
     assert seen["good requests equal"] == 50, lines

@@ -6,14 +6,14 @@ import random
 import pytest
 from typer.testing import CliRunner
 
-from harness import agent_model
+from harness.models import agent
 from sglang_lilicorr.cli import app
 
 
 @pytest.mark.matrix
 def test_each_part_of_the_ablation_is_served_and_exact(models, tmp_path):
     (tmp_path / "prompts.txt").write_text(
-        "\n".join(sorted({agent_model.question(random.Random(seed)) for seed in range(9)}))
+        "\n".join(sorted({agent.question(random.Random(seed)) for seed in range(9)}))
     )
     command = (
         f"bench --model-path {models[0]} --draft-model-path {models[1]} --output {tmp_path}/out "

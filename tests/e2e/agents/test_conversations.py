@@ -6,8 +6,8 @@ import random
 import pytest
 from openai import DefaultHttpxClient, OpenAI
 
-from harness.agent_model import TOOLS, question
-from harness.servers import rounds
+from harness.models.agent import TOOLS, question
+from harness.servers.server import rounds
 from harness.soak import agents, chats
 from harness.soak.traffic import held_slots
 

@@ -6,16 +6,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from harness import layouts, reference, tiny
-from harness.lattices import offline_lattices
-from harness.servers import rounds
-from harness.versions import FROM_1_0
+from harness.models import layouts, tiny
+from harness.oracles import reference
+from harness.oracles.lattices import offline_lattices
+from harness.servers.server import rounds
+from harness.servers.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.config import LAGUNA
 from sglang_lilicorr.checkpoint.export import backbone_only
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.target.model import Target
+from sglang_lilicorr.hf_target.model import Target
 
-OWN = "harness.feature_probes:"
+OWN = "harness.probes.features:"
 CHAIN = "--speculative-eagle-topk 1"
 
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from harness import reference
-from harness.servers import logprobs, tokens
+from harness.oracles import reference
+from harness.servers.server import logprobs, tokens
 
 RANK = 16
 
@@ -44,7 +44,7 @@ def test_each_request_gets_its_own_adapter_at_every_width(
     flags = f"--lora-paths early={tmp_path}/early --lora-backend {backend} --max-lora-rank {RANK}"
     flags += " --lora-target-modules o_proj lm_head --max-loras-per-batch 3"
     params = {"temperature": 0, "max_new_tokens": 20, "ignore_eos": True}
-    with launch(flags, "harness.feature_probes:lora") as server:
+    with launch(flags, "harness.probes.features:lora") as server:
         late = {"lora_name": "late", "lora_path": str(tmp_path / "late")}
         assert server.post("/load_lora_adapter", **late).ok
         for names in (["late", "early"], [None, "late", "early"]):  # A graph, and then none.

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.servers import rounds, tokens
+from harness.servers.server import rounds, tokens
 from harness.soak import agents
 from harness.soak.orders import reads_the_answer
 from harness.soak.traffic import held_slots

@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import agent_model, disaggregated
-from harness.servers import tokens
+from harness.models import agent
+from harness.servers import disaggregated
+from harness.servers.server import tokens
 from harness.soak.orders import reads_the_answer
 
-OWN = "harness.feature_probes:"
+OWN = "harness.probes.features:"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def trees(server, ask):
 
 def test_a_prefix_from_host_memory(cached, plain, adding, tokenizer):
     said = plain.generate(adding, 70)["output_ids"]
-    second = adding + said + agent_model.prompt(tokenizer, "Add twice 3")
+    second = adding + said + agent.prompt(tokenizer, "Add twice 3")
     cached.flush()
     *cold, _ = trees(cached, lambda: cached.generate(second, 40))
     cached.flush()
@@ -84,10 +85,8 @@ def test_requests_that_join_a_decode_server_are_exact(pair, plain, tokenizer):
 
     def answers(generate):
         with ThreadPoolExecutor(3) as pool:
-            started = [
-                pool.submit(generate, agent_model.prompt(tokenizer, q), 40, **x) for q, x in cases
-            ]
+            started = [pool.submit(generate, agent.prompt(tokenizer, q), 40, **x) for q, x in cases]
         return tokens(one.result() for one in started)
 
-    right = [plain.generate(agent_model.prompt(tokenizer, q), 40, **x) for q, x in cases]
+    right = [plain.generate(agent.prompt(tokenizer, q), 40, **x) for q, x in cases]
     assert answers(ask) == tokens(right)

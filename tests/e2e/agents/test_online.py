@@ -14,12 +14,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from harness import agent_model, layouts
-from harness.servers import rounds, tokens
+from harness.models import agent, layouts
+from harness.servers.server import rounds, tokens
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.local_server import local_session
 from sglang_lilicorr.training.online.client import Client
 
 KEY = "--admin-api-key secret"
@@ -32,8 +32,8 @@ def lilicorr(line):
 
 def questions(tokenizer, seed, count):
     rng = random.Random(seed)
-    texts = (f"{rng.randrange(999)}. {agent_model.question(rng)}" for _ in range(count))
-    return [agent_model.prompt(tokenizer, text) for text in texts]
+    texts = (f"{rng.randrange(999)}. {agent.question(rng)}" for _ in range(count))
+    return [agent.prompt(tokenizer, text) for text in texts]
 
 
 def answers(server, prompts, **params):

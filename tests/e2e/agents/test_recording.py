@@ -11,14 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import agent_model, tiny
-from harness.servers import rounds
+from harness.models import agent, tiny
+from harness.servers.server import rounds
 from sglang_lilicorr.checkpoint.identity import shapes_kv
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.cli.server import local_session
 from sglang_lilicorr.data import chat, read_prompts
+from sglang_lilicorr.hf_target.model import Target
+from sglang_lilicorr.local_server import local_session
 from sglang_lilicorr.recording.format import REQUESTS, Name
-from sglang_lilicorr.target.model import Target
 from sglang_lilicorr.training.online.recorded import Recorded, Recording
 
 FLAGS = "--tp-size 2 --chunked-prefill-size 32 --enable-mixed-chunk"
@@ -49,8 +49,8 @@ def recorded(server, folder, count):
 
 
 def test_rows_are_the_targets_own_also_from_the_prefix_cache(recorder, folder, models, tokenizer):
-    history = agent_model.prompt(tokenizer, "Greet Oslo and then Lima, Cairo and Paris too " * 2)
-    prompts = [history + agent_model.prompt(tokenizer, f"Add twice {n}") for n in range(1, 7)]
+    history = agent.prompt(tokenizer, "Greet Oslo and then Lima, Cairo and Paris too " * 2)
+    prompts = [history + agent.prompt(tokenizer, f"Add twice {n}") for n in range(1, 7)]
 
     def ask(prompt, **params):
         return recorder.generate(prompt, 40, custom_params=params)
@@ -89,7 +89,7 @@ def written(recorder, folder, tokenizer):
 
     def read():
         recorder.flush()  # The writer takes requests in order, so this one comes last.
-        recorder.generate(agent_model.prompt(tokenizer, "the last"), 2)
+        recorder.generate(agent.prompt(tokenizer, "the last"), 2)
         for _ in range(200):
             paths = sorted(set((folder / REQUESTS).glob("*.safetensors")) - before)
             with suppress(FileNotFoundError):
@@ -334,7 +334,7 @@ def test_every_kind_of_drafter_swaps(kind, zygote, tmp_path):
 
 
 def test_a_chat_with_tools_is_read_as_the_server_reads_it(launch, models, tokenizer, tmp_path):
-    template = "{{ tools | tojson }}{{ effort }}" + agent_model.TEMPLATE
+    template = "{{ tools | tojson }}{{ effort }}" + agent.TEMPLATE
     (tmp_path / "chat.jinja").write_text(template)
     call = {"id": "1", "function": {"name": "add", "arguments": '{"x": 3}'}}
     messages = [
@@ -342,7 +342,7 @@ def test_a_chat_with_tools_is_read_as_the_server_reads_it(launch, models, tokeni
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "It gave 3"},
     ]
-    body = {"messages": messages, "tools": agent_model.TOOLS, "chat_template_kwargs": {"effort": 2}}
+    body = {"messages": messages, "tools": agent.TOOLS, "chat_template_kwargs": {"effort": 2}}
     flags = "--log-requests --log-requests-level 3 --log-requests-format json"
     with launch(
         f"{flags} --log-requests-target {tmp_path}/logs --chat-template {tmp_path}/chat.jinja "

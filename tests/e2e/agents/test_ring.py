@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from harness import agent_model, disaggregated, tiny
-from harness.servers import rounds, tokens
-from harness.versions import FROM_1_0
+from harness.models import agent, tiny
+from harness.servers import disaggregated
+from harness.servers.server import rounds, tokens
+from harness.servers.versions import FROM_1_0
 from sglang_lilicorr.checkpoint.load import load_drafter
 
 pytestmark = FROM_1_0
@@ -53,7 +54,7 @@ def test_the_same_trees_and_plain_decodings_tokens(
     with launch(f"{FLAGS} {flags}", drafter=sliding, **RING) as server:
         assert run(server) == expected
         assert "keeps a ring of 2" in server.log()
-        others = [agent_model.prompt(tokenizer, q) for q in ("Count to 6", "Greet Oslo")]
+        others = [agent.prompt(tokenizer, q) for q in ("Count to 6", "Greet Oslo")]
         with server.scripted(8, 1, 4):  # With a cached prefix, and past the largest graph.
             server.generate(long_prompt[:-20], 1)
             answers = server.generate([long_prompt, *others], 40)

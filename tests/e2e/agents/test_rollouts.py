@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from harness import agent_model
-from harness.servers import ROOT, rounds, tokens
+from harness.models import agent
+from harness.servers.server import ROOT, rounds, tokens
 from harness.soak.orders import reads_the_answer
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ OFF = {"custom_params": {"speculate": False}}
 @pytest.fixture(scope="module")
 def prompts(tokenizer):
     questions = "Add twice 3", "Greet Lima", "Count to 5"
-    return [agent_model.prompt(tokenizer, question) for question in questions]
+    return [agent.prompt(tokenizer, question) for question in questions]
 
 
 def together(server, prompts, params, **extra):
@@ -110,7 +110,7 @@ def test_the_engine_example(models, plain, tokenizer):
     rollouts = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     assert len(rollouts) == 4
     for one in rollouts:
-        prompt = agent_model.prompt(tokenizer, one["question"])
+        prompt = agent.prompt(tokenizer, one["question"])
         options = {"temperature": 1, "top_k": 50, "sampling_seed": one["seed"]}
         right = plain.generate(prompt, 64, {"return_hidden_states": True}, **options)
         assert one["state"] == pytest.approx(right["meta_info"]["hidden_states"][-1], abs=2e-3)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import agent_model
-from harness.servers import ADMIN_KEY
-from sglang_lilicorr.cli.bench.load import take_turn
-from sglang_lilicorr.cli.bench.measure import Workload
+from harness.models import agent
+from harness.servers.server import ADMIN_KEY
+from sglang_lilicorr.bench.load import take_turn
+from sglang_lilicorr.bench.measure import Workload
 from sglang_lilicorr.kernels.hashing import gumbel
 from sglang_lilicorr.kernels.noise_triton import BINS, MEAN
 from sglang_lilicorr.speculative import monitor
@@ -55,7 +55,7 @@ def test_a_draft_sees_the_noise_that_the_target_then_draws_with(seed, ours, addi
 
 def test_requests_arrive_at_their_times(ours, plain, tokenizer, monkeypatch):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
-    prompts = [agent_model.prompt(tokenizer, f"Add twice {n}") for n in range(6)]
+    prompts = [agent.prompt(tokenizer, f"Add twice {n}") for n in range(6)]
     arrivals = Workload("all", 6, 0, prompts, 9, False, request_rate=2.0).arrivals(repeat=0)
     mine, right = (take_turn(one.url, prompts, [9] * 6, 6, 0, arrivals) for one in (ours, plain))
     assert mine.answers == right.answers == [plain.generate(p, 9)["output_ids"] for p in prompts]
@@ -65,7 +65,7 @@ def test_requests_arrive_at_their_times(ours, plain, tokenizer, monkeypatch):
 
 @pytest.mark.matrix
 def test_a_failed_profile_leaves_the_first_guesses(launch, plain, adding, tmp_path):
-    with launch("", "harness.agent_probes:failing_profile", SGLANG_CACHE_DIR=tmp_path) as server:
+    with launch("", "harness.probes.agents:failing_profile", SGLANG_CACHE_DIR=tmp_path) as server:
         answer = server.generate(adding, 40)
         assert "starts on its first guesses" in server.log()
     assert answer["output_ids"] == plain.generate(adding, 40)["output_ids"]

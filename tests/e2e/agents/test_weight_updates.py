@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import tiny
-from harness.servers import logprobs
-from harness.weight_updates import from_disk, from_tensor
+from harness.models import tiny
+from harness.servers.server import logprobs
+from harness.stand_ins.weight_updates import from_disk, from_tensor
 from sglang_lilicorr.checkpoint.load import load_drafter
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import yaml
 
-from harness.diffusion import Reference
+from harness.oracles.diffusion import Reference
 from sglang_lilicorr.training.small_diffusion import tasks
 from sglang_lilicorr.training.small_diffusion.train import train_small_model
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from harness.servers import ROOT
+from harness.servers.server import ROOT
 
 
 @pytest.mark.slow

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import tiny
-from harness.diffusion import ask, forwards, hits, together
-from harness.servers import logprobs, tokens
-from harness.versions import FROM_1_0
+from harness.models import tiny
+from harness.oracles.diffusion import ask, forwards, hits, together
+from harness.servers.server import logprobs, tokens
+from harness.servers.versions import FROM_1_0
 
 pytestmark = FROM_1_0
 SIZE, MASK, THRESHOLD = 4, 3, 0.3

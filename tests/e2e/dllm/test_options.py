@@ -8,9 +8,9 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from harness.diffusion import MASK, ask, forwards, together
-from harness.servers import logprobs, tokens
-from sglang_lilicorr.cli.server import local_session
+from harness.oracles.diffusion import MASK, ask, forwards, together
+from harness.servers.server import logprobs, tokens
+from sglang_lilicorr.local_server import local_session
 from sglang_lilicorr.training.small_diffusion.tasks import TOKENS
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from harness import tiny
-from harness.diffusion import MASK, ask, forwards, hits, steps, together
-from harness.servers import logprobs, tokens
+from harness.models import tiny
+from harness.oracles.diffusion import MASK, ask, forwards, hits, steps, together
+from harness.servers.server import logprobs, tokens
 
 OURS = ["replayed", "eager, synchronous", "unfused"]
 LOGPROBS = {"return_logprob": True}

@@ -6,8 +6,8 @@ import re
 import pytest
 from transformers import AutoConfig
 
-from harness import tiny
-from harness.diffusion import hits
+from harness.models import tiny
+from harness.oracles.diffusion import hits
 from harness.soak import fuzz
 from harness.soak.diffusion import soak, soak_beside
 from harness.soak.traffic import held_slots

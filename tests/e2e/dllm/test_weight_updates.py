@@ -2,8 +2,8 @@
 
 from safetensors.torch import load_file
 
-from harness import tiny
-from harness.weight_updates import from_disk, from_tensor
+from harness.models import tiny
+from harness.stand_ins.weight_updates import from_disk, from_tensor
 
 
 def test_a_drafter_is_refused_and_the_models_own_tensors_are_not(dllm, small_model, tmp_path):

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
-from harness import families, reference
+from harness.models import families
+from harness.oracles import reference
 
 COMMON = (
     "--dtype float32 --skip-server-warmup --max-running-requests 6 --context-length 320 "

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.device import ON_GPU
-from harness.servers import rounds, tokens
+from harness.servers.device import ON_GPU
+from harness.servers.server import rounds, tokens
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these tiny heads are too small for a GPU's kernels")
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from harness.families import FAMILIES
+from harness.models.families import FAMILIES
 from sglang_lilicorr.cli import app
 
 MATRIX = pytest.mark.matrix

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from harness import disaggregated
-from harness.servers import logprobs, tokens
+from harness.servers import disaggregated
+from harness.servers.server import logprobs, tokens
 from harness.soak.traffic import held_slots
 
 MATRIX = pytest.mark.matrix
-PROBES = ["steps", "scripted_widths", "harness.feature_probes:gathers"]
+PROBES = ["steps", "scripted_widths", "harness.probes.features:gathers"]
 GROUPS = "--tp-size 2 --attn-dp-size 2 --enable-dp-lm-head --max-running-requests 12"
 EXPERTS = "--enable-return-routed-experts"
 
@@ -84,7 +84,7 @@ def test_other_launches_are_exact(name, flags, family):
 )
 def test_prefill_and_decode_apart_with_retractions(name, family):
     model, cases, serve, _ = family(name)
-    own = [*PROBES[:2], "harness.family_probes:retracting"]
+    own = [*PROBES[:2], "harness.probes.families:retracting"]
     backup = "--disaggregation-decode-retraction-backup cpu_tensor"
 
     def start(flags, probes):

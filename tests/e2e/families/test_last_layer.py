@@ -5,11 +5,12 @@ import random
 import pytest
 import torch
 
-from harness import families, reference, tiny
-from harness.device import ON_GPU
-from harness.lattices import assert_served, offline_lattices
-from harness.weight_updates import from_disk
-from sglang_lilicorr.target.model import Target
+from harness.models import families, tiny
+from harness.oracles import reference
+from harness.oracles.lattices import assert_served, offline_lattices
+from harness.servers.device import ON_GPU
+from harness.stand_ins.weight_updates import from_disk
+from sglang_lilicorr.hf_target.model import Target
 
 pytestmark = [
     pytest.mark.matrix,

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from harness import families, reference
+from harness.models import families
+from harness.oracles import reference
 
 POOL = 256
 

@@ -2,16 +2,16 @@
 
 import pytest
 
-from harness import reference
-from harness.device import ON_GPU
-from harness.exactness import check_later_siblings, took_a_later_sibling
-from harness.servers import logprobs, rounds, tokens
+from harness.oracles import reference
+from harness.oracles.exactness import check_later_siblings, took_a_later_sibling
+from harness.servers.device import ON_GPU
+from harness.servers.server import logprobs, rounds, tokens
+from harness.servers.versions import BEFORE_1_0, FROM_1_0
 from harness.soak.traffic import held_slots
-from harness.versions import BEFORE_1_0, FROM_1_0
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these tiny heads are too small for a GPU's kernels")
 
-OWN = "harness.family_probes:"
+OWN = "harness.probes.families:"
 PROBES = ["steps", "scripted_widths", "launches", OWN + "retracting"]
 WIDTHS = 12, 1, 4, 12, 12, 1, 1, 8
 WINDOWS = "gpt_oss", "gemma3_text", "llama4_text"

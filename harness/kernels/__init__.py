@@ -1,0 +1,1 @@
+"""Inputs and checks for our kernels. They need only torch."""

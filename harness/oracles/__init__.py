@@ -1,0 +1,1 @@
+"""Slow, plain implementations that say what the right answer is."""

@@ -1,0 +1,67 @@
+"""Block diffusion the slow way: transformers runs the whole sequence at every step."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from transformers import Qwen3ForCausalLM
+
+from harness.oracles import naive_rules
+
+MASK = 151669
+
+
+class Revealed(NamedTuple):
+    token: int
+    step: int
+    log_probs: torch.Tensor
+
+
+class Reference:
+    def __init__(self, folder):
+        self.model = Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def logits(self, ids, size=4):
+        block = torch.arange(len(ids)) // size
+        mask = (block[:, None] >= block)[None, None]
+        return self.model(torch.tensor([ids]), attention_mask=mask, logits_to_keep=size).logits[0]
+
+    def decode(self, prompt, length, rule="low_confidence", size=4, mask_id=MASK, **options):
+        """Greedy, and past any end token."""
+        ids, answer = list(prompt), []
+        while len(answer) < length:
+            given = len(ids) % size
+            before = ids[: len(ids) - given]
+            block = naive_rules.NaiveBlock(rule, options, ids[len(before) :], size, mask_id)
+            seen = {}
+            while not block.done:
+                logits = self.logits(before + block.tokens, size)
+                for at in block.step(logits):
+                    seen[at] = Revealed(block.tokens[at], block.steps, logits[at].log_softmax(0))
+            answer += [seen[at] for at in range(given, size)]
+            ids = before + block.tokens
+        return answer[:length]
+
+
+def ask(server, prompt, length, extra=None, rule=None, **sampling):
+    """Runs past the end token, with each token's step."""
+    params = {"return_dllm_steps": True, **(rule or {})}
+    return server.generate(prompt, length, extra, ignore_eos=True, custom_params=params, **sampling)
+
+
+def together(function, cases, concurrency=8):
+    with ThreadPoolExecutor(concurrency) as pool:
+        return list(pool.map(lambda case: function(*case), cases))
+
+
+def steps(answer):
+    return answer["meta_info"]["dllm_steps"]
+
+
+def forwards(server):
+    return server.state()["lilicorr"]["forwards"]
+
+
+def hits(server):
+    return server.state()["lilicorr"]["hits"]

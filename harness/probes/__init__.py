@@ -1,0 +1,1 @@
+"""Observers and faults that run inside a real server."""

@@ -1,0 +1,1 @@
+"""Starts real SGLang servers for the tests and the benchmarks."""

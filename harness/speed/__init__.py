@@ -1,0 +1,1 @@
+"""The benchmarks' rivals and tables, and simulators of the width policy."""

@@ -1,8 +1,0 @@
-"""The installed SGLang, for the tests whose subject differs between versions."""
-
-import pytest
-
-from sglang_lilicorr.host import compat
-
-BEFORE_1_0 = compat.package() == "v0_5"
-FROM_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="needs SGLang 1.0")

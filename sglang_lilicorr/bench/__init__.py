@@ -1,0 +1,1 @@
+"""Measures several servers side by side, for `lilicorr bench`."""

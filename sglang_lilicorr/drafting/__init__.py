@@ -1,1 +1,0 @@
-"""Lattice, lookup, tree, acceptance and width. None of it makes the host wait for a GPU."""

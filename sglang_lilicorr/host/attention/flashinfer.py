@@ -1,0 +1,240 @@
+"""FlashInfer. Prefill is SGLang's own code; each forward of a decode step is split.
+
+FlashInfer plans on the host, from exact lengths, so SGLang waits for the device in each step. We
+plan only the far keys, whose lengths the host knows without waiting, and need no mask for them.
+"""
+
+from __future__ import annotations  # FlashInfer's classes exist only on a GPU.
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.layers.attention import flashinfer_backend as stock
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_buffer
+from torch import Tensor
+
+from sglang_lilicorr.host.attention.layers import (
+    layers_of,
+    nodes_mask,
+    scales_of,
+    store_kv,
+    to_window_pool,
+    window_of,
+)
+from sglang_lilicorr.host.compat.installed import names, pools
+from sglang_lilicorr.kernels.near_attention import Far, Near, attend_near
+from sglang_lilicorr.speculative.reach import Reach
+
+PLAN_BYTES = 1 << 20
+"""For a plan's indices, which take a few bytes a query. FlashInfer's default is eight times it."""
+
+
+class _Kind(NamedTuple):
+    """Layers of one kind share a plan."""
+
+    window: int
+    cap: float
+    is_causal: bool
+
+    @classmethod
+    def of(cls, layer: RadixAttention) -> _Kind:
+        is_causal = layer.attn_type != AttentionType.ENCODER_ONLY
+        return cls(window_of(layer), layer.logit_cap, is_causal)
+
+
+class _Scratch(NamedTuple):
+    """A plan is made before each forward, so one of these serves all of a kind's wrappers."""
+
+    indices: Tensor
+    plan: Tensor
+    staging: deque[Tensor]
+    """Pinned. The device may yet have to read those of two steps, with two forwards each."""
+
+
+class SplitFlashInfer(stock.FlashInferAttnBackend):
+    """A batch's host lengths count its new tokens, and are at most `lag` too high."""
+
+    tree_mask_spans_prefix = False
+
+    def __init__(self, runner: ModelRunner, lag: int, block_size: int = 0) -> None:
+        """`block_size` is a diffusion model's."""
+        super().__init__(runner, init_new_workspace=runner.init_new_workspace)
+        # Otherwise the split, and with it a logit's last bits, would depend on the scheduler.
+        self.needs_cpu_seq_lens = self.enable_deterministic or bool(block_size)
+        self._block_size, self._translator = block_size, pools.translator_of(runner)
+        self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
+        kinds = (k for k in map(_Kind.of, layers_of(runner)) if not (block_size and k.is_causal))
+        self._scratch = {kind: self._scratch_for(kind) for kind in kinds}
+        # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
+        self.use_paged: bool = self.use_paged or any(kind.window >= 0 for kind in self._scratch)
+        self._settled = self._table.new_zeros(len(self._table), dtype=torch.long)
+        self._eager = {kind: self._wrapper(kind) for kind in self._scratch}
+        self._captured: dict[int, dict[_Kind, stock.BatchPrefillWithPagedKVCacheWrapper]] = {}
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Of SGLang's buffers, prefill graphs need only this one."""
+        self.cuda_graph_swa_out_cache_loc = self._settled.new_zeros(max_num_tokens)
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        if not _is_step(forward_batch):
+            super().init_forward_metadata(forward_batch)
+            return
+        self._wrappers = self._eager
+        self._plan_far(forward_batch)
+        self.init_forward_metadata_in_graph(forward_batch)
+
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        if not _is_step(forward_batch):
+            super().init_forward_metadata_out_graph(forward_batch, in_capture)
+            return
+        requests = forward_batch.batch_size
+        if requests not in self._captured:
+            self._captured[requests] = {one: self._wrapper(one, requests) for one in self._scratch}
+        self._wrappers = self._captured[requests]
+        self._plan_far(forward_batch)
+
+    def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
+        if not _is_step(forward_batch):
+            return
+        requests, width = forward_batch.batch_size, self._block_size or _width_of(forward_batch)
+        lengths = forward_batch.seq_lens - int(forward_batch.forward_mode.is_decode())
+        if self._block_size:
+            lengths = (lengths - width).clamp(min=0)
+        place = self._table, forward_batch.req_pool_indices, self._settled[:requests], lengths
+        self._near: dict[_Kind, Near] = {}
+        for kind in self._scratch:
+            if (own := nodes_mask(forward_batch)) is None:
+                own = lengths.new_ones(requests, width, width, dtype=torch.uint8)
+                own = own.tril() if kind.is_causal else own
+            slots, visible = Reach(width, self._lag, kind.window).near(*place, own)
+            if self._has_own_pool(kind):
+                slots = to_window_pool(self._swa_kv_pool, slots)
+            self._near[kind] = Near(slots, visible)
+        self._window_slots = None
+        if self.use_sliding_window_kv_pool:
+            self._window_slots = self._in_window_pool(forward_batch.out_cache_loc)
+
+    def forward_extend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: RadixAttention,
+        forward_batch: ForwardBatch,
+        save_kv_cache: bool = True,
+        **sinks: Tensor,
+    ) -> Tensor:
+        if not _is_step(forward_batch):
+            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **sinks)
+        if save_kv_cache:
+            store_kv(self.token_to_kv_pool, layer, forward_batch, k, v, self._window_slots)
+        q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
+        kind = _Kind.of(layer)
+        keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+        output, log_mass = self._wrappers[kind].forward_return_lse(
+            *(q, (keys, values)),
+            causal=False,
+            sm_scale=layer.scaling,
+            logits_soft_cap=layer.logit_cap,
+            k_scale=layer.k_scale_float,
+            v_scale=layer.v_scale_float,
+        )
+        far, scales = Far(output, log_mass, log_unit=math.log(2)), scales_of(layer, **sinks)
+        return attend_near(q, keys, values, far, self._near[kind], scales).flatten(1)
+
+    forward_decode = forward_extend
+
+    def _plan_far(self, forward_batch: ForwardBatch) -> None:
+        requests, width = forward_batch.batch_size, self._block_size or _width_of(forward_batch)
+        settled = (forward_batch.seq_lens_cpu - width - self._lag).clamp(min=0)
+        self._settled[:requests].copy_(self._pinned(settled), non_blocking=True)
+        ones, shapes = torch.ones_like(settled), self.indices_updater_prefill
+        for kind, wrapper in self._wrappers.items():
+            starts = Reach(width, self._lag, kind.window).far_start(settled)
+            columns = torch.stack([F.pad(part, (1, 0)) for part in (starts, settled - starts)])
+            offsets = torch.stack([F.pad(ones * width, (1, 0)), columns[1]]).cumsum(1)
+            host = self._pinned(torch.cat([columns, offsets, torch.ones_like(offsets)]).int())
+            indices = self._scratch[kind].indices[: int(offsets[1, -1]) + 1]
+            sent = host.to(indices.device, non_blocking=True)
+            self._translator.pack_read_stream(
+                pools.plan_of(forward_batch),
+                req_pool_indices=forward_batch.req_pool_indices,
+                kv_start_idx=sent[0, 1:],
+                seq_lens=sent[1, 1:],
+                indptr=sent[3],
+                out=indices,
+                num_token_blocks=None,
+                kv_lens_sum=len(indices),
+            )
+            if self._has_own_pool(kind):
+                indices.copy_(self._in_window_pool(indices))
+            staging = self._scratch[kind].staging
+            staging.rotate()
+            pools.stage_plan(wrapper, staging[0])
+            wrapper.plan(
+                *(host[2], host[3], indices, host[4, 1:]),
+                *(shapes.num_qo_heads, shapes.num_kv_heads, shapes.head_dim),
+                page_size=1,
+                logits_soft_cap=kind.cap,
+                q_data_type=shapes.q_data_type,
+                kv_data_type=shapes.data_type,
+                disable_split_kv=self.enable_deterministic,
+            )
+
+    def _wrapper(
+        self, kind: _Kind, requests: int | None = None
+    ) -> stock.BatchPrefillWithPagedKVCacheWrapper:
+        """For a graph of so many `requests`, or for eager forwards."""
+        scratch, buffers = self._scratch[kind], {}
+        if requests is not None:
+            buffers = {
+                "use_cuda_graph": True,
+                "qo_indptr_buf": scratch.indices.new_zeros(requests + 1),
+                "paged_kv_indptr_buf": scratch.indices.new_zeros(requests + 1),
+                "paged_kv_indices_buf": scratch.indices,
+                "paged_kv_last_page_len_buf": scratch.indices.new_ones(requests),
+            }
+        wrapper = stock.BatchPrefillWithPagedKVCacheWrapper(
+            self.workspace_buffer, "NHD", backend=self.prefill_backend, **buffers
+        )
+        wrapper.reset_workspace_buffer(self.workspace_buffer, scratch.plan)
+        return wrapper
+
+    def _scratch_for(self, kind: _Kind) -> _Scratch:
+        def allocate() -> _Scratch:
+            rows, columns = self._table.shape
+            columns = columns if kind.window < 0 else min(columns, kind.window + 1)
+            staging = (torch.empty(PLAN_BYTES, dtype=torch.uint8, device="cpu") for _ in range(6))
+            return _Scratch(
+                indices=self._table.new_zeros(rows * columns),
+                plan=self._table.new_empty(PLAN_BYTES, dtype=torch.uint8),
+                staging=deque(map(self._pinned, staging)),
+            )
+
+        return get_buffer(f"lilicorr_flashinfer_{kind}", allocate)
+
+    def _has_own_pool(self, kind: _Kind) -> bool:
+        return self.use_sliding_window_kv_pool and kind.window >= 0
+
+    def _in_window_pool(self, slots: Tensor) -> Tensor:
+        return self._swa_kv_pool.translate_loc_from_full_to_swa(slots)
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory() if names.is_pin_memory_available(self._table.device) else tensor
+
+
+def _is_step(forward_batch: ForwardBatch) -> bool:
+    mode = forward_batch.forward_mode
+    return mode.is_target_verify() or mode.is_decode() or mode.is_dllm_extend()
+
+
+def _width_of(forward_batch: ForwardBatch) -> int:
+    return 1 if forward_batch.forward_mode.is_decode() else forward_batch.spec_info.draft_token_num

@@ -1,0 +1,1 @@
+"""Holds what differs between SGLang's versions. The rest of `host` uses `installed`."""

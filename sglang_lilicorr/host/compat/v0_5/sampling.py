@@ -1,0 +1,55 @@
+"""SGLang's sampling state, which has a row for each request of a batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from sglang.srt.constrained.base_grammar_backend import GrammarMask
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
+from torch import Tensor
+
+from sglang_lilicorr.interfaces import Barrier, LogitProcessor
+
+
+def state_of(batch: ScheduleBatch) -> SamplingBatchInfo:
+    """For requests that the scheduler does not know."""
+    return SamplingBatchInfo.from_schedule_batch(batch, batch.model_config.vocab_size)
+
+
+def add_bias(info: SamplingBatchInfo, logits: Tensor) -> None:
+    if info.logit_bias is not None:
+        logits.add_(info.logit_bias.unsqueeze(1))
+
+
+def processors_of(info: SamplingBatchInfo) -> dict[int, LogitProcessor]:
+    entries = info.custom_logit_processor.values() if info.has_custom_logit_processor else ()
+    return {row: entry.processor for entry in entries for row in entry.rows}
+
+
+def without_seeds_or_processors(info: SamplingBatchInfo) -> SamplingBatchInfo:
+    return replace(info, sampling_seed=None, has_custom_logit_processor=False)
+
+
+def as_greedy(info: SamplingBatchInfo) -> SamplingBatchInfo:
+    """SGLang's flag stays false after the last request that samples has left the batch."""
+    return replace(info, is_all_greedy=True)
+
+
+def set_penalties(info: SamplingBatchInfo, apply: Callable[[Tensor], None]) -> None:
+    info.acc_additive_penalties = info.acc_scaling_penalties = None
+    info.penalizer_orchestrator = SimpleNamespace(is_required=True, apply=apply)
+
+
+def grammar_mask(
+    batch: ScheduleBatch, tree: GrammarTree, device: torch.device, barrier: Barrier | None
+) -> GrammarMask | None:
+    return build_grammar_vocab_mask(
+        reqs=batch.reqs,
+        tree=tree,
+        sampling_info=batch.sampling_info,
+        device=device,
+        barrier=barrier,
+    )

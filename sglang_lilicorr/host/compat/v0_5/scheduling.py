@@ -1,0 +1,52 @@
+"""The scheduler's queues and results."""
+
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.model_executor.model_runner import ModelRunnerOutput
+
+from sglang_lilicorr.interfaces import Barrier
+
+
+def barrier_of(_target: TpModelWorker, of_this_step: Barrier | None) -> Barrier | None:
+    return of_this_step
+
+
+def advance_grammars(
+    processor: SchedulerBatchResultProcessor, result: GenerationBatchResult, batch: ScheduleBatch
+) -> None:
+    processor.advance_grammar_fsm(result, batch)
+
+
+def has_more_chunks(req: Req, _batch: ScheduleBatch) -> bool:
+    return req.inflight_middle_chunks > 0
+
+
+def pass_on(_forward: ModelRunnerOutput, _result: GenerationBatchResult) -> None:
+    """What else the scheduler reads of a verify's forward: nothing."""
+
+
+def has_unread_step(scheduler: Scheduler) -> bool:
+    return bool(scheduler.enable_overlap and scheduler.result_queue)
+
+
+def read_step(scheduler: Scheduler) -> None:
+    scheduler.process_batch_result(*scheduler.result_queue.popleft())
+
+
+def requeue_diffusion_requests(scheduler: Scheduler) -> None:
+    """At the head of the scheduler's own queue."""
+    manager = scheduler.dllm_manager
+    manager.filter_finished_reqs()
+    scheduler.waiting_queue[:0] = manager.waiting_queue
+    manager.waiting_queue, manager.staging_queue = [], []
+
+
+def release(scheduler: Scheduler, req: Req) -> None:
+    """All that a finished request holds, with nothing more for the prefix cache."""
+    release_kv_cache(req, scheduler.tree_cache, checkpoint=False)

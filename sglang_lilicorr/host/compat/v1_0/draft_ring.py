@@ -1,0 +1,99 @@
+"""SGLang's ring of draft KV. The target's pool then needs no room for the drafter's."""
+
+import logging
+
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_kv_ring
+from sglang.srt.environ import envs
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_schedule, get_spec
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.speculative.dflash_draft_ring import (
+    DFlashDraftKVRing,
+    draft_kv_ring_paged_rows_per_req,
+)
+from torch import Tensor
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
+from sglang_lilicorr.host.launch.config import has_kv_store, process_config
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.speculative.draft_window import Ring
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+
+logger = logging.getLogger(__name__)
+
+
+def resolve(server_args: ServerArgs, config: SpeculativeConfig) -> None:
+    """Where stock DFLASH would take a ring. On the CPU platform, only where it is asked for."""
+    args, switch = resolving_view(server_args), envs.SGLANG_ENABLE_DFLASH_DRAFT_KV_RING
+    is_asked, drafter = switch.is_set() and switch.get(), config.drafter
+    reasons = {
+        "the drafter has layers without a window": len(drafter.sliding_layers)
+        < drafter.num_hidden_layers,
+        "--speculative-draft-window-size is given": config.window,
+        "KV that leaves for host memory needs the target's slots": has_kv_store(args),
+    }
+    if reason := next((why for why, holds in reasons.items() if holds), None):
+        if is_asked:
+            raise LiLiCorrError(f"{switch.name} is 1, but {reason}. Unset it.")
+    elif args.speculative_draft_attention_backend == PORTABLE_BACKEND:
+        declare_resolution(
+            server_args, "sglang-lilicorr", speculative_dflash_draft_kv_ring=is_asked
+        )
+    else:
+        _resolve_dflash_draft_kv_ring(server_args)
+
+
+def is_on() -> bool:
+    return bool(get_spec().speculative_dflash_draft_kv_ring)
+
+
+class _Ring(DFlashDraftKVRing):
+    def for_prompts(self, batch: ScheduleBatch, positions: Tensor, counts: Tensor) -> Tensor:
+        self.record_floors(batch.reqs, batch.prefix_lens, batch.req_to_token_pool.req_generation)
+        return self.extend_locs(
+            req_pool_indices=batch.req_pool_indices,
+            positions=positions,
+            extend_lens=counts,
+            seq_ends=batch.seq_lens,
+        )
+
+
+def build(draft: ModelRunner, config: SpeculativeConfig, rows: int) -> Ring | None:
+    if not is_on():
+        return None
+    logger.info("LILICORR keeps a ring of %d draft slots for each request.", _slots_of(config))
+    return _Ring(
+        rows_per_req=_slots_of(config),
+        req_to_token_rows=rows,
+        window_left=_window_of(config),
+        pool=draft.token_to_kv_pool,
+        page_size=get_schedule().page_size,
+        device=draft.device,
+        dcp_size=1,
+        dcp_rank=0,
+    )
+
+
+def _window_of(config: SpeculativeConfig) -> int:
+    assert config.drafter.sliding_window is not None
+    return config.drafter.sliding_window - 1
+
+
+def _slots_of(config: SpeculativeConfig) -> int:
+    return draft_kv_ring_paged_rows_per_req(
+        window_left=_window_of(config),
+        block_size=max(config.shape.width, config.draft_tokens),
+        page_size=get_schedule().page_size,
+    )
+
+
+@patch(
+    "speculative.dflash_draft_ring.draft_kv_ring_rows_per_req_from_config",
+    remove_when="An algorithm can state the size of its ring.",
+)
+def _size_the_ring(_original: Original, _drafter: object) -> int:
+    """SGLang sizes it for a chain, and for latent attention in slots that form no pages."""
+    return _slots_of(process_config())

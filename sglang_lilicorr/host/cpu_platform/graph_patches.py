@@ -1,0 +1,116 @@
+"""SGLang's CUDA-graph runner on a CPU, over our replay backend."""
+
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+
+from sglang.srt.distributed.parallel_state import GroupCoordinator
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_exec, get_flags, get_server_args
+from torch import Tensor
+
+from sglang_lilicorr.host.cpu_platform.defaults import EVERY_SIZE_UP_TO
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.kernels.launch import kernel
+
+_GRAPHS = "model_executor.runner.decode_cuda_graph_runner."
+_ASKS = "SGLang asks the platform, not the device's name, how to capture."
+_STREAMS = "SGLang takes streams and events from the platform."
+_RECORDED = "The CPU platform's graphs are no longer recordings of operators."
+_GRAPH_TOKENS = 128
+_DRAFT_GRAPH_TOKENS = 256
+
+
+@patch(
+    "model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph",
+    remove_when=_ASKS,
+)
+def _capture_without_compiling(original: Original, **kwargs: object) -> object:
+    """On a CPU, SGLang reads the torch.compile flag where it reads the graph flags on a GPU."""
+    wanted = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
+    with get_flags().capture.override(enable_torch_compile=wanted):
+        return original(**kwargs)
+
+
+@patch(_GRAPHS + "DecodeCudaGraphRunner.__init__", remove_when=_ASKS)
+def _build_without_compiling(original: Original, *args: object, **kwargs: object) -> None:
+    """The torch.compile flag, which let the capture begin, must be off again."""
+    with get_flags().capture.override(enable_torch_compile=False):
+        original(*args, **kwargs)
+
+
+@patch(
+    "model_executor.runner.base_cuda_graph_runner.get_batch_sizes_to_capture",
+    remove_when="SGLang lets a platform limit a graph's tokens.",
+)
+def _leave_out_large_graphs(
+    original: Original, runner: ModelRunner, captured_req_width: int = 1, **kwargs: object
+) -> tuple[list[int], list[int]]:
+    """A CPU runs a forward to record it. A large one would slow the start, and gain little."""
+    sizes, compiled = original(runner, captured_req_width, **kwargs)
+    if get_server_args().cuda_graph_bs_decode or get_server_args().cuda_graph_max_bs_decode:
+        return sizes, compiled
+    most_tokens = _DRAFT_GRAPH_TOKENS if runner.is_draft_worker else _GRAPH_TOKENS
+    largest = max(EVERY_SIZE_UP_TO, most_tokens // captured_req_width, sizes[0])
+    return [size for size in sizes if size <= largest], compiled
+
+
+@patch("model_executor.forward_batch_info.ForwardMode.is_cpu_graph", remove_when=_ASKS)
+def _replay_as_a_gpu_would(_original: Original, mode: ForwardMode) -> bool:
+    """On a CPU, SGLang would replay only plain decoding."""
+    return mode.is_cuda_graph()
+
+
+@patch(_GRAPHS + "graph_capture", remove_when=_STREAMS)
+def _capture_on_no_stream(_original: Original, stream: None) -> AbstractContextManager[object]:
+    """A CPU has no stream to capture on."""
+    return nullcontext(SimpleNamespace(stream=stream))
+
+
+@patch(
+    _GRAPHS + "get_or_create_global_graph_capture_stream",
+    _GRAPHS + "DecodeCudaGraphRunner._record_in_graph_metadata_prep_done",
+    remove_when=_STREAMS,
+)
+def _skip_streams(_original: Original, *_args: object, **_kwargs: object) -> None:
+    """A CPU has neither streams nor events."""
+
+
+@patch("Tensor.record_stream", root="torch", remove_when=_STREAMS)
+def _record_no_stream(_original: Original, *_args: object) -> None:
+    """Overlap scheduling calls it on any device, and torch has it only for GPUs."""
+
+
+@patch("get_device_module", root="torch", remove_when=_STREAMS)
+def _default_to_the_cpu(original: Original, device: object = None) -> object:
+    """Without a device, torch names the one that it was built for, even where there is none."""
+    return original("cpu" if device is None else device)
+
+
+@patch("layers.moe.fused_moe_native.moe_forward_native", remove_when=_RECORDED)
+def _run_experts_as_a_kernel(
+    original: Original, layer: object, x: Tensor, topk: StandardTopKOutput, config: object
+) -> Tensor:
+    """SGLang's torch version counts each expert's tokens on the host, which no graph may do."""
+
+    @kernel
+    def run_experts(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        return original(layer, x, (weights, experts, None), config)
+
+    return run_experts(x, topk.topk_weights, topk.topk_ids)
+
+
+@patch(
+    *(
+        f"distributed.parallel_state.GroupCoordinator.{name}"
+        for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast")
+    ),
+    remove_when=_RECORDED,
+)
+def _communicate_as_a_kernel(
+    original: Original, group: GroupCoordinator, *args: object, **kwargs: object
+) -> object:
+    """Gloo's operators only start the work, and a recording would miss the wait."""
+    return (kernel(original) if group.world_size > 1 else original)(group, *args, **kwargs)

@@ -1,0 +1,123 @@
+"""A diffusion server's settings, from the YAML file, the checkpoint and the flags."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.dllm.config import DllmConfig
+from sglang.srt.server_args import ServerArgs
+
+import dllm_algorithms
+from sglang_lilicorr.diffusion.config import CAUSAL_FAMILY, FAMILIES
+from sglang_lilicorr.diffusion.guesses import MOST_GUESSES
+from sglang_lilicorr.diffusion.rows import most_rows
+from sglang_lilicorr.diffusion.rule_file import read_rule_file
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat.installed import flags, names
+from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
+
+STORE_BEFORE_READING = ("fa3", "flashinfer", "triton", PORTABLE_BACKEND)
+"""Attention backends, the first two through our subclasses."""
+MASK_EACH_ROW = ("flashinfer", PORTABLE_BACKEND)
+"""Of those, the ones that can run causal rows beside the others."""
+_CHECKPOINT_KEYS = {
+    "block_size": ("block_size", "block_length"),
+    "mask_id": ("mask_token_id", "mask_id"),
+}
+_MAX_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class _Found:
+    value: object
+    source: str
+
+
+def load_config(server_args: ServerArgs) -> DllmConfig:
+    args = resolving_view(server_args)
+    model = ModelConfig.from_server_args(
+        server_args, model_path=args.model_path, model_revision=args.revision
+    )
+    family = (model.hf_config.architectures or ["a model without `architectures`"])[0]
+    if family == CAUSAL_FAMILY and not flags.HAS_NEMOTRON_DIFFUSION:
+        raise LiLiCorrError(f"{family} needs SGLang 1.0.")
+    if family not in FAMILIES:
+        raise LiLiCorrError(
+            f"--dllm-algorithm {args.dllm_algorithm} serves {', '.join(FAMILIES)}, not {family}. "
+            "Give --model-path one of those, or leave the flag out."
+        )
+    path = args.dllm_algorithm_config
+    options = read_rule_file(path) if path else {}
+    given = {key: _Found(options.pop(key), path) for key in _CHECKPOINT_KEYS if key in options}
+    try:
+        is_the_rules = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
+        lookahead = None if is_the_rules else options.pop("lookahead", None)
+        dllm_algorithms.create(args.dllm_algorithm, options)
+    except dllm_algorithms.RuleError as error:
+        where = f" In {path}, lookahead, block_size and mask_id are valid too." if options else ""
+        raise LiLiCorrError(f"{error}{where}") from None
+    if lookahead is not None:
+        _in_range("lookahead", _Found(lookahead, path), range(MOST_GUESSES + 1))
+
+    block_size, mask_id = (
+        _in_range(key, given.get(key) or _from_checkpoint(key, args, model, family), valid)
+        for key, valid in (
+            ("block_size", range(1 + (family == CAUSAL_FAMILY), _MAX_BLOCK + 1)),
+            ("mask_id", range(model.vocab_size)),
+        )
+    )
+    routed_by = getattr(model.hf_config, "block_size", None)
+    if getattr(model.hf_config, "expert_capacity", None) is not None and block_size != routed_by:
+        raise LiLiCorrError(
+            f"{args.model_path} routes to its experts in blocks of {routed_by}, so block_size "
+            f"cannot be {block_size}. Leave it out of --dllm-algorithm-config."
+        )
+    config = DllmConfig(
+        algorithm=args.dllm_algorithm,
+        algorithm_config=options,
+        block_size=block_size,
+        mask_id=mask_id,
+        max_running_requests=args.max_running_requests or max(16, 256 // block_size),
+        first_done_first_out_mode=args.dllm_fdfo,
+    )
+    config.lilicorr_lookahead, config.lilicorr_is_causal = lookahead, family == CAUSAL_FAMILY
+    return config
+
+
+def lookahead_of(config: DllmConfig) -> int | None:
+    return vars(config)["lilicorr_lookahead"]
+
+
+def is_causal(config: DllmConfig) -> bool:
+    return vars(config).get("lilicorr_is_causal", False)
+
+
+def rows_of(config: DllmConfig) -> int:
+    return most_rows(config.max_running_requests, config.block_size, lookahead_of(config))
+
+
+def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str) -> _Found:
+    for name in _CHECKPOINT_KEYS[key]:
+        if (value := getattr(model.hf_config, name, None)) is not None:
+            return _Found(value, f"{name} in config.json")
+    if key == "mask_id" and not args.skip_tokenizer_init:
+        value = _mask_token(args.tokenizer_path, args.revision, args.trust_remote_code)
+        if value is not None:
+            return _Found(value, "the tokenizer's mask token")
+    return _Found(FAMILIES[family][key], f"the default for {family}")
+
+
+@cache
+def _mask_token(path: str, revision: str | None, trust_remote_code: bool) -> int | None:
+    tokenizer = names.get_tokenizer(path, revision=revision, trust_remote_code=trust_remote_code)
+    return getattr(tokenizer, "mask_token_id", None)
+
+
+def _in_range(key: str, found: _Found, valid: range) -> int:
+    if type(found.value) is not int or found.value not in valid:
+        raise LiLiCorrError(
+            f"{key} must be a whole number from {valid[0]} to {valid[-1]}, not {found.value!r} "
+            f"({found.source}). Set `{key}` in the file of --dllm-algorithm-config."
+        )
+    return found.value

@@ -1,0 +1,112 @@
+"""What a request asks for: each option is honoured, or named in a refusal."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.scheduler import Scheduler
+
+import dllm_algorithms
+from sglang_lilicorr.diffusion.block import Choices, Sampling, WantedLogprobs
+from sglang_lilicorr.host.scheduler.requests import refused_options
+from sglang_lilicorr.kernels.transfer import upload
+
+RULE_KEY = "dllm_algorithm"
+STEPS_KEY = "return_dllm_steps"
+_ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides")
+# Each sampling parameter with its neutral value.
+_SAMPLING: dict[str, object] = {
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "min_new_tokens": 0,
+    "json_schema": None,
+    "regex": None,
+    "ebnf": None,
+    "structural_tag": None,
+}
+
+
+def why_refused(req: Req) -> str | None:
+    params = req.sampling_params
+    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
+    if req.logprob.token_ids_logprob and params.max_new_tokens == 0:
+        names.append("scoring a prompt")
+    if names:
+        return _cannot_honour(names)
+    if type(_own_params(req).get(STEPS_KEY, False)) is not bool:
+        return f"custom_params: {STEPS_KEY} must be true or false."
+    try:
+        _rule(req)
+    except dllm_algorithms.RuleError as error:
+        return f"custom_params: {error} {RULE_KEY} and {STEPS_KEY} are valid keys too."
+    return None
+
+
+def why_refused_early(_scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
+    """What SGLang acts on, or drops, before it lets us check the request."""
+    names = refused_options(req) + [n for n in _ALSO_REFUSED if getattr(req, n) is not None]
+    if req.session_params is not None and req.session_params.id is not None:
+        names.append("session_params")
+    if names:
+        return _cannot_honour(names)
+    if req.return_logprob and 0 <= req.logprob_start_len < len(req.input_ids):
+        return (
+            "A diffusion model has no logprobs for a prompt's tokens. Leave out logprob_start_len "
+            "or echo, to get those of the answer."
+        )
+    return None
+
+
+def _cannot_honour(names: list[str]) -> str:
+    return (
+        f"A diffusion model reveals a block's tokens in no fixed order, and cannot honour "
+        f"{', '.join(names)}. Leave that out of the request. If the request did not set it, it "
+        "comes from the model's generation_config.json, which --sampling-defaults openai turns "
+        "off."
+    )
+
+
+def choices_of(req: Req, spare_seed: int, device: str) -> Choices:
+    """Of a request that was not refused."""
+    params, sampling, bias, logprobs = req.sampling_params, None, None, None
+    if params.top_k != 1:
+        sampling = Sampling(
+            seed=spare_seed if params.sampling_seed is None else params.sampling_seed,
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k < req.vocab_size else None,
+            top_p=params.top_p,
+            min_p=params.min_p,
+        )
+    if params.logit_bias:
+        tokens = upload([int(token) for token in params.logit_bias], device)
+        bias = tokens, upload(list(params.logit_bias.values()), device, torch.float32)
+    if req.return_logprob:
+        scaled = sampling and not SGLANG_RETURN_ORIGINAL_LOGPROB  # As in plain decoding.
+        logprobs = WantedLogprobs(
+            top=req.logprob.top_logprobs_num,
+            tokens=req.logprob.token_ids_logprob or (),
+            temperature=params.temperature if scaled else 1.0,
+        )
+    return Choices(_rule(req), sampling, bias, logprobs)
+
+
+def wants_steps(req: Req) -> bool:
+    return bool(_own_params(req).get(STEPS_KEY))
+
+
+def _rule(req: Req) -> dllm_algorithms.Rule:
+    """The server's options hold for its own rule, unless the request gives others."""
+    server, options = req.dllm_config, _own_params(req)
+    options.pop(STEPS_KEY, None)
+    name = options.pop(RULE_KEY, server.algorithm)
+    inherited = server.algorithm_config if name == server.algorithm else {}
+    return dllm_algorithms.create(name, inherited | options)
+
+
+def _own_params(req: Req) -> dict[str, Any]:
+    """SGLang keeps keys of its own there, which begin with two underscores."""
+    given = req.sampling_params.custom_params or {}
+    return {key: value for key, value in given.items() if not key.startswith("__")}

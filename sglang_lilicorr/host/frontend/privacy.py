@@ -1,0 +1,120 @@
+"""A request's `cache_salt` and its opt-out from recording reach the scheduler on every route.
+
+Most routes drop the fields that they do not know, so both are read from the HTTP body.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, suppress
+from functools import cache
+from pathlib import Path
+
+from fastapi import Request
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.runtime_context import get_spec
+from starlette.requests import ClientDisconnect
+
+from sglang_lilicorr.envs import read_recording
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.recording.consent import (
+    KEY,
+    SESSIONS_KEY,
+    declines,
+    opts_out,
+    session_key,
+)
+from sglang_lilicorr.recording.sessions import PrivateSessions
+
+Body = Mapping[str, object]
+
+
+@patch(
+    "managers.tokenizer_manager.TokenizerManager.generate_request",
+    remove_when="Every route passes on `custom_params`, `store` and `cache_salt`.",
+)
+async def _keep_private(
+    original: Original,
+    manager: TokenizerManager,
+    obj: GenerateReqInput,
+    request: Request | None = None,
+) -> AsyncIterator[object]:
+    """Most routes drop a request's opt-out or its salt, and none carries one through a session."""
+    if isinstance(obj, GenerateReqInput):
+        body = await _body_of(request)
+        if obj.cache_salt is None and isinstance(salt := body.get("cache_salt"), str):
+            obj.cache_salt = salt
+        if get_spec().speculative_algorithm and (recording := read_recording(writers=1)):
+            consent = await _consent_of(obj, body, _private_sessions(recording.folder))
+            # The recorder reads the decision in each prompt's `custom_params`.
+            given, preferred = obj.sampling_params, manager.preferred_sampling_params or {}
+            if isinstance(given, list):
+                obj.sampling_params = [_with_custom(each, consent, preferred) for each in given]
+            else:
+                obj.sampling_params = _with_custom(given or {}, consent, preferred)
+    async with aclosing(original(manager, obj, request)) as events:
+        async for event in events:
+            yield event
+
+
+async def _body_of(request: Request | None) -> Body:
+    """The route has parsed it already. An Engine's call, a form and a health check have none."""
+    if isinstance(request, Request) and request.method != "GET":
+        with suppress(ValueError, RuntimeError, ClientDisconnect):
+            if isinstance(body := await request.json(), dict):
+                return body
+    return {}
+
+
+@cache
+def _private_sessions(recording: Path) -> PrivateSessions:
+    return PrivateSessions(recording)
+
+
+async def _consent_of(
+    obj: GenerateReqInput, body: Body, private: PrivateSessions
+) -> dict[str, object]:
+    """What to add to `custom_params`. An opt-out also erases the sessions that it continues."""
+    continued = _sessions_of(obj, body)
+    # A stored answer of /v1/responses can be continued under its request's id.
+    is_stored = "input" in body and not declines(body.get("store"))
+    sessions = [*continued, session_key(obj.rid)] if is_stored else continued
+    if isinstance(obj.sampling_params, list) and not sessions:
+        # The prompts of a batch each decide for themselves, in their own sampling parameters.
+        declined = opts_out({name: body[name] for name in body if name != "sampling_params"})
+    else:
+        declined = opts_out(body) or opts_out(obj.sampling_params)
+
+    if declined or private.has_any(continued):
+        unerased = [key for key in continued if not private.has_any([key])]
+        private.mark(sessions)
+        if unerased:
+            await asyncio.to_thread(private.erase, unerased)
+        return {KEY: False}
+
+    additions: dict[str, object] = {SESSIONS_KEY: sessions} if sessions else {}
+    if isinstance(custom := body.get("custom_params"), dict) and custom.get(KEY) is True:
+        additions[KEY] = True
+    return additions
+
+
+def _sessions_of(obj: GenerateReqInput, body: Body) -> list[str]:
+    """The keys of the sessions and of the stored response that the request continues."""
+    opened = obj.session_params.get("id") if isinstance(obj.session_params, dict) else None
+    named = (body.get(name) for name in ("session_id", "previous_response_id"))
+    names = opened, obj.session_id, obj.conversation_id, *named
+    return sorted({session_key(name) for name in names if name})
+
+
+def _with_custom(params: object, additions: dict[str, object], preferred: Body) -> object:
+    """Sampling parameters with more `custom_params`. Malformed ones stay, and are refused later."""
+    if not isinstance(params, dict):
+        return params
+    custom = params.get("custom_params", preferred.get("custom_params")) or {}
+    if not isinstance(custom, dict):
+        return params
+    if not isinstance(custom.get(KEY, True), bool):
+        return params
+    if opts_out(params):
+        additions = {KEY: False}
+    return params | {"custom_params": custom | additions} if additions else params

@@ -1,0 +1,67 @@
+"""The one frozen configuration of a process, from the resolved launch and our variables."""
+
+from functools import cache
+
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.runtime_context import get_server_args
+from sglang.srt.server_args import ServerArgs
+
+from sglang_lilicorr.envs import Envs, read_recording
+from sglang_lilicorr.host.launch import staging
+from sglang_lilicorr.host.launch.targets import layer_kind, token_alignment
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.shape import DraftShape, divides
+
+_KV_STORES = "enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_flexkv"
+
+
+@cache
+def process_config() -> SpeculativeConfig:
+    """For the parts that SGLang builds or calls itself, and so cannot be handed it."""
+    return config_of(get_server_args())
+
+
+def graph_sizes(server_args: ServerArgs) -> list[int]:
+    graphs = resolving_view(server_args).cuda_graph_config.decode
+    return [] if graphs.backend == Backend.DISABLED else graphs.bs
+
+
+def has_kv_store(args: ServerArgs) -> bool:
+    return any(getattr(args, name) for name in _KV_STORES)
+
+
+def config_of(server_args: ServerArgs) -> SpeculativeConfig:
+    """`server_args` itself keeps the flags as they were given."""
+    args, target, envs = resolving_view(server_args), model_config_of(server_args), Envs.read()
+    shape = DraftShape(
+        args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
+    )
+    is_given = server_args.speculative_num_draft_tokens is not None
+    is_plain_chain = server_args.speculative_eagle_topk == 1
+    is_fixed = (is_given or is_plain_chain) and not server_args.speculative_adaptive
+    is_fixed = is_fixed or server_args.enable_deterministic_inference
+    # Only a GPU's step has a knee, just below which a width pays for its graphs.
+    narrower = shape.widths(in_between=args.device == "cuda")[:-1]
+    if is_fixed or args.disaggregation_mode == "prefill":
+        narrower = ()
+    command = f"lilicorr check --model-path {server_args.model_path}"
+    if drafter := server_args.speculative_draft_model_path:
+        command += f" --draft-model-path {drafter}"
+    return SpeculativeConfig(
+        drafter=staging.settings(args.speculative_draft_model_path),
+        layer_kind=layer_kind(server_args),
+        shape=shape,
+        widths=(*(one for one in narrower if divides(one, token_alignment(args))), shape.width),
+        window=server_args.speculative_draft_window_size,
+        shares_kv=args.disaggregation_mode != "null" or has_kv_store(args),
+        uses_head=envs.head is not False,
+        uses_lookup=not is_plain_chain if envs.lookup is None else envs.lookup,
+        # These two learn from other requests, and at a fixed width a request's drafts must not.
+        calibrates=not is_fixed if envs.calibrate is None else envs.calibrate,
+        uses_shortlist=False if is_fixed and envs.shortlist is None else envs.shortlist,
+        uses_mrope=target.model_is_mrope,
+        log_interval=args.decode_log_interval,
+        check_command=command,
+        recording=read_recording(args.dp_size * (args.attn_dp_size or 1)),
+    )

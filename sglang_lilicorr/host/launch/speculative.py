@@ -1,0 +1,218 @@
+"""The launch arguments of a LILICORR server: defaults, the draft's shape and its backend."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from sglang.srt.arg_groups.overrides import (
+    declare_resolution,
+    model_config_of,
+    resolving_view,
+)
+from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_attention_backend
+from sglang.srt.environ import envs
+from sglang.srt.server_args import ServerArgs
+
+from sglang_lilicorr.bundled import bundled_drafter
+from sglang_lilicorr.checkpoint.config import DrafterConfig
+from sglang_lilicorr.checkpoint.fit import check_fit, count_tokens, without_padding
+from sglang_lilicorr.checkpoint.load import load_drafter
+from sglang_lilicorr.checkpoint.locate import locate
+from sglang_lilicorr.checkpoint.rotation import fit_to
+from sglang_lilicorr.checkpoint.target_files import TargetFiles
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.hf_target.geometry import UNTRAINED
+from sglang_lilicorr.host.compat.installed import draft_ring, flags
+from sglang_lilicorr.host.compat.versions import ALGORITHM
+from sglang_lilicorr.host.launch import packing, staging, stock_flags
+from sglang_lilicorr.host.launch.attention_backends import redirect_verify, why_no_mask
+from sglang_lilicorr.host.launch.config import config_of
+from sglang_lilicorr.host.launch.gguf_target import declare_rope
+from sglang_lilicorr.host.launch.refusals import check_launch
+from sglang_lilicorr.host.launch.targets import check_ranks, layer_kind, token_alignment
+from sglang_lilicorr.host.launch.untrained import untrained_drafter
+from sglang_lilicorr.recording.format import claim
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
+from sglang_lilicorr.speculative.verify import STRATEGIES
+
+logger = logging.getLogger(__name__)
+
+_WITH_DFLY = "hy_v4_flash"
+_MAX_RUNNING_REQUESTS = 48  # As for SGLang's own speculative algorithms.
+
+
+def plan(server_args: ServerArgs) -> None:
+    """Check the drafter and the shape. Until `finish`, SGLang then resolves the launch as DFLASH.
+
+    So each default that depends on the algorithm or the fanout, such as the backend, is stock's.
+    """
+    args = resolving_view(server_args)
+    if model_config_of(server_args).hf_config.model_type == _WITH_DFLY:
+        logger.warning(
+            "%s hands this launch to SGLang's own DFLY, the one algorithm that SGLang allows for "
+            "this model. Its drafter shares the target's sparse index, so there is no tree.",
+            ALGORITHM,
+        )
+        _declare(server_args, speculative_algorithm="DFLY")
+        return
+    check_launch(args)
+    stock_flags.install()
+    _declare(server_args, **stock_flags.without_effect(server_args))
+    declare_rope(server_args)
+    source = _drafter_source(server_args)
+    config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
+    target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
+    check_fit(config, target.hf_text_config, target.model_path)
+    config, tensors = without_padding(config, tensors, count_tokens(target.hf_text_config))
+    config = fit_to(files, config, tensors).config
+    if config.latent and not flags.HAS_LATENT_DRAFTERS:
+        raise LiLiCorrError(f"{source} has latent attention ('mla'), which needs SGLang 1.0.")
+    _asked_shape(server_args, config)
+    staged_target = staging.StagedTarget(files, target.dtype, target.context_len)
+    _stage(server_args, config, partial(staging.stage, source, config, staged_target))
+    if args.enable_memory_saver:  # Weight updates restore only the target after a release.
+        _declare(server_args, enable_draft_weights_cpu_backup=True)
+    _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
+
+
+def finish(server_args: ServerArgs) -> None:
+    """What depends on the attention backend, now that SGLang has chosen it."""
+    if resolving_view(server_args).speculative_algorithm == "DFLY":
+        return
+    _declare(server_args, speculative_algorithm=ALGORITHM)
+    args = resolving_view(server_args)
+    check_launch(args)
+    config = staging.settings(args.speculative_draft_model_path)
+    check_ranks(config, args)
+    _declare_shape(server_args, _for_these_ranks(server_args, _asked_shape(server_args, config)))
+    if (window := args.speculative_draft_window_size) is not None and window <= 0:
+        raise LiLiCorrError(f"--speculative-draft-window-size is {window}. Give 1 or more.")
+    _declare(server_args, speculative_draft_window_size=None)  # SGLang would call it idle.
+    _claim_recording(server_args, config_of(server_args))  # It also refuses a bad variable now.
+    if args.max_running_requests is None:
+        _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
+
+    wanted = args.speculative_draft_attention_backend
+    _resolve_dflash_draft_attention_backend(server_args)
+    if config.attention_sinks and args.speculative_draft_attention_backend == "flashinfer":
+        _declare(server_args, speculative_draft_attention_backend="triton")
+        if wanted == "flashinfer":
+            logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
+    draft_ring.resolve(server_args, config_of(server_args))
+
+
+def _stage(server_args: ServerArgs, config: DrafterConfig, stage: Callable[[bool], Path]) -> None:
+    """Packed, where this device has SGLang's kernels for the drafter's quantisation."""
+
+    def declare(is_packed: bool) -> None:
+        _declare(
+            server_args,
+            speculative_draft_model_path=str(stage(is_packed)),
+            speculative_draft_model_quantization=method if is_packed else None,
+            speculative_draft_load_format="safetensors",
+        )
+
+    method = server_args.speculative_draft_model_quantization  # SGLang would copy the target's.
+    is_packed = packing.has_kernels(resolving_view(server_args).device) and method != "unquant"
+    is_packed = is_packed and config.latent is None
+    declare(is_packed)
+    if is_packed and method is None and (reason := packing.why_not(server_args)):
+        logger.warning("%s expands the drafter's quantised weights: %s", ALGORITHM, reason)
+        declare(is_packed=False)
+
+
+def _claim_recording(server_args: ServerArgs, config: SpeculativeConfig) -> None:
+    if config.recording is None:
+        return
+    if resolving_view(server_args).disaggregation_mode != "null":
+        raise LiLiCorrError(
+            "SGLANG_LILICORR_RECORD needs a request's prompt and answer on one server. Record on "
+            "one without --disaggregation-mode, or leave it out."
+        )
+    if server_args.grpc_port is not None or envs.SGLANG_GRPC_PORT.get() is not None:
+        raise LiLiCorrError(
+            "The gRPC server drops a request's opt-out from recording. Leave out --grpc-port and "
+            "SGLANG_GRPC_PORT, or SGLANG_LILICORR_RECORD."
+        )
+    target = Path(server_args.model_path).expanduser()
+    facts: dict[str, object] = {
+        "target": str(target.resolve()) if target.exists() else server_args.model_path,
+        "target_layer_ids": list(config.drafter.target_layer_ids),
+        "hidden_size": config.drafter.hidden_size,
+    }
+    claim(config.recording.folder, facts)
+    logger.info("%s records users' requests in %s.", ALGORITHM, config.recording.folder)
+
+
+def _drafter_source(server_args: ServerArgs) -> Path:
+    args = resolving_view(server_args)
+    if args.speculative_draft_model_path == UNTRAINED and not Path(UNTRAINED).exists():
+        return untrained_drafter(server_args)
+    if args.speculative_draft_model_path is not None:
+        return locate(args.speculative_draft_model_path, args.speculative_draft_model_revision)
+    if (folder := bundled_drafter(args.model_path, args.revision, args.download_dir)) is None:
+        raise LiLiCorrError(
+            f"{ALGORITHM} has no bundled drafter for {args.model_path}. Name one with "
+            "--speculative-draft-model-path; `lilicorr train` makes one. To record for "
+            f"`lilicorr train --server`, give it the value {UNTRAINED}."
+        )
+    return folder
+
+
+def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
+    width, depth = (
+        server_args.speculative_num_draft_tokens,
+        stock_flags.asked_depth(server_args, drafter),
+    )
+    if width and server_args.speculative_eagle_topk == 1 and depth in (None, drafter.num_slots):
+        width = min(width, drafter.num_slots + 1)  # DFLASH runs blocks longer than the trained.
+    return resolve_shape(
+        width=width,
+        depth=depth,
+        fanout=server_args.speculative_eagle_topk,
+        slots=drafter.num_slots,
+        topk=drafter.topk,
+        most_nodes=STRATEGIES[layer_kind(server_args)].most_nodes,
+    )
+
+
+def _for_these_ranks(server_args: ServerArgs, shape: DraftShape) -> DraftShape:
+    args = resolving_view(server_args)
+    if args.moe_a2a_backend != "none" and server_args.speculative_num_draft_tokens is None:
+        shape = replace(shape, width=shape.block)  # The dispatch buffers were sized for DFLASH.
+    ranks = token_alignment(args)
+    return shape.aligned(ranks) if shape.is_tree else shape
+
+
+def _place_tree(server_args: ServerArgs) -> str | None:
+    """Put the verify on a backend that takes a tree, or give the reason that none will."""
+    if reason := STRATEGIES[layer_kind(server_args)].why_no_tree:
+        return reason
+    if envs.SGLANG_USE_HND_KVCACHE.get():
+        return "SGLANG_USE_HND_KVCACHE scatters a token's KV over its page. Unset it for a tree"
+    _declare(server_args, **redirect_verify(server_args))
+    return why_no_mask(server_args)
+
+
+def _declare_shape(server_args: ServerArgs, shape: DraftShape) -> None:
+    if shape.is_tree and (reason := _place_tree(server_args)):
+        shape = shape.as_chain()
+        logger.warning(
+            "%s verifies a chain of %d tokens, not a tree, because %s.",
+            ALGORITHM,
+            shape.width,
+            reason,
+        )
+    _declare(
+        server_args,
+        speculative_num_draft_tokens=shape.width,
+        speculative_num_steps=shape.depth,
+        speculative_eagle_topk=shape.fanout,
+    )
+
+
+def _declare(server_args: ServerArgs, **fields: object) -> None:
+    declare_resolution(server_args, "sglang-lilicorr", **fields)

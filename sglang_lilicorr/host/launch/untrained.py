@@ -1,0 +1,36 @@
+"""A drafter with random weights, for a server that is to record the data for its first one."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.server_args import ServerArgs
+
+from sglang_lilicorr.checkpoint.export import export_drafter
+from sglang_lilicorr.checkpoint.public import public_config
+from sglang_lilicorr.checkpoint.tensors import expected_shapes
+from sglang_lilicorr.data.chat import load_tokenizer
+from sglang_lilicorr.hf_target.geometry import UNTRAINED, Outline, choose_config
+from sglang_lilicorr.host.launch.staging import cache_folder
+
+
+def untrained_drafter(server_args: ServerArgs) -> Path:
+    args, target = resolving_view(server_args), model_config_of(server_args)
+    tokenizer = load_tokenizer(args.tokenizer_path or args.model_path, args.trust_remote_code)
+    config = choose_config(Outline.estimated(target.hf_text_config, tokenizer), None, None, False)
+    digest = hashlib.sha256(json.dumps(public_config(config)).encode()).hexdigest()[:16]
+    folder = cache_folder() / digest / UNTRAINED
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name("lock")):
+        if not (folder / "config.json").exists():
+            noise = torch.Generator().manual_seed(0)
+            tensors = {
+                name: torch.empty(shape, dtype=torch.bfloat16).normal_(0, 0.02, generator=noise)
+                + name.endswith("norm.weight")
+                for name, shape in expected_shapes(config).items()
+            }
+            export_drafter(folder, config, tensors)
+    return folder

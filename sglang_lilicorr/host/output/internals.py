@@ -1,0 +1,106 @@
+"""Hidden states, routed experts and indexer top-k, of the accepted path alone."""
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import (
+    ForwardBatch,
+    get_server_return_hidden_states_mode,
+)
+from sglang.srt.model_executor.model_runner import ModelRunnerOutput
+from sglang.srt.runtime_context import get_parallel, get_server_args
+from sglang.srt.state_capturer.base import BaseTopkCapturer
+from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
+from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
+from torch import Tensor, nn
+
+from sglang_lilicorr.host.launch.config import process_config
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.speculative.reserve import demand_of
+from sglang_lilicorr.interfaces import VerifySlots
+from sglang_lilicorr.tree.accept import AcceptResult
+
+_FOR_TREES = "SGLang's capturers know a verify's width."
+
+
+def keep_the_last_layer(model: nn.Module) -> None:
+    """SGLang would hand out only the aux hidden states."""
+    for module in model.modules():
+        if isinstance(module, LogitsProcessor):
+            module.keep_last_hidden_states = get_server_return_hidden_states_mode().need_capture()
+
+
+def of_prompts(batch: ScheduleBatch, output: LogitsProcessorOutput, ends: Tensor) -> None:
+    """The last layer's states, in place of the aux hidden states that the drafter has read."""
+    if batch.return_hidden_states:
+        mode = max(batch.return_hidden_states_mode, get_server_return_hidden_states_mode())
+        states = output.last_hidden_states
+        output.hidden_states = states.clone() if mode.is_full() else states[ends - 1]
+    output.last_hidden_states = None
+
+
+def of_paths(
+    batch: ScheduleBatch,
+    result: GenerationBatchResult,
+    forward: ModelRunnerOutput,
+    slots: VerifySlots,
+    accepted: AcceptResult,
+) -> None:
+    """Each request's rows begin with those of its path, as a chain's do."""
+
+    def along_paths(rows: Tensor) -> Tensor:
+        firsts = torch.arange(0, slots.ids.numel(), slots.width, device=rows.device)
+        return rows[(firsts.unsqueeze(1) + accepted.nodes).flatten()]
+
+    output = result.logits_output
+    if batch.return_hidden_states:
+        output.hidden_states = along_paths(output.last_hidden_states)
+    output.last_hidden_states = None
+    result.routed_experts_output = forward.routed_experts_output
+    result.indexer_topk_output = forward.indexer_topk_output
+    for capturer, pending in (
+        (get_global_experts_capturer(), forward.routed_experts_output),
+        (get_global_indexer_capturer(), forward.indexer_topk_output),
+    ):
+        if pending is not None:
+            pending.out_cache_loc, pending.topk = slots.ids.flatten(), along_paths(pending.topk)
+        elif capturer is not None:  # Without overlap scheduling, it has stored every node's.
+            by_slot = capturer.host_cache.buffer
+            by_slot[slots.ids.cpu()] = by_slot[accepted.sources.cpu()]
+
+
+@patch(
+    "speculative.dflash_utils.validate_dflash_request",
+    "speculative.spec_sampling_mask.validate_spec_sampling_mask_request",
+    remove_when="SGLang asks the algorithm what it can return.",
+)
+def _allow(_original: Original, _req: Req, *_args: object, **_kwargs: object) -> None:
+    """These are stock's limits on hidden states and sampling masks. `requests` has ours."""
+
+
+@patch("state_capturer.base.BaseTopkCapturer.__init__", remove_when=_FOR_TREES)
+def _make_room_for_trees(
+    original: Original, capturer: BaseTopkCapturer, *, max_batch_size: int, **kwargs: object
+) -> None:
+    """SGLang counts one token for each running request."""
+    demand, groups = demand_of(get_server_args(), process_config()), get_parallel().num_dp_ranks
+    nodes = (demand.requests + get_parallel().tp_size) * max(demand.widths) * groups
+    original(capturer, max_batch_size=max(max_batch_size, nodes), **kwargs)
+
+
+@patch("state_capturer.base.BaseTopkCapturer.on_forward_end", remove_when=_FOR_TREES)
+def _count_tokens(
+    original: Original,
+    capturer: BaseTopkCapturer,
+    *,
+    forward_batch: ForwardBatch,
+    cuda_graph_batch: int | None,
+    **kwargs: object,
+) -> object:
+    """Under DP attention, SGLang finds a group's rows by the graph's requests, not its tokens."""
+    if cuda_graph_batch and forward_batch.spec_info is not None:
+        cuda_graph_batch *= forward_batch.spec_info.num_tokens_per_req
+    return original(
+        capturer, forward_batch=forward_batch, cuda_graph_batch=cuda_graph_batch, **kwargs
+    )

@@ -1,0 +1,45 @@
+"""A request's `stop_regex` is searched in linear time, so that it holds up no other request."""
+
+from sglang.srt.managers.schedule_batch import Req
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat.installed import names
+from sglang_lilicorr.host.output.notes import bad_request, notes_of
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.stop_patterns.search import Search
+from sglang_lilicorr.stop_patterns.translate import translate_all
+
+
+@patch(
+    "managers.schedule_batch.Req._check_str_based_finish",
+    remove_when="SGLang searches for a stop_regex in linear time.",
+)
+def _search_in_linear_time(original: Original, req: Req, *args: int) -> bool:
+    """SGLang searches with Python's `re`, which can backtrack without end.
+
+    Both of our algorithms check a request after each single token.
+    """
+    params = req.sampling_params
+    patterns = params.stop_regex_strs
+    if not patterns:
+        return original(req, *args)
+    params.stop_regex_strs = []
+    try:
+        if original(req, *args):  # A stop string comes first.
+            return True
+    finally:
+        params.stop_regex_strs = patterns
+
+    notes = notes_of(req)
+    try:
+        notes.searches = notes.searches or [*map(Search, translate_all(patterns))]
+    except LiLiCorrError as error:  # One from --preferred-sampling-params is not checked earlier.
+        req.finished_reason = bad_request(str(error))
+        return True
+    text = req.tail_str()
+    for pattern, search in zip(patterns, notes.searches, strict=True):
+        if search.finds(text):
+            req.finished_reason = names.FINISHED_MATCHED_REGEX(matched=pattern)
+            req.finished_len = len(req.output_ids)
+            return True
+    return False

@@ -1,0 +1,97 @@
+"""A request with a `stream_interval` is offered to SGLang's streamer after each of its tokens.
+
+SGLang then holds back stop strings, detokenizes and counts just as it does in plain decoding.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
+
+import numpy as np
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+
+from sglang_lilicorr.host.output.notes import notes_of
+from sglang_lilicorr.host.patching import Original, patch
+
+
+@patch(
+    "managers.scheduler_components.output_streamer."
+    "SchedulerOutputStreamer._stream_output_generation",
+    remove_when="Every parser gives the same for any split of an answer.",
+)
+def _token_by_token(
+    original: Original,
+    streamer: SchedulerOutputStreamer,
+    reqs: list[Req],
+    return_logprob: bool,
+    skip_req: Req | None = None,
+    **kwargs: bool,
+) -> None:
+    """SGLang would send a whole run as one event, of which many parsers lose a part."""
+    reqs = [req for req in reqs if not _is_paced(req) or _has_news(req)]
+    paced = [req for req in reqs if _is_paced(req) and req is not skip_req]
+    for lengths in zip_longest(*map(_lengths_on_the_way, paced)):
+        moments = [(req, length) for req, length in zip(paced, lengths, strict=True) if length]
+        with ExitStack() as stack:
+            earlier = [stack.enter_context(_as_it_was(*moment)) for moment in moments]
+            original(streamer, earlier, return_logprob)
+    for req in reqs:
+        if req.finished_len == 0 and req.return_logprob:
+            # No token was asked for. Scoring still reads the next position's other logprobs.
+            req.logprob.output_token_logprobs_val.clear()
+            req.logprob.output_token_logprobs_idx.clear()
+    original(streamer, reqs, return_logprob, skip_req, **kwargs)
+
+
+def _is_paced(req: Req) -> bool:
+    return bool(req.stream and req.sampling_params.stream_interval)
+
+
+def _has_news(req: Req) -> bool:
+    """A request that was retracted during its step has none, and would send an empty event."""
+    return req.finished() or len(req.output_ids) != notes_of(req).offered
+
+
+def _lengths_on_the_way(req: Req) -> range:
+    """Those that the output has passed through since the last call, without its present one."""
+    notes = notes_of(req)
+    before, notes.offered = notes.offered, len(req.output_ids_through_stop)
+    return range(before + 1, notes.offered)
+
+
+@contextmanager
+def _as_it_was(req: Req, length: int) -> Iterator[Req]:
+    later = req.output_ids[length:]
+    now = req.finished_reason, req.finished_len, req.reasoning_tokens
+    del req.output_ids[length:]
+    req.finished_reason = req.finished_len = None
+    req.reasoning_tokens = min(req.reasoning_tokens, length)  # Reasoning comes first.
+    try:
+        with _without_latest_rows(req, len(later)):
+            yield req
+    finally:
+        req.output_ids.extend(later)
+        req.finished_reason, req.finished_len, req.reasoning_tokens = now
+
+
+@contextmanager
+def _without_latest_rows(req: Req, count: int) -> Iterator[None]:
+    """Of hidden states and sampling masks. The streamer takes the masks that it sends."""
+    states, masks = req.hidden_states, []
+    if req.return_hidden_states is True:
+        req.hidden_states = states[: len(states) - count]
+    if req.return_sampling_mask:
+        has_support = req.sampling_logprobs_mode == "support"
+        masks = [*zip(*req.sampling_mask_rows.take().to_lists(has_support), strict=True)]
+    _queue(req, masks[: len(masks) - count])
+    try:
+        yield
+    finally:
+        req.hidden_states = states
+        _queue(req, masks[len(masks) - count :])
+
+
+def _queue(req: Req, masks: list[tuple[list[int], list[float] | float]]) -> None:
+    for tokens, logprobs in masks:
+        req.sampling_mask_rows.append(np.array(tokens), np.atleast_1d(logprobs))

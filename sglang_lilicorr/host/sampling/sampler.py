@@ -1,0 +1,82 @@
+"""SGLang's sampler, as the decode step and a prefill use it."""
+
+from collections.abc import Callable
+
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from torch import Tensor
+
+from sglang_lilicorr.host.compat.installed import sampling
+from sglang_lilicorr.host.output.notes import note_failure
+from sglang_lilicorr.host.sampling import grammar, logprobs, masks, seeds
+from sglang_lilicorr.interfaces import Barrier, LogitProcessor, is_greedy
+from sglang_lilicorr.tree.accept import AcceptResult
+from sglang_lilicorr.tree.growth import Tree
+
+_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
+
+
+class Sampler:
+    def __init__(self, runner: ModelRunner) -> None:
+        """The runner's sampler, which may be another plugin's, becomes a subclass of its own."""
+        self._stock = runner.sampler
+        self._stock.__class__ = _subclass_of(type(self._stock))
+
+    def draw(
+        self, batch: ScheduleBatch, requests: slice, logits: Tensor, positions: Tensor
+    ) -> Tensor:
+        info, width = batch.sampling_info, positions.shape[1]
+        if is_greedy(batch):
+            info = sampling.as_greedy(sampling.without_seeds_or_processors(info))
+        else:
+            info = seeds.with_seeds(info, batch.reqs[requests], width, spares_probs=False)
+            for name in _PER_REQUEST:
+                setattr(info, name, getattr(info, name)[requests].repeat_interleave(width, 0))
+        info.grammars = info.sampling_mask_batch_indices = None  # Those are done by us.
+        tokens = self._stock(
+            LogitsProcessorOutput(next_token_logits=logits.flatten(0, 1)),
+            info,
+            return_logprob=False,
+            top_logprobs_nums=None,
+            token_ids_logprobs=None,
+            positions=positions.flatten(),
+        )
+        return tokens.view(positions.shape)
+
+    def add_bias(self, batch: ScheduleBatch, logits: Tensor) -> None:
+        sampling.add_bias(batch.sampling_info, logits)
+
+    def processors(self, batch: ScheduleBatch) -> dict[int, LogitProcessor]:
+        return sampling.processors_of(batch.sampling_info)
+
+    def grammar_masks(
+        self, batch: ScheduleBatch, tree: Tree, barrier: Barrier | None
+    ) -> Callable[[Tensor], None]:
+        return grammar.Grammars(batch, tree, barrier).apply
+
+    def note_failure(self, req: Req, cause: str) -> None:
+        note_failure(req, cause)
+
+    def add_logprobs(
+        self, batch: ScheduleBatch, output: LogitsProcessorOutput, accepted: AcceptResult
+    ) -> None:
+        if batch.sampling_info.sampling_mask_batch_indices is not None:
+            masks.add_masks(self._stock, batch.sampling_info, output, accepted)
+        if batch.return_logprob:
+            logprobs.add_logprobs(batch, output, accepted)
+
+
+def _subclass_of(stock: type) -> type:
+    class SeededSampler(stock):
+        def _sample_from_probs(
+            self, probs: Tensor, info: SamplingBatchInfo, positions: Tensor, is_unfiltered: bool
+        ) -> tuple[Tensor, object]:
+            support = None
+            if (wanted := info.sampling_mask_batch_indices) is not None:
+                support = masks.support_of(probs[wanted], info, wanted)
+            draw = super()._sample_from_probs
+            return seeds.draw_rows(draw, probs, info, positions, is_unfiltered), support
+
+    return SeededSampler

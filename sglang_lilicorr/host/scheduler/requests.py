@@ -1,0 +1,70 @@
+"""The requests that we refuse, by name, rather than serve inexactly."""
+
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.runtime_context import get_exec
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+
+from sglang_lilicorr.host.compat.versions import ALGORITHM
+from sglang_lilicorr.host.sampling.seeds import has_other_filters
+from sglang_lilicorr.speculative import recorder, switch
+
+_OPTIONS = (
+    "return_hidden_states",
+    "return_sampling_mask",
+    "return_routed_experts",
+    "return_indexer_topk",
+)
+
+
+def refused_options(req: TokenizedGenerateReqInput) -> list[str]:
+    """For diffusion."""
+    return [name for name in _OPTIONS if getattr(req, name)]
+
+
+def why_refused(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
+    names, params = [], req.sampling_params
+    for key in (switch.KEY, recorder.KEY):
+        if not isinstance(value := (params.custom_params or {}).get(key, True), bool):
+            return f"custom_params.{key} must be true or false, not {value!r:.40}."
+    for name in ("return_routed_experts", "return_indexer_topk"):  # SGLang would return none.
+        if getattr(req, name) and not getattr(get_exec().features, f"enable_{name}"):
+            return f"{name} needs a server with --enable-{name.replace('_', '-')}."
+    if req.return_sampling_mask and params.top_k != 1 and has_other_filters(params):
+        names.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
+    has_grammar = params.json_schema or params.regex or params.ebnf or params.structural_tag
+    if has_grammar and params.ignore_eos and get_exec().kernel.grammar_backend == "llguidance":
+        names.append("ignore_eos with a grammar under llguidance")  # It cannot roll that back.
+    if names:
+        return (
+            f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or "
+            "use a server without speculation."
+        )
+    return _why_not_in_session(scheduler, req) or _why_unloadable(req.custom_logit_processor)
+
+
+def _why_not_in_session(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
+    session = req.session_params and scheduler.session_controller.get(req.session_params.id)
+    if not (session and session.streaming):
+        return None
+    if session._inflight:  # SGLang's own refusal would free the session for a third request.
+        return "session_params: this streaming session has an active request. Wait for its end."
+    if req.return_logprob and req.logprob_start_len >= 0 and session.req_nodes:
+        return (
+            "A streaming session cannot go back over its earlier turns. Leave out "
+            "logprob_start_len, to get the logprobs of the answer."
+        )
+    return None
+
+
+def _why_unloadable(processor: str | None) -> str | None:
+    """SGLang would load it later, and stop. It only gets here with its flag."""
+    try:
+        if processor is not None:
+            CustomLogitProcessor.from_str(processor)
+    except Exception as error:
+        return (
+            f"The server cannot load the custom_logit_processor ({error!r}). Send the `to_str()` "
+            "of a class whose imports the server has."
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Runs LILICORR's decode step inside SGLang's scheduler. Start with `worker`."""

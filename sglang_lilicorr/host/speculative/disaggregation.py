@@ -1,0 +1,89 @@
+"""What a decode server's drafter needs of a prefill server, beside the KV that SGLang sends."""
+
+from sglang.srt.disaggregation.utils import MetadataBuffers
+from sglang.srt.managers import scheduler as managers
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.runtime_context import get_disagg
+from sglang.srt.speculative.dflash_disaggregation import build_dflash_disagg_draft_input
+
+from sglang_lilicorr.host.compat.installed import scheduling
+from sglang_lilicorr.host.output.notes import notes_of
+from sglang_lilicorr.host.output.runs import discard_dead_ends
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.sampling import seeds
+from sglang_lilicorr.kernels.transfer import upload
+from sglang_lilicorr.speculative.state import DraftState
+
+
+def keep_last_hidden(batch: ScheduleBatch, state: DraftState) -> None:
+    """The copy has arrived when the scheduler reads the prefill's result."""
+    rows = state.last_hidden(batch.req_pool_indices).to("cpu", non_blocking=True)
+    for notes, row in zip(map(notes_of, batch.reqs), rows, strict=True):
+        notes.last_hidden = row
+
+
+@patch(
+    "disaggregation.utils.MetadataBuffers.set_buf",
+    remove_when="SGLang sends a hidden state for any algorithm that carries one.",
+)
+def _send_last_hidden(
+    original: Original, buffers: MetadataBuffers, req: Req, **kwargs: object
+) -> None:
+    """SGLang fills this place only for EAGLE."""
+    original(buffers, req, **kwargs)
+    if (last_hidden := notes_of(req).last_hidden) is not None:
+        buffers.output_hidden_states[req.metadata_buffer_index].copy_(last_hidden)
+
+
+@patch(
+    "disaggregation.prefill.SchedulerDisaggregationPrefillMixin"
+    ".process_batch_result_disagg_prefill",
+    remove_when="SGLang ends a request that has no token left.",
+)
+def _settle_prefill(
+    original: Original, scheduler: object, batch: ScheduleBatch, result: GenerationBatchResult
+) -> None:
+    """A prefill server reads its results by another way."""
+    discard_dead_ends(batch, result)
+    original(scheduler, batch, result)
+
+
+@patch(
+    "managers.scheduler.Scheduler.update_running_batch",
+    remove_when="SGLang saves a retracted request's recurrent state with the tokens that it read.",
+)
+def _read_before_retracting(
+    original: Original, scheduler: managers.Scheduler, batch: ScheduleBatch
+) -> object:
+    """A decode server would save a state that has read the step whose tokens it then drops."""
+    is_decoding = get_disagg().disaggregation_mode == "decode"
+    if (
+        is_decoding
+        and scheduling.has_unread_step(scheduler)
+        and any(req.kv.holds_mamba for req in batch.reqs)
+    ):
+        is_due = scheduler.forward_ct % managers.TEST_RETRACT_INTERVAL == 0
+        batch.filter_batch()
+        if batch.reqs and ((managers.TEST_RETRACT and is_due) or not batch.check_decode_mem()):
+            scheduling.read_step(scheduler)
+            scheduler.last_batch = None
+    return original(scheduler, batch)
+
+
+def draft_input_of(batch: ScheduleBatch, *args: object) -> object:
+    """For requests that join the running batch: new ones, and retracted ones."""
+    for notes in map(notes_of, batch.reqs):
+        notes.has_arrived = True
+    return build_dflash_disagg_draft_input(batch, *args)
+
+
+def adopt_arrivals(batch: ScheduleBatch, state: DraftState, has_head: bool) -> None:
+    if not (reqs := [req for req in batch.reqs if notes_of(req).has_arrived]):
+        return
+    for req in reqs:
+        notes = notes_of(req)
+        notes.has_arrived = False
+        state.adopt(req, req.kv.kv_committed_len, req.hidden_states_tensor if has_head else None)
+    rows = upload([req.kv.req_pool_idx for req in reqs], batch.device)
+    state.write_noise(rows, [*map(seeds.noise_of, reqs)])

@@ -1,0 +1,240 @@
+"""The served drafter: SGLang's DFlash backbone layers, with our heads and our strict loader."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.distributed.communication_op import tensor_model_parallel_all_gather
+from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.lora.layers import unwrap_lora_layer
+from sglang.srt.mem_cache.memory_pool import KVCache, KVWriteLoc
+from sglang.srt.models.dflash import DFlashDraftModel, DFlashLagunaDecoderLayer
+from sglang.srt.models.registry import ModelRegistry
+from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.speculative.dflash_dp import gather_draft_embedding
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
+from sglang_lilicorr.checkpoint.export import backbone_only
+from sglang_lilicorr.checkpoint.tensors import DOMINO_PREFIXES, MASK_VECTOR
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.launch import staging
+from sglang_lilicorr.host.launch.config import process_config
+from sglang_lilicorr.host.speculative.packing import FUSED, Packing
+from sglang_lilicorr.kernels.top_k import TopK, top_k
+from sglang_lilicorr.model.backbone import AuxNorms
+from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
+from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.scorer import Scorer
+from sglang_lilicorr.tree.shortlist import Shortlist
+
+logger = logging.getLogger(__name__)
+
+_OURS = "lm_head.", *DOMINO_PREFIXES
+_TOKENS_AT_ONCE = 8192
+_DENSE, _LEAST_VOCAB = (torch.float32, torch.bfloat16, torch.float16), 16384
+_WORTH_CUTTING = 1 / 8
+"""The share of the target's bytes from which the LM head gets a shortlist."""
+
+
+class LiLiCorrTreeDraftModel(DFlashDraftModel):
+    supports_quantization = True
+    packed_modules_mapping = FUSED
+
+    def __init__(
+        self, config: PretrainedConfig, quant_config: object = None, prefix: str = ""
+    ) -> None:
+        staged, self.packing = Path(get_spec().speculative_draft_model_path), None
+        with torch.device("cpu"):
+            loaded = staging.load(staged)
+            drafter, tensors, rotation = loaded.fitted
+            if quant_config is not None:
+                stored = staging.packed_tensors(staged)
+                is_at_load = not stored and not hasattr(config, "quantization_config")
+                if rotation is not None:  # It has changed `fc`.
+                    stored = {n: t for n, t in stored.items() if not n.startswith("fc.")}
+                self.packing = Packing(quant_config, stored, is_at_load)
+        if drafter.family == LAGUNA:
+            self.decoder_layer_cls = DFlashLagunaDecoderLayer
+        # By these keys, SGLang's class would build heads and tables.
+        config = copy.deepcopy(config)
+        config.update({"architectures": [type(self).__name__], "has_own_lm_head": False})
+        config.dflash_config.pop("projector_type", None)
+        super().__init__(config, self.packing and self.packing.config, prefix)
+        self.aux_hidden_norms = AuxNorms(drafter)
+        self.drafter_config, self._tensors, self.is_packed = drafter, tensors, False
+        _, self._path, self._fingerprint, self.kv_fingerprint = loaded
+        has_head = process_config().uses_head
+        self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
+        width = drafter.hidden_size
+        if drafter.has_embed_tokens:
+            self.embed_tokens = VocabParallelEmbedding(drafter.vocab_size, width)
+        self.lm_head = (
+            ParallelLMHead(drafter.logits_size, width) if drafter.has_own_lm_head else None
+        )
+        for name, tensor in (("mask_vector", tensors.get(MASK_VECTOR)), ("rotation", rotation)):
+            self.register_buffer(name, None if tensor is None else tensor.to(self.norm.weight))
+
+    def load_weights(self, _placeholder: Iterable[tuple[str, Tensor]]) -> None:
+        tensors, self._tensors = self._tensors, {}
+        self.scorer.load(tensors)
+        if self.lm_head is not None:
+            self.lm_head.weight_loader(self.lm_head.weight, tensors["lm_head.weight"])
+        if self.packing is not None:
+            tensors = self.packing.for_loading(tensors)
+            logger.info("LILICORR keeps %d linear layers quantised.", len(self.packing.layers))
+            self.is_packed = bool(self.packing.layers)
+        super().load_weights(one for one in tensors.items() if not one[0].startswith(_OURS))
+        self.packing = None
+
+    @torch.no_grad()
+    def swap(self, loaded: staging.Loaded) -> None:
+        """For a drafter of the same configuration. All is written in place, so graphs hold."""
+        tensors = dict(loaded.fitted.tensors)
+        if self.own_table is not None:
+            tensors["own_table.weight"] = tensors.pop("embed_tokens.weight")
+        if self.mask_vector is not None:
+            self.mask_vector.copy_(tensors[MASK_VECTOR])
+        self._tensors = tensors
+        self.load_weights(())
+        self.scorer.refresh()
+        self._project_tokens()
+        if self.shortlist is not None:
+            self.shortlist.forget()
+        _, self._path, self._fingerprint, self.kv_fingerprint = loaded
+
+    def report(self) -> dict[str, object]:
+        return {
+            "path": self._path,
+            "fingerprint": self._fingerprint,
+            "is_packed": self.is_packed,
+            "embedding_scale": self._embedder.target_scale,
+        }
+
+    def borrow_from(self, target: nn.Module, slots: int) -> None:
+        if not hasattr(target, "lm_head"):
+            target = getattr(target, "language_model", target)
+        lm_head = self.lm_head or unwrap_lora_layer(getattr(target, "lm_head", None))
+        if lm_head is None:
+            raise LiLiCorrError(
+                f"{type(target).__name__} has no `lm_head` that the drafter could share. "
+                "Use a drafter with `has_own_lm_head`."
+            )
+        self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
+        table = unwrap_lora_layer(target.get_input_embeddings())  # type: ignore[operator]
+        # Under its public name, SGLang would read the drafter's table in place of `forward_embed`.
+        self.own_table, self.embed_tokens = self.embed_tokens, None
+        own = self.own_table, self.mask_vector, self.rotation
+        self._embedder = Embedder(self.drafter_config, *_on_this_group(table), *own)
+        self.scorer.prepare(slots, self._head_tokens())
+        self.shortlist = _shortlist_of(lm_head, target, self.drafter_config)
+
+    def forward_embed(self, input_ids: Tensor) -> Tensor:
+        """With this method present, SGLang embeds the block inside the graph."""
+        return self._embedder.block(input_ids)
+
+    def _head_tokens(self) -> Callable[[Tensor], Tensor]:
+        """Project once what the head would project in every step."""
+        projection, self._projected = getattr(self.scorer.lilicorr, "token_proj", None), None
+        if not isinstance(projection, nn.Linear):
+            return self._embedder.candidates
+        size = self.drafter_config.vocab_size, projection.out_features
+        table = self._projected = projection.weight.new_empty(size)
+        self._project_tokens()
+        return lambda tokens: F.embedding(tokens, table)
+
+    @torch.no_grad()
+    def _project_tokens(self) -> None:
+        if (table := self._projected) is not None and self.scorer.lilicorr is not None:
+            for some in torch.arange(len(table), device=table.device).split(_TOKENS_AT_ONCE):
+                table[some] = self.scorer.lilicorr.token_proj(self._embedder.candidates(some))
+
+    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+        return self.scorer(
+            self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, last_hidden, bonus_tokens
+        )
+
+    def _candidates(self, hidden: Tensor) -> TopK:
+        """Each rank finds the best of its share of the vocabulary, and only those are gathered."""
+        (lm_head,), config = self._borrowed, self.drafter_config
+        if self.shortlist is not None:
+            logits = scale_logits(self.shortlist.logits(hidden), config)
+            return self.shortlist.with_ids(top_k(logits, config.pool))
+        method: Any = getattr(lm_head, "quant_method", None)
+        # A GGUF head has only `qweight`.
+        if not hasattr(lm_head, "weight") or should_apply_lm_head_quant_method(lm_head, method):
+            logits = method.apply(lm_head, hidden, None)
+        else:
+            logits = F.linear(hidden.to(lm_head.weight.dtype), lm_head.weight)
+        if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
+            return top_k(scale_logits(logits[:, : config.draftable_rows], config), config.pool)
+        shard = lm_head.shard_indices
+        rows = min(shard.num_org_elements, config.draftable_rows - shard.org_vocab_start_index)
+        logits = scale_logits(logits[:, : max(rows, 0)], config)
+        if (missing := config.pool - logits.shape[1]) > 0:  # The last shard may be padding.
+            logits = F.pad(logits, (0, missing), value=torch.finfo(logits.dtype).min)
+        best = top_k(logits, config.pool)
+        best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
+        tokens, logits, log_partitions = map(tensor_model_parallel_all_gather, best)
+        logits, places = logits.topk(config.pool)
+        return TopK(tokens.gather(1, places), logits, log_partitions.logsumexp(1, keepdim=True))
+
+    @torch.no_grad()
+    def write_kv(
+        self, aux_hidden: Tensor, positions: Tensor, slots: Tensor, pool: KVCache
+    ) -> Tensor:
+        """Store the keys and values of the aux hidden states, and return their projection."""
+        context = self.project_target_hidden(self.aux_hidden_norms(aux_hidden))
+        for layer in self.layers:
+            attention = layer.self_attn
+            rows = layer.input_layernorm(context) if self.aux_hidden_norms else context
+            if self.drafter_config.latent:
+                attention.write_context_kv(
+                    pool=pool, positions=positions, hidden_states=rows, cache_loc=slots
+                )
+                continue
+            keys, values = attention.kv_proj_only(rows)
+            keys = attention.apply_k_rope(positions, attention.apply_k_norm(keys))
+            heads = (-1, attention.num_kv_heads, attention.head_dim)
+            pool.set_kv_buffer(
+                attention.attn,
+                KVWriteLoc(slots, physical=True),
+                keys.view(heads),
+                values.view(heads),
+                attention.attn.k_scale,
+                attention.attn.v_scale,
+            )
+        return context
+
+
+def _on_this_group(table: nn.Module) -> tuple[Callable[[Tensor], Tensor], float]:
+    """And its scale. Under DP attention, the ranks that hold its other shards may be idle."""
+    scale = scale_of(table)
+    if not get_parallel().attn_dp_enabled or (whole := gather_draft_embedding(table)) is None:
+        return table, scale
+    return (lambda tokens: F.embedding(tokens, whole) * scale), scale
+
+
+def _shortlist_of(lm_head: nn.Module, target: nn.Module, config: DrafterConfig) -> Shortlist | None:
+    wanted, weight = process_config().uses_shortlist, getattr(lm_head, "weight", None)
+    is_whole = getattr(lm_head, "tp_size", 1) == 1 and config.logits_size == config.vocab_size
+    if weight is None or weight.dtype not in _DENSE or not is_whole or len(weight) < _LEAST_VOCAB:
+        if wanted:
+            raise LiLiCorrError(
+                "SGLANG_LILICORR_SHORTLIST is 1, but that needs an unquantised LM head on one "
+                f"rank, with the whole vocabulary of {_LEAST_VOCAB} tokens or more. Leave it out."
+            )
+        return None
+    if wanted is None:
+        wanted = weight.nbytes > _WORTH_CUTTING * sum(one.nbytes for one in target.parameters())
+    return Shortlist(weight.detach()[: config.token_count]) if wanted else None
+
+
+def register() -> None:
+    ModelRegistry.models[staging.ARCHITECTURE] = LiLiCorrTreeDraftModel

@@ -1,0 +1,157 @@
+"""The draft model in a model runner of SGLang's, with its own KV pool and graphs."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.model_executor.forward_batch_info import (
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardMode,
+    enable_num_token_non_padded,
+)
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative.draft_parallel import resolve_draft_parallel_layout
+from sglang.srt.speculative.draft_worker_common import (
+    build_draft_tp_worker,
+    make_draft_block_spec_info,
+)
+from sglang.srt.speculative.spec_utils import draft_pp_context, draft_tp_context
+from torch import Tensor
+
+from sglang_lilicorr.host.attention.block_forward import BlockForward, kv_buffers
+from sglang_lilicorr.host.compat.installed import draft_ring, pools
+from sglang_lilicorr.host.launch.staging import Loaded
+from sglang_lilicorr.host.speculative import draft_model
+from sglang_lilicorr.host.speculative.draft_window import DraftWindow
+from sglang_lilicorr.interfaces import ForwardInputs, VerifySlots
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.tree.lattice import Lattice
+
+
+class DraftRunner:
+    def __init__(
+        self, config: SpeculativeConfig, target: ModelRunner, **worker_args: object
+    ) -> None:
+        self._config, self._target, self._width = config, target, config.draft_tokens
+        self._window: DraftWindow | None = None
+        self.layout = resolve_draft_parallel_layout(
+            draft_model.LiLiCorrTreeDraftModel.draft_parallel_spec, collapse_cp=True
+        )
+        draft_model.register()
+        with self._as_a_plain_block():
+            self.worker = build_draft_tp_worker(
+                target_model_config=target.model_config, algo_label="DFLASH", **worker_args
+            ).draft_worker
+        self.runner: ModelRunner = self.worker.model_runner
+        self.device: str = self.runner.device
+        self.dtype: torch.dtype = self.runner.dtype
+        self.model: draft_model.LiLiCorrTreeDraftModel = self.runner.model
+        self.model.set_block_size(self._width)
+        self.model.borrow_from(target.model, config.shape.depth)
+        self.shortlist = self.model.shortlist
+        self.has_shortlist = self.shortlist is not None
+        self.block_forward = BlockForward(self.runner)
+        self._spec_info = make_draft_block_spec_info(
+            draft_token_num=self._width, device=self.device
+        )
+
+    def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **others: object) -> None:
+        self.slot_table: Tensor = req_to_token_pool.req_to_token
+        has_ring = self.has_ring = draft_ring.is_on()
+        size = self._config.drafter.sliding_window if has_ring else self._config.window
+        requests = copy.copy(req_to_token_pool) if size else req_to_token_pool
+        if size:
+            requests.req_to_token = torch.zeros_like(self.slot_table)
+        with draft_tp_context(self.layout):
+            self.worker.alloc_memory_pool(req_to_token_pool=requests, **others)
+        pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
+        self.ring = draft_ring.build(self.runner, self._config, len(self.slot_table))
+        if size:
+            self._window = DraftWindow(size, pool.page_size, self.slot_table, own, self.ring)
+        slots = self._target.max_total_num_tokens if has_ring else pool.size
+        self.slot_count: int = slots + pool.page_size
+
+    def init_attention_backends(self) -> None:
+        with self._as_a_plain_block():
+            self.worker.init_attention_backends()
+
+    def capture(self) -> None:
+        with self._as_a_plain_block():
+            self.worker.init_cuda_graphs()
+            self.block_forward.check_capture(self._width)
+
+    def kv_buffers(self) -> list[Tensor]:
+        return kv_buffers(self.runner.token_to_kv_pool)
+
+    def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], None]) -> None:
+        def follow(output: LogitsProcessorOutput, batch: ForwardBatch) -> None:
+            whole = batch if self._window is None else self._window.widened(batch)
+            post_forward(whole, output.hidden_states)
+
+        self.block_forward.on_forward(follow)
+
+    def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None:
+        if self._window is not None:
+            slots = self._window.narrow(slots)
+        host_lengths = slots.host_lengths + slots.width
+        forward_batch = ForwardBatch(
+            forward_mode=ForwardMode.TARGET_VERIFY,
+            batch_size=len(slots.rows),
+            input_ids=tokens,
+            positions=positions,
+            req_pool_indices=slots.rows,
+            seq_lens=slots.lengths,
+            seq_lens_cpu=host_lengths,
+            seq_lens_sum=int(host_lengths.sum()),
+            out_cache_loc=None,
+            spec_algorithm=self.runner.spec_algorithm,
+            spec_info=self._spec_info,
+            capture_hidden_mode=CaptureHiddenMode.NULL,
+            global_num_token_non_padded_cpu=len(tokens),
+            can_run_decode_cuda_graph=True,  # No other DP group's batch has a say in it.
+        )
+        if enable_num_token_non_padded():
+            forward_batch.num_token_non_padded = tokens.new_full((), len(tokens), dtype=torch.int32)
+        self.block_forward.plan(slots).bind(forward_batch, pools.translator_of(self.runner))
+        with draft_tp_context(self.layout):
+            self.block_forward(forward_batch)
+
+    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+        return self.model.lattice(slot_hidden, last_hidden, bonus_tokens)
+
+    def swap(self, loaded: Loaded) -> None:
+        """Under overlap scheduling, another stream may still be drafting."""
+        device = torch.get_device_module(self.device)
+        device.synchronize()
+        with draft_tp_context(self.layout):
+            self.model.swap(loaded)
+        device.synchronize()
+
+    def see(self, tokens: Tensor) -> None:
+        if self.shortlist is not None:
+            self.shortlist.see(tokens)
+
+    def own_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
+        if self.ring is None:
+            return slots
+        positions = lengths.unsqueeze(1) + torch.arange(slots.shape[1], device=slots.device)
+        return self.ring.locs(rows.unsqueeze(1), positions) * (slots != 0)
+
+    def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        with draft_tp_context(self.layout):
+            return self.model.write_kv(aux_hidden, positions, slots, self.runner.token_to_kv_pool)
+
+    @contextmanager
+    def _as_a_plain_block(self) -> Iterator[None]:
+        """Attention backends read the draft's shape from globals, which describe the tree."""
+        with (
+            draft_pp_context(),
+            draft_tp_context(self.layout),
+            get_spec().override(speculative_eagle_topk=1, speculative_num_draft_tokens=self._width),
+        ):
+            yield

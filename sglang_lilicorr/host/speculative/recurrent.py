@@ -1,0 +1,165 @@
+"""A verify in recurrent layers goes through our kernels, which keep no state for each node."""
+
+import torch
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
+    Mamba2AttnBackend,
+    MambaAttnBackendBase,
+)
+from sglang.srt.layers.attention.linear.short_conv_backend import ShortConvMetadata
+from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
+from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.models.lfm2 import Lfm2ShortConv
+from sglang.srt.runtime_context import get_buffer, get_spec
+from torch import Tensor
+
+from sglang_lilicorr.host.attention.mask import ancestors
+from sglang_lilicorr.host.compat.installed import pools
+from sglang_lilicorr.host.launch.config import process_config
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.kernels.convolution import Filter, convolve_tree
+from sglang_lilicorr.kernels.recurrence import Rule, Tokens, Trace, scan_tree
+from sglang_lilicorr.kernels.state_commit import StatePool, with_traces
+
+_OWN_VERIFY = "SGLang verifies a tree without a state for each node."
+
+
+def state_pool(pool: HybridReqToTokenPool, target: ModelConfig | None = None) -> StatePool:
+    """The first call, which names the `target`, allocates the traces."""
+
+    def allocate() -> StatePool:
+        cache, nodes = pool.mamba_pool.mamba_cache, len(pool.req_to_token)
+        return _traced(cache.conv[0], cache.temporal, nodes * process_config().shape.width, target)
+
+    return get_buffer("lilicorr_state_pool", allocate)
+
+
+def traced_bytes(target: ModelConfig, nodes: int) -> int:
+    """On one rank."""
+    params = mambaish_config(target).mamba2_cache_params
+    layers, shape = len(params.layers), params.shape
+    windows = torch.empty(layers, 1, *shape.conv[0], dtype=params.dtype.conv, device="meta")
+    pool = _traced(windows, windows.new_empty(layers, 1, *shape.temporal), nodes, target)
+    return sum(part.nbytes for part in (pool.inputs, *pool.trace))
+
+
+def _traced(windows: Tensor, states: Tensor, nodes: int, target: ModelConfig) -> StatePool:
+    is_kda = mambaish_config(target).mamba2_cache_params.is_kda
+    return with_traces(windows.mT if is_kda else windows, states, nodes, by_channel=is_kda)
+
+
+class _Layer:
+    """One layer's part of the pool, in one verify."""
+
+    def __init__(self, backend: AttentionBackend, layer_id: int, slots: Tensor, width: int) -> None:
+        pool = backend.req_to_token_pool
+        self._pool, self._index = state_pool(pool), pools.state_index(backend, layer_id)
+        self._slots, self._ancestors = slots, ancestors(pool, len(slots), width)
+
+    @classmethod
+    def of(cls, backend: MambaAttnBackendBase, layer_id: int, batch: ForwardBatch) -> "_Layer":
+        slots = backend.forward_metadata.mamba_cache_indices
+        return cls(backend, layer_id, slots, batch.spec_info.draft_token_num)
+
+    def convolve(self, inputs: Tensor, taps: Filter) -> Tensor:
+        windows, kept = self._pool.windows[self._index], self._pool.inputs[self._index]
+        return convolve_tree(inputs, taps, self._ancestors, windows, self._slots, kept)
+
+    def scan(self, tokens: Tokens, rule: Rule) -> Tensor:
+        states = self._pool.states[self._index]
+        trace = Trace(*(part[self._index] for part in self._pool.trace))
+        return scan_tree(tokens, rule, self._ancestors, states, self._slots, trace)
+
+
+@patch(
+    "layers.attention.linear.gdn_backend.GDNAttnBackend.forward_extend",
+    "layers.attention.linear.kda_backend.KDAAttnBackend.forward_extend",
+    remove_when=_OWN_VERIFY,
+)
+def _verify_delta_rule(
+    original: Original,
+    backend: MambaAttnBackendBase,
+    layer: RadixLinearAttention,
+    forward_batch: ForwardBatch,
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    **kwargs: object,
+) -> Tensor:
+    """SGLang's gated-delta and KDA kernels write a whole state for each node."""
+    if not forward_batch.forward_mode.is_target_verify():
+        return original(backend, layer, forward_batch, mixed_qkv, a, b, **kwargs)
+    own, heads = _Layer.of(backend, layer.layer_id, forward_batch), layer.num_v_heads
+    mixed = own.convolve(mixed_qkv, Filter(layer.conv_weights, layer.bias, bool(layer.activation)))
+    q, k, v = mixed.split([layer.q_dim, layer.k_dim, layer.v_dim], dim=1)
+    q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
+    steps, gates = a.reshape(len(mixed), heads, -1), b.reshape(len(mixed), heads)
+    tokens = Tokens(q, k, v.unflatten(1, (heads, -1)), steps, gates)
+    return own.scan(tokens, Rule(layer.A_log, layer.dt_bias, floor=layer.lower_bound)).unsqueeze(0)
+
+
+@patch(
+    "layers.attention.hybrid_linear_attn_backend.Mamba2AttnBackend.forward", remove_when=_OWN_VERIFY
+)
+def _verify_mamba2(
+    original: Original,
+    backend: Mamba2AttnBackend,
+    mixer: MambaMixer2,
+    hidden_states: Tensor,
+    output: Tensor | None,
+    layer_id: int,
+    forward_batch: ForwardBatch,
+    **kwargs: object,
+) -> Tensor:
+    """SGLang's kernel writes a whole state for each node, and misplaces it in a narrower step."""
+    if not forward_batch.forward_mode.is_target_verify():
+        return original(backend, mixer, hidden_states, output, layer_id, forward_batch, **kwargs)
+    own, heads = _Layer.of(backend, layer_id, forward_batch), len(mixer.A)
+    weights, inner = mixer.conv1d.weight.flatten(1), heads * mixer.head_dim
+    gate, inputs, steps = mixer.in_proj(hidden_states)[0].split([inner, len(weights), heads], dim=1)
+    mixed = own.convolve(inputs, Filter(weights, mixer.conv1d.bias, bool(mixer.activation)))
+    k, q = mixed[:, inner:].unflatten(1, (2, -1, mixer.ssm_state_size)).unbind(1)
+    tokens = Tokens(q, k, mixed[:, :inner].unflatten(1, (heads, -1)), steps.unsqueeze(2), None)
+    answers = own.scan(tokens, Rule(mixer.A, mixer.dt_bias, skip=mixer.D))
+    result, _ = mixer.out_proj(mixer.norm(answers.flatten(1), gate))
+    return result if output is None else output[: len(result)].copy_(result)
+
+
+@patch("models.lfm2.shortconv_target_verify", remove_when="LFM2 passes a tree's links on.")
+def _verify_short_convolution(
+    _original: Original,
+    conv: Lfm2ShortConv,
+    inputs: Tensor,
+    metadata: ShortConvMetadata,
+    width: int,
+    _family: str,
+) -> Tensor:
+    """SGLang would convolve a tree as a chain."""
+    own = _Layer(get_attn_backend(), conv.layer_idx, metadata.cache_indices, width)
+    return own.convolve(inputs, Filter(conv.conv_weight, conv.conv_bias, has_silu=False))
+
+
+@patch(
+    "mem_cache.kv_cache_configurator._pd_prefill_skips_mamba_spec_state", remove_when=_OWN_VERIFY
+)
+def _keep_no_state_for_each_node(_original: Original) -> bool:
+    """SGLang budgets and allocates them, unless the server only prefills."""
+    return True
+
+
+@patch("layers.attention.attention_registry.attn_backend_wrapper", remove_when=_OWN_VERIFY)
+def _prepare_no_links(
+    original: Original, runner: ModelRunner, attention: AttentionBackend
+) -> AttentionBackend:
+    """For a tree, SGLang's recurrent backends want links, or refuse. Our kernels read the mask."""
+    with get_spec().override(speculative_eagle_topk=1):
+        backend = original(runner, attention)
+    if not runner.is_draft_worker:
+        pools.keep_no_accept_lengths(backend.linear_attn_backend)
+    return backend

@@ -1,0 +1,67 @@
+"""The KV pool leaves free what the trees will need."""
+
+import logging
+
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.runtime_context import get_server_args
+from sglang.srt.server_args import ServerArgs
+
+from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.launch.attention_backends import step_backends
+from sglang_lilicorr.host.launch.config import graph_sizes, process_config
+from sglang_lilicorr.host.launch.targets import attention_ranks
+from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.speculative.recurrent import traced_bytes
+from sglang_lilicorr.interfaces import LayerKind
+from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.reserve import MIB, Demand
+
+logger = logging.getLogger(__name__)
+
+
+def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
+    args, target = resolving_view(server_args), model_config_of(server_args)
+    requests, sizes = (
+        args.max_running_requests // (args.attn_dp_size or 1),
+        graph_sizes(server_args),
+    )
+    nodes, is_traced = (requests + 1) * config.shape.width, config.layer_kind is LayerKind.RECURRENT
+    prefill = max(args.chunked_prefill_size or 0, 0) or args.max_prefill_tokens
+    return Demand(
+        widths=config.widths,
+        block=config.shape.block,
+        requests=requests,
+        graph_sizes=sorted({min(size, requests) for size in sizes}),
+        context=target.context_len,
+        vocab=target.vocab_size,
+        hidden=target.hidden_size,
+        aux_layers=len(config.drafter.target_layer_ids),
+        heads=target.num_attention_heads // attention_ranks(args),
+        head_dim=target.head_dim,
+        backend=step_backends(server_args).verify,
+        is_tree=config.shape.is_tree,
+        traced=traced_bytes(target, nodes) if is_traced else 0,
+        recorded_prefill=prefill if config.recording else 0,
+    )
+
+
+@patch(
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes",
+    remove_when="An algorithm can declare the memory that it takes after the pool.",
+)
+def _leave_room(
+    original: Original, pools: KVCacheConfigurator, *args: object, **kwargs: object
+) -> int:
+    """SGLang's own reserve is for one width."""
+    demand = demand_of(get_server_args(), process_config())
+    available, extra = original(pools, *args, **kwargs), demand.extra_bytes()
+    if extra >= available:
+        raise LiLiCorrError(
+            f"Trees of {max(demand.widths)} tokens for {demand.requests} requests need "
+            f"{extra / MIB:.0f} MiB, which leaves none for the KV cache. Raise "
+            "--mem-fraction-static, or lower --max-running-requests or "
+            "--speculative-num-draft-tokens."
+        )
+    logger.info("LILICORR keeps %.0f MiB out of the KV pool for its trees.", extra / MIB)
+    return available - extra

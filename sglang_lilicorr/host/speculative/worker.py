@@ -1,0 +1,233 @@
+"""The speculative worker that SGLang's scheduler drives. It wires the adapters to the step."""
+
+import logging
+from dataclasses import asdict
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, compute_position
+from sglang.srt.model_executor.model_runner import ModelRunner, SamplingPrewarmResult
+from sglang.srt.runtime_context import get_disagg
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
+from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
+
+from sglang_lilicorr.host.attention import backends
+from sglang_lilicorr.host.compat.installed import pools, scheduling
+from sglang_lilicorr.host.launch.attention_backends import step_backends
+from sglang_lilicorr.host.launch.config import process_config
+from sglang_lilicorr.host.output import internals
+from sglang_lilicorr.host.sampling import dead_ends, first_token, seeds
+from sglang_lilicorr.host.sampling.sampler import Sampler
+from sglang_lilicorr.host.scheduler.ranks import Ranks
+from sglang_lilicorr.host.speculative import disaggregation, mixed_chunk, worker_patches
+from sglang_lilicorr.host.speculative.draft_runner import DraftRunner
+from sglang_lilicorr.host.speculative.profiling import fit_costs
+from sglang_lilicorr.host.speculative.rehearsal import rehearse
+from sglang_lilicorr.host.speculative.target_runner import TargetRunner, take_hidden
+from sglang_lilicorr.interfaces import Barrier
+from sglang_lilicorr.kernels.transfer import upload
+from sglang_lilicorr.speculative.step import DecodeStep, Publish
+
+logger = logging.getLogger(__name__)
+
+
+class LiLiCorrWorker(BaseSpecWorker):
+    """SGLang calls the first five methods in this order, once."""
+
+    sparse_verify_ct = None
+
+    def __init__(
+        self, server_args: ServerArgs, gpu_id: int, nccl_port: int, target_worker: TpModelWorker
+    ) -> None:
+        super().__init__()
+        config = self.config = process_config()
+        worker_patches.install(config.layer_kind)
+        backends.register()
+        self._target_worker, self._backends = target_worker, step_backends(server_args)
+        self.model_runner: ModelRunner = target_worker.model_runner
+        internals.keep_the_last_layer(self.model_runner.model)
+        self._ranks, self._is_flushed = Ranks(), False
+        self._role = get_disagg().disaggregation_mode
+        self._has_head = config.drafter.head is not None
+        self.draft = DraftRunner(
+            config, self.model_runner, server_args=server_args, gpu_id=gpu_id, nccl_port=nccl_port
+        )
+        self.draft_model_runner = self.draft.runner
+        self._target = TargetRunner(config, target_worker)
+        self._draft_worker, self.draft_parallel_layout = self.draft.worker, self.draft.layout
+        logger.info(
+            "LILICORR verifies a %s of %s tokens, from %d drafted slots%s.",
+            "tree" if config.shape.is_tree else "chain",
+            " or ".join(map(str, config.widths)),
+            config.shape.depth,
+            " and context lookup" if config.uses_lookup else "",
+        )
+
+    def alloc_memory_pool(self, **shared: object) -> None:
+        runner = self.model_runner
+        columns = runner.req_to_token_pool.req_to_token.shape[1]
+        if columns < runner.model_config.context_len + pools.spare_columns():
+            raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
+        self.draft.alloc_memory_pool(**shared)
+        self.draft_kv_ring = self.draft.ring  # SGLang sends it to a decode server.
+        self.step = DecodeStep(self.config, self.draft, self._target, Sampler(runner), self._ranks)
+
+    def init_attention_backends(self) -> None:
+        self._target.prepare_masks()
+        self.draft.init_attention_backends()
+
+    def init_cuda_graphs(self) -> None:
+        self._target.capture(self._backends)
+        self.draft.capture()
+
+    def prewarm_sampling(self) -> SamplingPrewarmResult:
+        rehearse(self.model_runner, self.step)
+        fit_costs(self.model_runner, self.step, self._ranks)
+        self.clear_cache_pool()
+        for runner in (self.draft, self._target):
+            runner.block_forward.counts.update(replayed=0, eager=0)
+        return super().prewarm_sampling()
+
+    def clear_cache_pool(self) -> None:
+        """The shortlist goes too, but later: the memory saver may have released the weights."""
+        self.step.state.forget()
+        self._is_flushed = True
+
+    def forward_batch_generation(
+        self,
+        batch: ScheduleBatch,
+        on_publish: Publish | None = None,
+        pp_proxy_tensors: None = None,
+        grammar_barrier: Barrier | None = None,
+    ) -> GenerationBatchResult:
+        if self._is_flushed and self.draft.shortlist is not None:
+            self.draft.shortlist.forget()
+        self._is_flushed = False
+        self.step.before_forward(batch)
+        publish = on_publish or (lambda _lengths: None)
+        if batch.forward_mode.is_idle():
+            return self.idle(batch, publish)
+        barrier = scheduling.barrier_of(self.target_worker, grammar_barrier)
+        if batch.forward_mode.is_extend():
+            return self.prefill(batch, publish, barrier)
+        return self.decode(batch, publish, barrier)
+
+    def prefill(
+        self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
+    ) -> GenerationBatchResult:
+        state = self.step.state
+        with mixed_chunk.up_to_date(batch, state, barrier):
+            info = first_token.prepare(batch)
+            result = self._extend(batch)
+        dead_ends.report(result.logits_output, info.lilicorr_dead_ends)
+        bonus_tokens = result.next_token_ids = self._ranks.tp_broadcast(result.next_token_ids)
+        result.new_seq_lens = batch.seq_lens
+        publish(batch.seq_lens)
+
+        # After every chunk, since the scheduler may put it in the prefix cache at once.
+        runner = self.model_runner
+        starts, counts = upload([batch.prefix_lens, batch.extend_lens], runner.device, torch.int32)
+        positions, _ = compute_position(
+            runner.prefill_attention_backend_str, starts, counts, sum(batch.extend_lens)
+        )
+        tokens = batch.input_ids.clamp(0, runner.model_config.vocab_size - 1)  # Images.
+        aux_hidden, ends = take_hidden(result.logits_output), counts.cumsum(0)
+        for row in range(mixed_chunk.prompts_in(batch)) if self.config.shares_kv else ():
+            state.write_text(batch.reqs[row], batch.prefix_lens[row])
+        slots, ring = batch.out_cache_loc, self.draft.ring
+        own_slots = slots if ring is None else ring.for_prompts(batch, positions, counts)
+        state.write_prompt(batch, tokens, positions, slots, own_slots, aux_hidden, ends)
+        state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
+        if self.step.recorder is not None:
+            self.step.recorder.prefill(batch, mixed_chunk.prompts_in(batch), aux_hidden)
+        if self._role == "prefill" and self._has_head:
+            disaggregation.keep_last_hidden(batch, state)
+        internals.of_prompts(batch, result.logits_output, ends)
+        result.next_draft_input = make_draft_input_v2(
+            bonus_tokens=bonus_tokens, new_seq_lens=batch.seq_lens
+        )
+        return result
+
+    def decode(
+        self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
+    ) -> GenerationBatchResult:
+        # Under overlap scheduling, another stream made this tensor.
+        batch.seq_lens.record_stream(torch.get_device_module(batch.device).current_stream())
+        if self._role == "decode":
+            disaggregation.adopt_arrivals(batch, self.step.state, self._has_head)
+        verified, slots, accepted, is_dead = self.step.run(batch, publish, barrier)
+        dead_ends.report(verified.logits_output, is_dead)
+        width = accepted.tokens.shape[1]
+        result = GenerationBatchResult(
+            logits_output=verified.logits_output,
+            next_token_ids=accepted.tokens.flatten(),
+            accept_lens=accepted.lengths,
+            new_seq_lens=accepted.ends,
+            next_draft_input=make_draft_input_v2(
+                bonus_tokens=accepted.bonus_tokens, new_seq_lens=accepted.ends
+            ),
+            can_run_cuda_graph=verified.replayed,
+            speculative_num_draft_tokens=width,
+            speculative_output_stride=width,
+            extra_keep_alive_refs=[verified.keep_alive],
+        )
+        internals.of_paths(batch, result, verified.captures, slots, accepted)
+        scheduling.pass_on(verified.captures, result)
+        return result
+
+    def idle(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
+        """Under DP attention, a group without requests still has its part in the others' MLPs."""
+        none = batch.seq_lens
+        if batch.is_extend_in_batch:
+            result = self._extend(batch)
+            take_hidden(result.logits_output)
+        else:
+            result = GenerationBatchResult(
+                next_token_ids=none,
+                accept_lens=none.int(),
+                speculative_num_draft_tokens=self.step.idle(batch),
+            )
+        publish(none)
+        result.new_seq_lens = none
+        result.next_draft_input = make_draft_input_v2(bonus_tokens=none, new_seq_lens=none)
+        return result
+
+    def _extend(self, batch: ScheduleBatch) -> GenerationBatchResult:
+        return self.target_worker.forward_batch_generation(
+            batch, capture_hidden_mode=CaptureHiddenMode.FULL
+        )
+
+    @property
+    def spec_v2_attn_backends(self) -> tuple[AttentionBackend, ...]:
+        return self.model_runner.attn_backend, self.draft.runner.attn_backend
+
+    @property
+    def speculative_num_draft_tokens(self) -> int:
+        """SGLang's gauge of this name reads it."""
+        return self.step.widths.usual
+
+    def weight_update_runners(self) -> list[ModelRunner]:
+        """Weight updates are the target's. The drafter stays, and the output stays exact."""
+        return []
+
+    def dump_info_records(self) -> None:
+        """SGLang asks each worker of the DFlash family for DSpark's records."""
+
+    clear_info_records = dump_info_records
+
+    def report(self) -> dict[str, object]:
+        return asdict(self.config.shape) | {
+            "lookup": self.config.uses_lookup,
+            "shortlist": self.draft.shortlist is not None,
+            "dtype": str(self.model_runner.dtype).removeprefix("torch."),
+            "widths": list(self.config.widths),
+            "drafter": self.draft.model.report(),
+            "recording": self.step.recorder and self.step.recorder.report(),
+            "steps": {str(width): count for width, count in sorted(self.step.widths.steps.items())},
+            "draft_forwards": dict(self.draft.block_forward.counts),
+            "verify_forwards": dict(self._target.block_forward.counts),
+        }

@@ -1,1 +1,0 @@
-"""What is particular to SGLang 0.5. The adapters reach it through `host.installed`."""

@@ -1,1 +1,0 @@
-"""What is particular to SGLang 1.0. The adapters reach it through `host.installed`."""
