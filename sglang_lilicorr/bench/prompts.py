@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sglang_lilicorr.data import Conversation, Reading, chat, read_categorised
+from sglang_lilicorr.data import Conversation, ReadOptions, chat, read_categorised
 from sglang_lilicorr.data.messages import fold
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.folder import RunFolder
@@ -25,7 +25,7 @@ _MT_BENCH = (
 
 
 def read_groups(
-    source: str, reading: Reading | None, categories: list[str]
+    source: str, reading: ReadOptions | None, categories: list[str]
 ) -> dict[str, list[Conversation]]:
     prompts = list(read_categorised(source, reading))
     if not categories:

@@ -61,7 +61,7 @@ def bench(
     from sglang_lilicorr.checkpoint.hub import HubModel
     from sglang_lilicorr.checkpoint.load import load_drafter
     from sglang_lilicorr.checkpoint.locate import locate
-    from sglang_lilicorr.data import Reading
+    from sglang_lilicorr.data import ReadOptions
     from sglang_lilicorr.data.chat import load_tokenizer
 
     rates, temperatures = sorted({*(request_rate or ())}), sorted({*(temperature or (0.0, 1.0))})
@@ -76,7 +76,7 @@ def bench(
     if drafter is None and not rules:
         raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
     config = None if drafter is None or rules else load_drafter(drafter)[0]
-    groups = read_groups(prompts, Reading(prompt_field, encoding, print), category or [])
+    groups = read_groups(prompts, ReadOptions(prompt_field, encoding, print), category or [])
     tokenizer = load_tokenizer(model_path, "--trust-remote-code" in context.args)
     workloads = []
     for group, requests, heat in product(groups, concurrencies, temperatures):

@@ -73,11 +73,11 @@ def check(
 def _read_prompts(
     source: str | None, field: str | None, encoding: str | None, count: int
 ) -> list[Any]:
-    from sglang_lilicorr.data import Reading, read_prompts
+    from sglang_lilicorr.data import ReadOptions, read_prompts
     from sglang_lilicorr.diagnosis.texts import QUESTIONS
 
     if source is not None:
-        reading = Reading(field, encoding, partial(print, file=sys.stderr))
+        reading = ReadOptions(field, encoding, partial(print, file=sys.stderr))
         with closing(read_prompts(source, reading)) as prompts:
             return list(islice(prompts, count))
     if field is not None or encoding is not None:

@@ -9,13 +9,13 @@ from pathlib import Path
 from sglang_lilicorr.data import files, request_logs, tables
 from sglang_lilicorr.data.data_sets import data_set_rows
 from sglang_lilicorr.data.messages import BadRecord, Conversation, Unusable
-from sglang_lilicorr.data.reading import Reading, Tally
+from sglang_lilicorr.data.reading import ReadOptions, Tally
 from sglang_lilicorr.data.records import category_of, to_conversation
 from sglang_lilicorr.errors import LiLiCorrError
 
-__all__ = ["Conversation", "Reading", "read_categorised", "read_prompts"]
+__all__ = ["Conversation", "ReadOptions", "read_categorised", "read_prompts"]
 
-_Reader = Callable[[Path, Reading], Iterator[files.Located]]
+_Reader = Callable[[Path, ReadOptions], Iterator[files.Located]]
 _READERS: dict[str, _Reader] = {
     ".jsonl": files.json_lines,
     ".ndjson": files.json_lines,
@@ -28,17 +28,22 @@ _READERS: dict[str, _Reader] = {
 }
 
 
-def read_prompts(source: str, reading: Reading | None = None) -> Generator[Conversation]:
+def read_prompts(source: str, reading: ReadOptions | None = None) -> Generator[Conversation]:
     """Each prompt of a file, a data set's folder or a Hub data set, without its last answer."""
     with closing(read_categorised(source, reading)) as prompts:
         yield from (conversation for _, conversation in prompts)
 
 
 def read_categorised(
-    source: str, reading: Reading | None
+    source: str, reading: ReadOptions | None
 ) -> Generator[tuple[str | None, Conversation]]:
     """Each prompt after its `category`, where its record has one. What is left out is said."""
-    reading, path, tally, found = reading or Reading(), Path(source).expanduser(), Tally(), False
+    reading, path, tally, found = (
+        reading or ReadOptions(),
+        Path(source).expanduser(),
+        Tally(),
+        False,
+    )
     is_file = path.is_file() or (_suffix(path) in _READERS and not path.is_dir())
     records = _reader(path, reading)(path, reading) if is_file else data_set_rows(source, reading)
     unit = "line" if is_file and _suffix(path) != ".parquet" else "row"
@@ -67,7 +72,7 @@ def _suffix(path: Path) -> str:
     return ".log" if ".log" in name.suffixes and name.suffix not in _READERS else name.suffix
 
 
-def _reader(path: Path, reading: Reading) -> _Reader:
+def _reader(path: Path, reading: ReadOptions) -> _Reader:
     if (reader := _READERS.get(_suffix(path))) is None:
         raise LiLiCorrError(
             f"{path}: the name does not tell the format. Save it as {', '.join(_READERS)}, or "

@@ -10,14 +10,14 @@ from typing import Any
 
 from sglang_lilicorr.data.files import Located
 from sglang_lilicorr.data.messages import BadRecord
-from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.reading import ReadOptions
 from sglang_lilicorr.data.records import choose_field
 from sglang_lilicorr.errors import LiLiCorrError
 
 MAX_ROWS = 1_000_000
 
 
-def data_set_rows(source: str, reading: Reading) -> Iterator[Located]:
+def data_set_rows(source: str, reading: ReadOptions) -> Iterator[Located]:
     if reading.encoding is not None:
         raise LiLiCorrError(f"{source} is no file, and --encoding is for files. Leave it out.")
     for number, row in enumerate(islice(_rows(source), MAX_ROWS + 1), 1):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_lilicorr.data.messages import fold, is_message
-from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.reading import ReadOptions
 from sglang_lilicorr.data.records import prompt_fields
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -92,7 +92,7 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[str]:
         raise LiLiCorrError(f"{path} cannot be read ({why}). Check --prompts.") from None
 
 
-def text_lines(path: Path, reading: Reading) -> Iterator[Located]:
+def text_lines(path: Path, reading: ReadOptions) -> Iterator[Located]:
     numbered = enumerate(lines(path, reading.encoding), 1)
     filled = ((number, line) for number, line in numbered if line.strip())
     for index, (number, line) in enumerate(filled):
@@ -102,7 +102,7 @@ def text_lines(path: Path, reading: Reading) -> Iterator[Located]:
         yield number, line.removesuffix("\n")
 
 
-def json_lines(path: Path, reading: Reading) -> Iterator[Located]:
+def json_lines(path: Path, reading: ReadOptions) -> Iterator[Located]:
     filled = filter(None, map(str.strip, lines(path, reading.encoding)))
     if next(filled, "") in ("[", "{"):
         yield from json_document(path, reading)  # It is indented, so a record spans lines.
@@ -111,7 +111,7 @@ def json_lines(path: Path, reading: Reading) -> Iterator[Located]:
         yield from _values(path, line.rstrip(), number, reading.field)
 
 
-def json_document(path: Path, reading: Reading) -> Iterator[Located]:
+def json_document(path: Path, reading: ReadOptions) -> Iterator[Located]:
     return _values(path, "".join(lines(path, reading.encoding)).rstrip(), 1, reading.field)
 
 

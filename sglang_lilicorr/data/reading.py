@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     field: str | None = None
     encoding: str | None = None
     say: Callable[[str], None] = logger.warning

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sglang_lilicorr.data.files import Located, at_line, lines
 from sglang_lilicorr.data.messages import NOT_TEXT, Unusable
-from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.reading import ReadOptions
 
 _ENTRY = re.compile(r'\s*\[[^\]]*\] (\{".*)')
 _AS_TEXT = re.compile(r"\s*\[[^\]]*\] (Receive|Receive OpenAI|Finish): obj=")
@@ -21,7 +21,7 @@ _SHORTENED = "the log has shortened it. Log with --log-requests-level 3."
 _NO_TEXT = "the log lacks its prompt. Log with --log-requests-level 3."
 
 
-def is_log(path: Path, reading: Reading) -> bool:
+def is_log(path: Path, reading: ReadOptions) -> bool:
     """A server's whole output begins with other lines."""
     for line in islice(lines(path, reading.encoding), _LINES_SEARCHED):
         if _AS_TEXT.match(line) or ((entry := _ENTRY.match(line)) and '"obj"' in entry[1]):
@@ -29,7 +29,7 @@ def is_log(path: Path, reading: Reading) -> bool:
     return False
 
 
-def requests(path: Path, reading: Reading) -> Iterator[Located]:
+def requests(path: Path, reading: ReadOptions) -> Iterator[Located]:
     """A request has up to three entries: from its OpenAI route, at its start and at its end.
 
     The second has every route's prompt as the model saw it, so it is preferred.
@@ -44,7 +44,7 @@ def requests(path: Path, reading: Reading) -> Iterator[Located]:
             yield from ((number, record) for record in _records(request))
 
 
-def _entries(path: Path, reading: Reading) -> Iterator[tuple[int, dict[str, object]]]:
+def _entries(path: Path, reading: ReadOptions) -> Iterator[tuple[int, dict[str, object]]]:
     for number, line in enumerate(lines(path, reading.encoding), 1):
         if _AS_TEXT.match(line):
             raise at_line(path, number, "this log is not JSON. Add --log-requests-format json.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from sglang_lilicorr.data.files import Located, at_line, lines, refuse_fence
 from sglang_lilicorr.data.messages import BadRecord, fold
-from sglang_lilicorr.data.reading import Reading
+from sglang_lilicorr.data.reading import ReadOptions
 from sglang_lilicorr.data.records import choose_field, prompt_fields
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -21,7 +21,7 @@ _ONE_COLUMN = "\x1f"
 _TITLE_LINES = 10
 
 
-def parquet_rows(path: Path, reading: Reading) -> Iterator[Located]:
+def parquet_rows(path: Path, reading: ReadOptions) -> Iterator[Located]:
     import pyarrow.parquet  # Slow to import, and most runs read text.
 
     if reading.encoding is not None:
@@ -33,7 +33,7 @@ def parquet_rows(path: Path, reading: Reading) -> Iterator[Located]:
         raise LiLiCorrError(f"{path} cannot be read as Parquet ({error}). Check it.") from None
 
 
-def rows(path: Path, reading: Reading) -> Iterator[Located]:
+def rows(path: Path, reading: ReadOptions) -> Iterator[Located]:
     if not any(line.strip() for line in lines(path, reading.encoding)):
         return
     header_line, delimiter, header = _header(path, reading)
@@ -66,7 +66,7 @@ def rows(path: Path, reading: Reading) -> Iterator[Located]:
         yield line, {name: _value(cell) for name, cell in zip(names, cells, strict=False)}
 
 
-def _header(path: Path, reading: Reading) -> tuple[int, str, list[str]]:
+def _header(path: Path, reading: ReadOptions) -> tuple[int, str, list[str]]:
     """The first line that names a prompt column. A title or Excel's `sep=` may stand above it."""
     numbered = enumerate(lines(path, reading.encoding), 1)
     filled = ((n, line) for n, line in numbered if line.strip().strip(_DELIMITERS))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.hf_target.ends import Ends
+from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 from sglang_lilicorr.kernels.top_k import top_k_torch
 from sglang_lilicorr.model.backbone import Backbone
 from sglang_lilicorr.model.embedding import scale_logits, slot_rows
@@ -33,7 +33,7 @@ class Drafts(NamedTuple):
 
 
 class OfflineDrafter:
-    def __init__(self, fitted: Fitted, target: Ends) -> None:
+    def __init__(self, fitted: Fitted, target: SharedWeights) -> None:
         self.config, tensors, rotation = fitted
         with torch.device("meta"):
             self._backbone = Backbone(self.config, torch.empty(0))

@@ -38,7 +38,7 @@ UNTRAINED = "untrained"
 """As a drafter's path, it asks for one with this shape and random weights."""
 
 
-class Outline(NamedTuple):
+class TargetSummary(NamedTuple):
     """What a drafter's shape follows."""
 
     config: PretrainedConfig
@@ -49,7 +49,7 @@ class Outline(NamedTuple):
     stop_tokens: frozenset[int]
 
     @classmethod
-    def of(cls, target: Target) -> Outline:
+    def of(cls, target: Target) -> TargetSummary:
         vocab, width = target.lm_head.shape
         if width != target.config.hidden_size:
             raise LiLiCorrError(
@@ -61,7 +61,9 @@ class Outline(NamedTuple):
         return cls(target.config, target.tokenizer, *sizes, target.stop_tokens)
 
     @classmethod
-    def estimated(cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Outline:
+    def estimated(
+        cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
+    ) -> TargetSummary:
         """Without the weights."""
         width, vocab, depth = config.hidden_size, config.vocab_size, count_layers(config)
         experts = max(getattr(config, name, None) or 1 for name in _EXPERTS)
@@ -70,7 +72,7 @@ class Outline(NamedTuple):
 
 
 def choose_config(
-    target: Outline, init: DrafterConfig | None, block_size: int | None, convolutions: bool
+    target: TargetSummary, init: DrafterConfig | None, block_size: int | None, convolutions: bool
 ) -> DrafterConfig:
     size = _SIZES[max(least for least in _SIZES if least <= target.parameters)]
     vocab, width = target.vocab, target.config.hidden_size
@@ -89,7 +91,7 @@ def choose_config(
     return config if config.head else replace(config, head=_head(min(size.head_width, width), size))
 
 
-def _backbone(target: Outline, size: _Size, vocab: int) -> DrafterConfig:
+def _backbone(target: TargetSummary, size: _Size, vocab: int) -> DrafterConfig:
     width, depth = target.config.hidden_size, target.depth
     target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_SHARDS
     heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
@@ -139,7 +141,7 @@ def _head(width: int, size: _Size) -> HeadConfig:
     )
 
 
-def _mask_token(target: Outline, vocab: int) -> int:
+def _mask_token(target: TargetSummary, vocab: int) -> int:
     """A token that answers do not contain: a spare special one, else the vocabulary's last."""
     tokenizer = target.tokenizer
     named = tokenizer.get_vocab().get("<|MASK|>")  # Stock insists on this one where it exists.
@@ -149,7 +151,7 @@ def _mask_token(target: Outline, vocab: int) -> int:
     return next(token for token in choices if token is not None and token < vocab)
 
 
-def _check_fit(config: DrafterConfig, target: Outline, vocab: int) -> None:
+def _check_fit(config: DrafterConfig, target: TargetSummary, vocab: int) -> None:
     depth = target.depth
     needed_depth = config.num_target_layers or max(depth, config.target_layer_ids[-1] + 1)
     for what, wanted, found in (

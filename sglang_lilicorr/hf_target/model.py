@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.data import Conversation, chat
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.hf_target.ends import Ends
+from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 
 
-class Target(Ends):
+class Target(SharedWeights):
     """A model and its tokenizer, which hands out its aux hidden states."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:

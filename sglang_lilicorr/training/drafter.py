@@ -13,8 +13,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
-from sglang_lilicorr.hf_target.ends import Ends
 from sglang_lilicorr.hf_target.model import Target
+from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 from sglang_lilicorr.model.attention import Context
 from sglang_lilicorr.model.backbone import Backbone
 from sglang_lilicorr.model.domino import DominoHead
@@ -49,7 +49,7 @@ class Drafter(nn.Module):
     def __init__(
         self,
         config: DrafterConfig,
-        target: Ends,
+        target: SharedWeights,
         tensors: Mapping[str, Tensor] | None = None,
         rotation: Tensor | None = None,
     ) -> None:
@@ -160,7 +160,7 @@ def training_lattice(
 
 def embedder_of(
     config: DrafterConfig,
-    target: Ends,
+    target: SharedWeights,
     tensors: Mapping[str, Tensor],
     rotation: Tensor | None = None,
 ) -> Embedder:

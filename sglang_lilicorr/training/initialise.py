@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sglang_lilicorr.hf_target.ends import Ends
+from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.shards import Entry
 
@@ -15,7 +15,9 @@ STREAM_WRITERS = ("o_proj.weight", "down_proj.weight")
 
 
 @torch.no_grad()
-def initialise(drafter: Drafter, target: Ends, entries: Sequence[Entry], fresh: bool) -> None:
+def initialise(
+    drafter: Drafter, target: SharedWeights, entries: Sequence[Entry], fresh: bool
+) -> None:
     """Scale the aux hidden states. A drafter that is not `fresh` keeps its function."""
     squares, count = torch.zeros(()), 0
     for entry in entries:

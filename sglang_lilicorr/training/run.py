@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.data import Conversation, Reading, chat, read_prompts
+from sglang_lilicorr.data import Conversation, ReadOptions, chat, read_prompts
 from sglang_lilicorr.data.messages import RAW
-from sglang_lilicorr.hf_target.geometry import Outline, choose_config
+from sglang_lilicorr.hf_target.geometry import TargetSummary, choose_config
 from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.hf_target.servable import is_servable
 from sglang_lilicorr.training.answers import AnswerWriter, skipped_prompts, stage_cost
@@ -50,7 +50,7 @@ def train(settings: Settings, report: Report | None = None) -> History:
         init_config, tensors = load_drafter(settings.init) if settings.init else (None, None)
         target = Target.load(settings.model_path, group.device, settings.trust_remote_code)
         shape = settings.block_size, settings.convolutions
-        config = choose_config(Outline.of(target), init_config, *shape)
+        config = choose_config(TargetSummary.of(target), init_config, *shape)
         if group.is_main_process:
             folder.bind_models(config, target.fingerprint())
         if not is_servable(target.architecture):
@@ -90,7 +90,7 @@ def train(settings: Settings, report: Report | None = None) -> History:
 def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None:
     report.doing("Reading the prompts")
     if not folder.continues(settings):
-        reading = Reading(settings.prompt_field, settings.encoding, report.say)
+        reading = ReadOptions(settings.prompt_field, settings.encoding, report.say)
         sources = (read_prompts(source, reading) for source in settings.prompts)
         Spool.write(folder.spool, chain.from_iterable(sources))
     count = len(Spool(folder.spool, settings.seed))

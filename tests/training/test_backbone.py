@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
-from sglang_lilicorr.hf_target.geometry import Outline, choose_config
+from sglang_lilicorr.hf_target.geometry import TargetSummary, choose_config
 from sglang_lilicorr.training.drafter import Drafter
 from tests.training.tiny import tiny_target
 
@@ -77,7 +77,7 @@ def by_definition(config, weights, aux_hidden, embeds, anchor):
 def test_blocks_over_several_sequences_match_the_definition(changes):
     target = tiny_target()
     shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
-    config = replace(choose_config(Outline.of(target), None, None, False), **shape, **changes)
+    config = replace(choose_config(TargetSummary.of(target), None, None, False), **shape, **changes)
     weights = {name: 0.3 * torch.randn(size) for name, size in expected_shapes(config).items()}
     drafter = Drafter(config, target, weights)
     assert drafter.public_tensors().keys() == weights.keys()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sglang_lilicorr.bench.prompts import read_groups
-from sglang_lilicorr.data import Reading, read_prompts
+from sglang_lilicorr.data import ReadOptions, read_prompts
 from sglang_lilicorr.errors import LiLiCorrError
 
 QUESTION = {"role": "user", "content": "Is it raining in Oslo?"}
@@ -16,7 +16,7 @@ CALL_TEXT = json.dumps(CALL)
 
 def read(folder, name, text, say=print):
     (folder / name).write_text(text)
-    return list(read_prompts(str(folder / name), Reading(say=say)))
+    return list(read_prompts(str(folder / name), ReadOptions(say=say)))
 
 
 def part(kind, value):

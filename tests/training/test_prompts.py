@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_lilicorr.data import Reading, chat, read_prompts
+from sglang_lilicorr.data import ReadOptions, chat, read_prompts
 from sglang_lilicorr.errors import LiLiCorrError
 from tests.training.tiny import tiny_target
 
@@ -25,7 +25,7 @@ def jsonl(*records):
 
 def read(folder, name, data, *options):
     (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return list(read_prompts(str(folder / name), Reading(*options)))
+    return list(read_prompts(str(folder / name), ReadOptions(*options)))
 
 
 SAME = {
@@ -183,7 +183,7 @@ def test_gzip_parquet_and_a_named_encoding(tmp_path):
         with pytest.raises(LiLiCorrError, match="cannot be read"):
             read(tmp_path, name, data)
     with pytest.raises(LiLiCorrError, match="--encoding base64 is unknown"):
-        Reading(encoding="base64")
+        ReadOptions(encoding="base64")
 
 
 def test_a_templated_text_and_a_completion_are_used_as_they_are(tmp_path):

@@ -22,7 +22,7 @@ from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.envs import read_recording
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.hf_target.ends import Ends, read_ends
+from sglang_lilicorr.hf_target.shared_weights import SharedWeights, read_shared_weights
 from sglang_lilicorr.recording import writer as writing
 from sglang_lilicorr.recording.format import REQUESTS, claim, expand, quantise
 from sglang_lilicorr.recording.sessions import PrivateSessions
@@ -224,7 +224,7 @@ def test_a_folder_is_claimed_for_one_target_and_format(folder, tmp_path, monkeyp
 def test_every_kind_trains_as_it_is_served_and_keeps_its_kv(kind, folder, tmp_path):
     config, words = tiny.KINDS[kind], TABLE[:, : CONFIG.hidden_size] * 0.3
     ends, tensors = (
-        Ends(torch.nn.Embedding.from_pretrained(words), words),
+        SharedWeights(torch.nn.Embedding.from_pretrained(words), words),
         tiny.random_tensors(config),
     )
     drafter = Drafter(config, ends, tensors)
@@ -262,7 +262,7 @@ def test_the_ends_are_read_tied_padded_or_quantised(tmp_path):
 
     def read(**tensors):
         save_file(tensors, tmp_path / "model.safetensors")
-        return read_ends(files, replace(CONFIG, vocab_size=250), 2.0, torch.device("cpu"))
+        return read_shared_weights(files, replace(CONFIG, vocab_size=250), 2.0, torch.device("cpu"))
 
     tied = {"backbone.embeddings.weight": words, "layers.0.output.weight": torch.ones(2, 2)}
     ends = read(**tied)

@@ -13,14 +13,16 @@ from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.public import public_config
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.data.chat import load_tokenizer
-from sglang_lilicorr.hf_target.geometry import UNTRAINED, Outline, choose_config
+from sglang_lilicorr.hf_target.geometry import UNTRAINED, TargetSummary, choose_config
 from sglang_lilicorr.host.launch.staging import cache_folder
 
 
 def untrained_drafter(server_args: ServerArgs) -> Path:
     args, target = resolving_view(server_args), model_config_of(server_args)
     tokenizer = load_tokenizer(args.tokenizer_path or args.model_path, args.trust_remote_code)
-    config = choose_config(Outline.estimated(target.hf_text_config, tokenizer), None, None, False)
+    config = choose_config(
+        TargetSummary.estimated(target.hf_text_config, tokenizer), None, None, False
+    )
     digest = hashlib.sha256(json.dumps(public_config(config)).encode()).hexdigest()[:16]
     folder = cache_folder() / digest / UNTRAINED
     folder.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from sglang_lilicorr.checkpoint.identity import fingerprint
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.hf_target.ends import Ends, read_ends
+from sglang_lilicorr.hf_target.shared_weights import SharedWeights, read_shared_weights
 from sglang_lilicorr.training.online.client import Served
 
 
@@ -52,8 +52,8 @@ def files_of(served: Served, model_path: str | None) -> TargetFiles:
     )
 
 
-def ends_of(served: Served, files: TargetFiles, config: DrafterConfig) -> Ends:
+def ends_of(served: Served, files: TargetFiles, config: DrafterConfig) -> SharedWeights:
     group = PartialState(cpu=not torch.cuda.is_available())
     if group.num_processes > 1:
         raise LiLiCorrError("Training on a recording takes one process. Leave out torchrun.")
-    return read_ends(files, config, served.drafter.embedding_scale, group.device)
+    return read_shared_weights(files, config, served.drafter.embedding_scale, group.device)

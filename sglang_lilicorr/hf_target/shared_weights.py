@@ -16,14 +16,14 @@ _LM_HEADS = ("lm_head", "head", "output", "unembed")
 _PARTS = ("", "_packed", "_scale", "_scale_2", "_scale_inv", "_global_scale")
 
 
-class Ends:
+class SharedWeights:
     def __init__(self, embedding: nn.Module, lm_head: Tensor) -> None:
         self.embedding, self.lm_head, self.device = embedding, lm_head, lm_head.device
 
 
-def read_ends(
+def read_shared_weights(
     files: TargetFiles, config: DrafterConfig, scale: float, device: torch.device
-) -> Ends:
+) -> SharedWeights:
     """From the target's files, without its layers. The target multiplies embeddings by `scale`."""
     shape = (config.vocab_size, config.hidden_size)
     if is_gguf(path := Path(files.source).expanduser()):
@@ -43,7 +43,7 @@ def read_ends(
     table = lm_head if is_tied else table[: shape[0]].to(device, dtype)
     embedding = nn.Embedding.from_pretrained(table if scale == 1 else table * scale)
     embedding.embed_scale = scale
-    return Ends(embedding, lm_head)
+    return SharedWeights(embedding, lm_head)
 
 
 def _fits(matrix: Tensor, shape: tuple[int, int]) -> bool:
