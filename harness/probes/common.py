@@ -253,7 +253,7 @@ def without_lookup(_folder):
 def quantised_lm_head(_folder):
     """The target's head in int8 behind SGLang's `quant_method`. SGLang's own methods need a GPU."""
     from harness.models.tiny import to_int8
-    from sglang_lilicorr.host.cpu_platform.linear import use_our_product
+    from sglang_lilicorr.host.cpu_platform.linear import use_cpu_linear
 
     class Int8Method:
         def apply(self, layer, x, bias=None):
@@ -266,7 +266,7 @@ def quantised_lm_head(_folder):
             model.lm_head.weight = torch.nn.Parameter(codes, requires_grad=False)
             model.lm_head.quant_method = Int8Method()
 
-    around(use_our_product, hook)
+    around(use_cpu_linear, hook)
 
 
 def modelslim_in_float32(_folder):

@@ -67,7 +67,7 @@ def on_meta(folder: str) -> None:
     from triton.runtime.jit import JITFunction
 
     from sglang_lilicorr.host.cpu_platform.graph_backend import ReplayBackend
-    from sglang_lilicorr.host.cpu_platform.linear import use_our_product
+    from sglang_lilicorr.host.cpu_platform.linear import use_cpu_linear
     from sglang_lilicorr.host.speculative.profiling import fit_costs
     from sglang_lilicorr.host.speculative.rehearsal import rehearse
 
@@ -104,7 +104,7 @@ def on_meta(folder: str) -> None:
     around(Scheduler.init_all_cuda_graphs, capture)
     around(rehearse, measure)
     skip(Calibration.learn)  # Its tensors are small, and partly real.
-    for work in (initialize_dummy_weights, use_our_product, ReplayBackend.capture_one, fit_costs):
+    for work in (initialize_dummy_weights, use_cpu_linear, ReplayBackend.capture_one, fit_costs):
         skip(work)
 
 

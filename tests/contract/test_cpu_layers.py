@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from sglang_lilicorr.cpu.recorder import record
 from sglang_lilicorr.host.cpu_platform import fused_layers
-from sglang_lilicorr.host.cpu_platform.linear import use_our_product
+from sglang_lilicorr.host.cpu_platform.linear import use_cpu_linear
 from sglang_lilicorr.kernels.launch import LaunchObserver
 
 
@@ -97,7 +97,7 @@ def test_a_captured_product_reads_the_only_copy_of_the_weights():
     layer, x, (old, new) = ReplicatedLinear(32, 48), torch.randn(5, 32), torch.randn(2, 48, 32)
     layer.weight.copy_(old)
     layer.bias.fill_(1)
-    use_our_product(layer)
+    use_cpu_linear(layer)
     output = torch.empty(5, 48)
     with Kernels() as seen:
         assert_close(layer(x)[0], x @ old.T + 1)

@@ -26,7 +26,7 @@ class CpuMethod:
         return linear(x, layer.weight, bias)
 
 
-def use_our_product(model: nn.Module) -> None:
+def use_cpu_linear(model: nn.Module) -> None:
     lm_head = getattr(model, "lm_head", None)
     for layer in model.modules():
         if (isinstance(layer, LinearBase) or layer is lm_head) and _is_dense_matrix(layer):

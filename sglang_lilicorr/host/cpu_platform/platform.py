@@ -69,10 +69,10 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         from sglang_lilicorr.host.cpu_platform import fused_layers, patches
-        from sglang_lilicorr.host.cpu_platform.linear import use_our_product
+        from sglang_lilicorr.host.cpu_platform.linear import use_cpu_linear
 
         patches.install_for_target()
-        use_our_product(model)
+        use_cpu_linear(model)
         fused_layers.register(model)
         for module in model.modules():
             if hasattr(module, "use_table_qk_norm_rope"):  # A Triton kernel, used in bfloat16.

@@ -31,7 +31,7 @@ def settle(
     whole: list[list[int]],
 ) -> list[list[int]]:
     """Of the `whole` runs, as far as their grammars took them, the tokens that are really added."""
-    lengths, dead = result.accept_lens.tolist(), dead_ends.first_of(result)
+    lengths, dead = result.accept_lens.tolist(), dead_ends.first_by_row(result)
     runs: list[list[int]] = []
     for row, req in enumerate(batch.reqs):
         if not is_live[row]:  # Overlap scheduling ran one step too many.
@@ -127,7 +127,7 @@ def _settle_prefill(
 
 def discard_dead_ends(batch: ScheduleBatch, result: GenerationBatchResult) -> None:
     """Only a prompt's last chunk counts."""
-    for row in dead_ends.first_of(result):
+    for row in dead_ends.first_by_row(result):
         req = batch.reqs[row]
         if req.sampling_params.max_new_tokens and not scheduling.has_more_chunks(req, batch):
             req.discard_output_reason = dead_ends.failure_of(req)

@@ -16,7 +16,7 @@ def report(output: LogitsProcessorOutput, is_dead: Tensor | None) -> None:
     output.lilicorr_dead_ends = None if is_dead is None else is_dead.to("cpu", non_blocking=True)
 
 
-def first_of(result: GenerationBatchResult) -> dict[int, int]:
+def first_by_row(result: GenerationBatchResult) -> dict[int, int]:
     """By batch row, the place in its run of the first token that was drawn at a dead end."""
     if (is_dead := getattr(result.logits_output, "lilicorr_dead_ends", None)) is None:
         return {}

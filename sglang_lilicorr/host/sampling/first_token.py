@@ -12,7 +12,7 @@ from sglang_lilicorr.host.sampling import seeds
 from sglang_lilicorr.speculative.sampling import penalties, processors
 from sglang_lilicorr.speculative.sampling.dead_ends import clear
 
-ALONE = "A failed processor or a row without a token ends only its request."
+REMOVE_WHEN = "A failed processor or a row without a token ends only its request."
 
 
 def prepare(batch: ScheduleBatch) -> SamplingBatchInfo:

@@ -48,7 +48,10 @@ def _advance_grammar(
     )
 
 
-@patch("model_executor.model_runner.ModelRunner._preprocess_logits", remove_when=first_token.ALONE)
+@patch(
+    "model_executor.model_runner.ModelRunner._preprocess_logits",
+    remove_when=first_token.REMOVE_WHEN,
+)
 def _finish_the_logits(
     original: Original,
     runner: ModelRunner,

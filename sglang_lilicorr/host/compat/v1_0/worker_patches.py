@@ -39,7 +39,7 @@ def _advance_grammar(
     return kept, notes_of(req).failure is not None
 
 
-@patch("sampling.sampling_pipeline._adjust_before_watermark", remove_when=first_token.ALONE)
+@patch("sampling.sampling_pipeline._adjust_before_watermark", remove_when=first_token.REMOVE_WHEN)
 def _finish_the_logits(
     original: Original, logits: Tensor, info: SamplingBatchInfo, **kwargs: object
 ) -> object:
