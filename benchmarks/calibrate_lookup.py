@@ -30,7 +30,7 @@ def samples_of(drafter: Drafter, answer: Answer) -> tuple[torch.Tensor, torch.Te
     match = lookup.find(
         text, torch.arange(len(text))[None], torch.zeros_like(anchors), anchors, reach
     )
-    probs, same = lookup.opinion(lattice, match)
+    probs, same = lookup.probs_along_match(lattice, match)
     features = lookup.features((probs * same).sum(-1, keepdim=True).clamp(max=1), match, slots)
 
     truth = F.pad(text, (0, reach), value=-1)[anchors[:, None] + 1 + torch.arange(reach)]

@@ -14,12 +14,12 @@ from triton.testing import do_bench
 import dllm_algorithms
 from harness.kernels import recurrent_cases
 from harness.kernels.rig import KERNELS, STAGES, TWINS, Rig, Sizes, captured
-from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
+from sglang_lilicorr.diffusion.block import Block, RequestOptions, Sampling
 from sglang_lilicorr.diffusion.step import advance
 from sglang_lilicorr.kernels import commit, filters, near_attention, noise
 from sglang_lilicorr.kernels.logit_stats import logit_stats
 from sglang_lilicorr.kernels.state_commit import commit_states
-from sglang_lilicorr.speculative.sampling.chunks import ROWS
+from sglang_lilicorr.speculative.sampling.chunks import CHUNK_ROWS
 
 MASK = 151_669
 HEAD_AND_TREE = ("head", "find", "graft", "grow")
@@ -104,7 +104,7 @@ def verifying() -> None:
     with torch.device("cuda"):
         for requests in (1, 8, 48):
             attending(requests)
-            filtering(min(16 * requests, ROWS))
+            filtering(min(16 * requests, CHUNK_ROWS))
             foreseeing(requests)
             committing(requests)
 
@@ -153,7 +153,7 @@ def diffusion() -> None:
 
 
 def diffusion_step(logits: torch.Tensor, sampling: Sampling | None) -> None:
-    choices = Choices(dllm_algorithms.create("low_confidence"), sampling)
+    choices = RequestOptions(dllm_algorithms.create("low_confidence"), sampling)
     blocks = [Block.after([], logits.shape[1], MASK, choices) for _ in logits]
     advance(blocks, logits, MASK, hints=True)
 

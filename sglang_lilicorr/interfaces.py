@@ -262,10 +262,10 @@ class DraftRunner(Protocol):
         self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
     ) -> Lattice: ...
 
-    def see(self, tokens: Tensor) -> None:
+    def add_to_shortlist(self, tokens: Tensor) -> None:
         """These are in the text of a request without a salt, and so join the shortlist."""
 
-    def own_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
+    def draft_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
         """For the target's `slots` [N, Q], which follow `lengths` tokens. Padding stays so."""
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:

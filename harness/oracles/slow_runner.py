@@ -50,7 +50,7 @@ def denoiser_of(logits_of, size, mask_id, lookahead):
 
 
 def decode(denoiser, cases, length):
-    """The blocks of each answer, for pairs of a prompt and its `Choices`."""
+    """The blocks of each answer, for pairs of a prompt and its `RequestOptions`."""
     config, progress = denoiser.config, {}
     for prompt, choices in cases:
         block = Block.after(prompt, config.block_size, config.mask_id, choices)

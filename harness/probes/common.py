@@ -15,9 +15,9 @@ from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.speculative.drafter import Drafter
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
-from sglang_lilicorr.speculative.shape import DraftShape
 from sglang_lilicorr.tree.accept import accept
 from sglang_lilicorr.width import profile
+from sglang_lilicorr.width.candidates import candidate_widths
 from sglang_lilicorr.width.policy import WidthPolicy
 
 
@@ -217,12 +217,12 @@ def unlearning(_folder):
 
 def two_widths(_folder):
     """Each graph takes the interpreter a long time."""
-    around(DraftShape.widths, lambda _original, shape, **_: (1, shape.width))
+    around(candidate_widths, lambda _original, widest, **_: (1, widest))
 
 
 def widths_in_between(_folder):
     """As on a GPU."""
-    around(DraftShape.widths, lambda original, shape, **_: original(shape, in_between=True))
+    around(candidate_widths, lambda original, widest, **_: original(widest, in_between=True))
 
 
 def second_rank_disagrees(_folder):

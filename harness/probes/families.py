@@ -33,6 +33,6 @@ def without_state_commit(_folder):
 
 
 def windows_by_index(_folder):
-    from sglang_lilicorr.speculative.reach import depths_of
+    from sglang_lilicorr.speculative.key_split import depths_of
 
     around(depths_of, lambda original, own: original(torch.ones_like(own)))

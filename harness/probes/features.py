@@ -146,7 +146,7 @@ def recording_seconds(folder):
         Path(folder, "seconds").write_text(str(sum(spent)))
         return original(recorder)
 
-    for method in (Recorder.prefill, Recorder.verify, Recorder.settle):
+    for method in (Recorder.prefill, Recorder.verify, Recorder.end_finished):
         around(method, timed)
     around(Writer.later, later)
     around(Recorder.report, report)

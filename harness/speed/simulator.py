@@ -92,9 +92,9 @@ class Device:
         self.late.append((Timing(load, width, self.cost(load, width) * self._noise()), nodes))
         if len(self.late) > self.lag:
             timing, nodes = self.late.pop(0)
-            self.policy.timed(timing)
+            self.policy.record_timing(timing)
             if timing.width > 1:
-                self.policy.accepted(timing.load, timing.width, nodes)
+                self.policy.record_accepted(timing.load, timing.width, nodes)
 
     def _noise(self):
         return math.exp(self.random.gauss(0, 0.06)) * (4 if self.random.random() < 0.02 else 1)

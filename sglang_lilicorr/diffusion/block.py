@@ -26,14 +26,14 @@ class WantedLogprobs(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    own: float
+    value: float
     top_values: list[float]
     top_tokens: list[int]
     of_tokens: list[float]
 
 
 @dataclass(frozen=True)
-class Choices:
+class RequestOptions:
     rule: Rule
     sampling: Sampling | None = None
     """None is greedy."""
@@ -44,7 +44,7 @@ class Choices:
 
 @dataclass
 class Block:
-    choices: Choices
+    options: RequestOptions
     start: int
     """The position of the first token."""
     given: int
@@ -62,7 +62,9 @@ class Block:
     """Each position's likeliest token at the last step, and its probability."""
 
     @classmethod
-    def after(cls, known: Sequence[int], size: int, mask_id: int, choices: Choices) -> "Block":
+    def after(
+        cls, known: Sequence[int], size: int, mask_id: int, choices: RequestOptions
+    ) -> "Block":
         """The block that holds the first position after `known`."""
         given = len(known) % size
         start = len(known) - given
@@ -70,7 +72,7 @@ class Block:
 
     def following(self, mask_id: int) -> "Block":
         size = len(self.tokens)
-        return Block(self.choices, self.end, 0, [mask_id] * size, [0] * size)
+        return Block(self.options, self.end, 0, [mask_id] * size, [0] * size)
 
     @property
     def end(self) -> int:
@@ -82,7 +84,7 @@ class Block:
 
     @property
     def is_done(self) -> bool:
-        spent = self.steps_without_masks >= self.choices.rule.steps_without_masks()
+        spent = self.steps_without_masks >= self.options.rule.steps_without_masks()
         return self.is_full and (spent or not self.changed)
 
     def write(self, tokens: dict[int, int]) -> None:

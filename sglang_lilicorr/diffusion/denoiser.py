@@ -46,8 +46,8 @@ class Denoiser:
             stepping, storing = schedule_causal_rows(progress, rows)
         else:
             stepping, storing = schedule_rows(progress, rows, rows if self.config.is_fused else 1)
-        rules = [progress[row.req].block.choices.rule for row in stepping]
-        stepping.sort(key=lambda row: rules.index(progress[row.req].block.choices.rule))
+        rules = [progress[row.req].block.options.rule for row in stepping]
+        stepping.sort(key=lambda row: rules.index(progress[row.req].block.options.rule))
         guesses = self.lookahead.plan(progress, stepping, len(stepping) + len(storing))
         hidden, replayed = self.runner.forward(stepping + storing + guesses.rows)
         for row in storing:
@@ -86,7 +86,7 @@ class Denoiser:
             return
         own = [progress[req] for req in lasts]
         firsts = [
-            Block(replace(one.block.choices, rule=_AT_ONCE), one.block.start, 0, [mask_id], [0])
+            Block(replace(one.block.options, rule=_AT_ONCE), one.block.start, 0, [mask_id], [0])
             for one in own
         ]
         logits = self.runner.logits(hidden[upload([*lasts.values()], hidden.device)])

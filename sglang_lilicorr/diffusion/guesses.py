@@ -20,7 +20,7 @@ MOST_GUESSES = 16
 _MANY_MASKS, _MEMORY, _REVISED_EVERY = 8, 1024, 16
 
 
-class Habits:
+class RevealStats:
     """How often each path of shapes has followed, for one kind of block."""
 
     def __init__(self, masks: int, edits: bool) -> None:
@@ -60,10 +60,10 @@ class Habits:
         return self._best[count]
 
 
-class Hunch:
+class GuessTracker:
     """One ranking of a block's masks, and the shapes that the block has since gone through."""
 
-    def __init__(self, block: Block, order: Sequence[int], habits: Habits) -> None:
+    def __init__(self, block: Block, order: Sequence[int], habits: RevealStats) -> None:
         assert block.hint is not None
         self.habits = habits
         self._tokens, self._order = list(block.tokens), order
@@ -94,15 +94,17 @@ class Guesser:
     def __init__(self) -> None:
         self._habits = lru_cache(1024)(self._new_habits)  # Requests choose their rules' options.
 
-    def hunches(self, block: Block) -> list[Hunch]:
+    def hunches(self, block: Block) -> list[GuessTracker]:
         """By confidence, and from the left. There is none before a block's first step."""
         if (hint := block.hint) is None:
             return []
         places = [at for at in range(block.given, len(hint)) if not block.written_at[at]]
         orders = sorted(places, key=lambda at: -hint[at][1]), places
-        kind = block.choices.rule, block.choices.sampling is None, min(len(places), _MANY_MASKS)
-        return [Hunch(block, order, self._habits(*kind, way)) for way, order in enumerate(orders)]
+        kind = block.options.rule, block.options.sampling is None, min(len(places), _MANY_MASKS)
+        return [
+            GuessTracker(block, order, self._habits(*kind, way)) for way, order in enumerate(orders)
+        ]
 
     @staticmethod
-    def _new_habits(rule: Rule, _is_greedy: bool, masks: int, _way: int) -> Habits:
-        return Habits(masks, rule.steps_without_masks() > 0)
+    def _new_habits(rule: Rule, _is_greedy: bool, masks: int, _way: int) -> RevealStats:
+        return RevealStats(masks, rule.steps_without_masks() > 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sglang_lilicorr.diffusion.config import DiffusionConfig
-from sglang_lilicorr.diffusion.guesses import NEXT, Guesser, Hunch, Shape
+from sglang_lilicorr.diffusion.guesses import NEXT, Guesser, GuessTracker, Shape
 from sglang_lilicorr.diffusion.progress import Progress
 from sglang_lilicorr.interfaces import DiffusionRunner, Ranks, Request, Row
 from sglang_lilicorr.width.costs import Load, Timing
@@ -57,7 +57,7 @@ class Lookahead:
         own = [(row.req, progress[row.req]) for row in real]
         if self._config.lookahead == 0 or not any(one.block.hint for _, one in own):
             return Guesses()
-        is_sampling = any(one.block.choices.sampling for _, one in own)
+        is_sampling = any(one.block.options.sampling for _, one in own)
         load = Load(len(own), sum(row.start for row in real), is_sampling)
         has_salt = any(row.req.cache_salt for row in real)
         guesses = Guesses(load=load, width=self._width(load), has_salt=has_salt)
@@ -86,11 +86,13 @@ class Lookahead:
             return
         width = guesses.width
         if not guesses.has_salt:
-            self._policy.accepted(guesses.load, width, hits)
+            self._policy.record_accepted(guesses.load, width, hits)
             if first:
                 self._later_steps[width] += _FADE * (later / first - self._later_steps[width])
         if first:  # The hits' own time varies too much for the cost model, so it gets their mean.
-            self._policy.timed(Timing(guesses.load, width, first * (1 + self._later_steps[width])))
+            self._policy.record_timing(
+                Timing(guesses.load, width, first * (1 + self._later_steps[width]))
+            )
 
     def _width(self, load: Load) -> int:
         if self._config.lookahead is not None:
@@ -104,7 +106,7 @@ class Lookahead:
         rank: int,
         req: Request,
         progress: Progress,
-        hunch: Hunch,
+        hunch: GuessTracker,
         shape: Shape,
     ) -> None:
         """NEXT takes two rows: the full block, and the masks that follow it."""

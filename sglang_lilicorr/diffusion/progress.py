@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sglang_lilicorr.diffusion.block import Block
-from sglang_lilicorr.diffusion.guesses import Hunch
+from sglang_lilicorr.diffusion.guesses import GuessTracker
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Progress:
     """The tokens whose KV is final. Those from here to the block are known, but still to be run."""
     done: list[Block] = field(default_factory=list)
     """Finished blocks that are not yet output."""
-    hunches: list[Hunch] = field(default_factory=list)
+    hunches: list[GuessTracker] = field(default_factory=list)
     """Those that have been right so far."""
     is_new: bool = False
     """It has just been admitted, or admitted again."""

@@ -18,9 +18,9 @@ def draw_blocks(blocks: Sequence[Block], logits: Tensor, mask_id: int, top: Tens
     """[N, B]: `top`, with draws for the blocks that sample."""
     picks = top.clone()
     together = {
-        row: (block, block.choices.sampling)
+        row: (block, block.options.sampling)
         for row, block in enumerate(blocks)
-        if block.choices.sampling
+        if block.options.sampling
     }
     if together:
         rows = upload([*together], logits.device)

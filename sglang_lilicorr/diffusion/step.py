@@ -22,7 +22,7 @@ def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int, hints: bool =
     Neighbours with equal rules share their launches.
     """
     results, first = [], 0
-    for rule, equal in groupby(blocks, lambda block: block.choices.rule):
+    for rule, equal in groupby(blocks, lambda block: block.options.rule):
         group = list(equal)
         results.append(_decide(rule, group, logits[first : first + len(group)], mask_id))
         first += len(group)
@@ -30,7 +30,7 @@ def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int, hints: bool =
     packs = [
         logprobs.pack(logits[row], written[row].clamp(min=0), mask_id, wanted)
         for row, block in enumerate(blocks)
-        if (wanted := block.choices.logprobs) is not None
+        if (wanted := block.options.logprobs) is not None
     ]
     hinted = [torch.stack([tops.float(), chances], dim=2)] if hints else []
     values = iter(torch.cat([x.flatten() for x in (written.float(), *hinted, *packs)]).tolist())
@@ -41,7 +41,7 @@ def advance(blocks: Sequence[Block], logits: Tensor, mask_id: int, hints: bool =
     for block in blocks if hints else ():
         block.hint = [(int(next(values)), next(values)) for _ in range(size)]
     for block in blocks:
-        if (wanted := block.choices.logprobs) is not None:
+        if (wanted := block.options.logprobs) is not None:
             width = next(widths)
             for place, step in enumerate(block.written_at):
                 row = list(islice(values, width))
@@ -55,8 +55,8 @@ def _decide(
     """Each [N, B]: the token to write, or -1; the likeliest token; and its probability."""
     tokens, states, sampled = upload([_describe(b) for b in blocks], logits.device).unbind(1)
     for own, block in zip(logits, blocks, strict=True):
-        if block.choices.bias is not None:
-            biased, amounts = block.choices.bias
+        if block.options.bias is not None:
+            biased, amounts = block.options.bias
             own.index_add_(1, biased, amounts.expand(len(own), -1))
     if (offsets := rule.logit_offsets(tokens)) is not None:
         logits.scatter_add_(2, offsets[0].unsqueeze(2), offsets[1].unsqueeze(2))
@@ -67,7 +67,7 @@ def _decide(
         return (logits.gather(2, ids) - peak.unsqueeze(2)).exp() / total.unsqueeze(2)
 
     picks, chances = top, confidence
-    if any(block.choices.sampling for block in blocks):
+    if any(block.options.sampling for block in blocks):
         picks = draw_blocks(blocks, logits, mask_id, top)
         drawn = probability(picks.unsqueeze(2)).squeeze(2)
         confidence = torch.where(sampled.bool(), drawn, confidence)
@@ -100,4 +100,4 @@ def _decide(
 def _describe(block: Block) -> list[list[int]]:
     states = [_REVEALED if step else _MASKED for step in block.written_at]
     states[: block.given] = [_GIVEN] * block.given
-    return [block.tokens, states, [block.choices.sampling is not None] * len(states)]
+    return [block.tokens, states, [block.options.sampling is not None] * len(states)]

@@ -90,7 +90,7 @@ class Recorder:
 
         return follow
 
-    def settle(self) -> None:
+    def end_finished(self) -> None:
         """Once the scheduler has read a result."""
         overdue = time.monotonic() - _LONGEST_PREFILL
         for key, one in [*self._running.items()]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sglang_lilicorr.speculative.recorder import ROWS_AT_ONCE
-from sglang_lilicorr.speculative.sampling.chunks import ROWS
+from sglang_lilicorr.speculative.sampling.chunks import CHUNK_ROWS
 from sglang_lilicorr.speculative.state import BACKLOG
 
 MIB = 1 << 20
@@ -40,7 +40,9 @@ class Demand(NamedTuple):
         widest, captured = max(self.widths), max(self.graph_sizes, default=0)
         # In 16 bits inside the graph, and in 32 outside it.
         logits = 6 * self.vocab * max(0, widest - self.block) * self.requests
-        sampling = 4 * self.vocab * _CHUNK_COPIES * min(max(ROWS, widest), widest * self.requests)
+        sampling = (
+            4 * self.vocab * _CHUNK_COPIES * min(max(CHUNK_ROWS, widest), widest * self.requests)
+        )
         tokens = captured * max(0, sum(self.widths) - self.block)
         inputs = 2 * self.hidden * (tokens * (1 + self.aux_layers) + (self.requests + 1) * widest)
         others = (len(self.widths) - 1) * (_BACKEND_BYTES + len(self.graph_sizes) * _GRAPH_BYTES)

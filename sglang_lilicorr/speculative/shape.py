@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.tree.growth import max_width
+from sglang_lilicorr.width.candidates import splits_evenly
 
 _WIDTH = "--speculative-num-draft-tokens"
 _DEPTH = "--speculative-num-steps"
@@ -32,21 +33,10 @@ class DraftShape:
 
     def aligned(self, ranks: int) -> "DraftShape":
         """The widest that fits, so that padding to a multiple of `ranks` adds whole requests."""
-        width = next(one for one in range(self.width, 0, -1) if divides(one, ranks))
+        width = next(one for one in range(self.width, 0, -1) if splits_evenly(one, ranks))
         if width < 2:
             return self.as_chain()
         return DraftShape(width, min(self.depth, width - 1), self.fanout)
-
-    def widths(self, in_between: bool) -> tuple[int, ...]:
-        """Those that automatic width chooses from: powers of two, and perhaps 6, 12 and so on."""
-        powers = [2**n for n in range(self.width.bit_length())]
-        others = [3 * power for power in powers[1:] if in_between]
-        return *sorted(width for width in powers + others if width < self.width), self.width
-
-
-def divides(width: int, ranks: int) -> bool:
-    """Either the other."""
-    return width % ranks == 0 or ranks % width == 0
 
 
 def resolve_shape(

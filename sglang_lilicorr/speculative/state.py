@@ -67,7 +67,7 @@ class DraftState:
         ends: Tensor,
     ) -> None:
         """After each chunk of a prefill, all flat. Each request's part stops at its `ends`."""
-        self.catch_up()  # The prompt may have slots or a row that a finished request had.
+        self.flush_backlog()  # The prompt may have slots or a row that a finished request had.
         if self._shifts is not None:
             each = list(map(mrope.shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
             both = torch.cat([*(one[:-1] for one in each), *(one[-1:] for one in each)])
@@ -85,7 +85,7 @@ class DraftState:
         tokens = ids.clamp(0, self._vocab_size - 1).to(self._tokens.device, non_blocking=True)
         self._tokens[self._slot_table[req.kv.req_pool_idx, : len(tokens)]] = tokens
         if not is_salted(req):
-            self._runner.see(tokens)
+            self._runner.add_to_shortlist(tokens)
 
     def adopt(self, req: Request, length: int, last_hidden: Tensor | None) -> None:
         """A request that another server has prefilled."""
@@ -102,7 +102,7 @@ class DraftState:
         A salted request's token becomes token 0, which is always listed and so changes nothing.
         """
         if self._runner.has_shortlist:
-            self._runner.see(tokens * self._is_unsalted[rows])
+            self._runner.add_to_shortlist(tokens * self._is_unsalted[rows])
 
     def _see_prompts(self, batch: Batch, tokens: Tensor) -> None:
         if not self._runner.has_shortlist:
@@ -110,10 +110,10 @@ class DraftState:
         is_unsalted = [not is_salted(req) for req in batch.reqs]
         self._is_unsalted[batch.req_pool_indices] = upload(is_unsalted, tokens.device, torch.bool)
         if all(is_unsalted):
-            self._runner.see(tokens)
+            self._runner.add_to_shortlist(tokens)
         elif any(is_unsalted):
             prompts = tokens[: sum(batch.extend_lens)].split(batch.extend_lens)
-            self._runner.see(torch.cat(list(compress(prompts, is_unsalted))))
+            self._runner.add_to_shortlist(torch.cat(list(compress(prompts, is_unsalted))))
 
     def _see_backlog(self, steps: Sequence[VerifySlots]) -> None:
         if self._runner.has_shortlist:
@@ -137,7 +137,7 @@ class DraftState:
         if len(slots) == len(rows):
             return aux_hidden
         positions = self.draft_positions(verify.positions, rows)
-        own = self._runner.own_slots(rows, verify.seq_lens, slots.view(len(rows), -1))
+        own = self._runner.draft_slots(rows, verify.seq_lens, slots.view(len(rows), -1))
         hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, own.flatten())
         return self._node_hidden[: len(hidden)].copy_(hidden)
 
@@ -146,21 +146,21 @@ class DraftState:
         if slots.width > 1:
             self._last_hidden[slots.rows] = hidden[accepted.last]
             if self._ring is not None:
-                ids = self._runner.own_slots(slots.rows, slots.lengths, slots.ids)
+                ids = self._runner.draft_slots(slots.rows, slots.lengths, slots.ids)
                 commit(self._ring, ids, ids.gather(1, accepted.nodes), accepted.lengths)
             return
         positions = self.draft_positions(slots.positions.flatten(), slots.rows)
         own = slots._replace(positions=positions, rows=slots.rows.clone())  # Another stream's.
-        ids = self._runner.own_slots(slots.rows, slots.lengths, slots.ids)
+        ids = self._runner.draft_slots(slots.rows, slots.lengths, slots.ids)
         self._backlog.append((own, ids, hidden[: len(positions)].clone()))
         self._owed += len(positions)
 
-    def catch_up(self, beyond: int = 0) -> bool:
+    def flush_backlog(self, beyond: int = 0) -> bool:
         """Write the KV that steps without a draft have put off, if over `beyond` tokens wait."""
         if self._owed <= beyond:
             return False
         steps, own_slots, aux_hidden = zip(*self._backlog, strict=True)
-        self.forget()
+        self.drop_backlog()
         slots = torch.cat(own_slots)
         slots = slots[:, 0] * ~_is_reused(slots)  # The earlier token goes to the padding slot.
         positions = torch.cat([step.positions for step in steps])
@@ -170,7 +170,7 @@ class DraftState:
         self._last_hidden[steps[-1].rows] = hidden[-len(steps[-1].rows) :]
         return True
 
-    def forget(self) -> None:
+    def drop_backlog(self) -> None:
         """The backlog, as when the KV cache is emptied."""
         self._backlog, self._owed = [], 0
 
@@ -195,7 +195,9 @@ class DraftState:
         """[N, columns]: the requests' tokens. Those past a committed length mean nothing."""
         return self._tokens[self._slot_table[rows, :columns]]
 
-    def unseen(self, req: Request, row: Tensor, length: int, bonus_token: int) -> list[int]:
+    def pending_output_ids(
+        self, req: Request, row: Tensor, length: int, bonus_token: int
+    ) -> list[int]:
         """What overlap scheduling has yet to add to a request's `output_ids`. This syncs."""
         text = [*self.text(row.view(1), length)[0].tolist(), bonus_token]
         return text[len(req.origin_input_ids) + len(req.output_ids) :]

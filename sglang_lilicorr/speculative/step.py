@@ -24,7 +24,7 @@ from sglang_lilicorr.speculative.recorder import Recorder
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
 from sglang_lilicorr.speculative.state import BACKLOG, DraftState
-from sglang_lilicorr.speculative.switch import acceptable
+from sglang_lilicorr.speculative.switch import acceptable, speculates
 from sglang_lilicorr.speculative.verify import STRATEGIES
 from sglang_lilicorr.tree.accept import AcceptResult, accept
 from sglang_lilicorr.tree.calibration import Edges
@@ -56,7 +56,9 @@ class DecodeStep:
         self.drafter = Drafter(config, draft, self.state, ranks)
         self.strategy = STRATEGIES[config.layer_kind](config.shape, target, self.state)
         self.sampler = TreeSampler(sampler, self.state, ranks)
-        self.widths = WidthController(config, ranks, draft.device, target.graph_limit())
+        self.widths = WidthController(
+            config.widths, config.log_interval, ranks, draft.device, target.graph_limit()
+        )
         self.monitor = AcceptanceMonitor(config, ranks, draft.device)
         self.recorder = None
         if config.recording is not None and ranks.is_leader:
@@ -64,12 +66,12 @@ class DecodeStep:
         target.on_forward(self._after_verify)
 
     def run(self, batch: Batch, publish: Publish, barrier: Barrier | None) -> StepResult:
-        width = self.widths.choose(batch)
-        if self.state.catch_up(beyond=BACKLOG if width == 1 else 0):
+        width = self.widths.choose(batch, any(map(speculates, batch.reqs)))
+        if self.state.flush_backlog(beyond=BACKLOG if width == 1 else 0):
             self.widths.restart_clock()
         edges, result = self.run_at(width, batch, publish, barrier)
         if self.config.shares_kv:  # The step's KV may leave as soon as its result is read.
-            self.state.catch_up()
+            self.state.flush_backlog()
         if edges is not None:
             self.widths.observe(batch.reqs, result.accepted)
             self.drafter.learn(batch.reqs, edges, result.accepted)
@@ -106,7 +108,9 @@ class DecodeStep:
 
     def idle(self, batch: Batch) -> int:
         """Under DP attention, the step of a group without requests. Return its width."""
-        self.target.idle(batch, width := self.widths.choose(batch))
+        self.target.idle(
+            batch, width := self.widths.choose(batch, any(map(speculates, batch.reqs)))
+        )
         return width
 
     def before_forward(self, batch: Batch) -> None:

@@ -40,7 +40,7 @@ class Edges(NamedTuple):
     log_probs: Tensor
     noise: Tensor
     """[N, S, K]"""
-    traits: Tensor
+    request_features: Tensor
     """[N, 2]: the temperature, 0 if greedy, and the length of lookup's match."""
 
 
@@ -58,7 +58,7 @@ class Calibration:
         self._curvature = torch.zeros_like(self._floor)
 
     def apply(self, edges: Edges) -> Lattice:
-        weights = self.weights[0] + edges.traits[:, :1] * self.weights[1]
+        weights = self.weights[0] + edges.request_features[:, :1] * self.weights[1]
         slopes = (self._by_log * weights.unsqueeze(1)).sum(-1)
         offsets = (self._others(edges) * weights[:, None, None]).sum(-1)
         logs, is_barred = _with_none(edges.log_probs)
@@ -71,7 +71,9 @@ class Calibration:
         rows, labels, is_reached = self._label(edges, drawn, lengths)
         logs, is_barred = _with_none(rows)
         features = logs.unsqueeze(-1) * self._by_log + self._others(edges)
-        features = torch.cat([features, features * edges.traits[:, 0, None, None, None]], -1)
+        features = torch.cat(
+            [features, features * edges.request_features[:, 0, None, None, None]], -1
+        )
         scores = (features @ self.weights.flatten()).masked_fill_(is_barred, -torch.inf)
         probs = scores.softmax(-1).unsqueeze(-1)
         centred = (features - (probs * features).sum(2, True)) * is_reached[..., None, None]
@@ -84,7 +86,9 @@ class Calibration:
 
     def _others(self, edges: Edges) -> Tensor:
         """[N, S, K + 1, features]: those that are the same in all rows of a slot."""
-        matched = (edges.traits[:, 1, None, None] + self._slot).clamp(min=1).log() * self._is_found
+        matched = (edges.request_features[:, 1, None, None] + self._slot).clamp(
+            min=1
+        ).log() * self._is_found
         own = torch.stack([matched, F.pad(edges.noise, (0, 1))], -1)
         return torch.cat([self._fixed.expand(len(own), -1, -1, -1), own], -1)
 
@@ -93,7 +97,7 @@ class Calibration:
         columns, is_drawn = edges.tokens.shape[2], edges.tokens == drawn.unsqueeze(2)
         ranks = F.pad(is_drawn[..., : self._topk], (0, columns + 1 - self._topk))
         if columns > self._topk:  # Only found tokens lead to a found token.
-            is_found = is_drawn[..., -1].cumprod(1) * (edges.traits[:, 1:] > 0)
+            is_found = is_drawn[..., -1].cumprod(1) * (edges.request_features[:, 1:] > 0)
             ranks = ranks + F.pad(2 * is_found.unsqueeze(2), (self._topk, 1))
         best, labels = ranks.long().max(2)
         labels = labels.where(best > 0, columns)

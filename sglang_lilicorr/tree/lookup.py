@@ -88,7 +88,7 @@ def graft(lattice: Lattice, match: Match) -> Lattice:
 
 def graft_torch(lattice: Lattice, match: Match) -> Lattice:
     slots, reach = lattice.tokens.shape[1], match.tokens.shape[1]
-    probs, same = opinion(lattice, match)
+    probs, same = probs_along_match(lattice, match)
     agreement = (probs * same).sum(-1, keepdim=True).clamp(max=1.0)
     weighed = [w * x for w, x in zip(TRUST, features(agreement, match, slots), strict=True)]
     odds = torch.stack(weighed).sum(0)
@@ -106,7 +106,7 @@ def graft_torch(lattice: Lattice, match: Match) -> Lattice:
     return Lattice(torch.cat([tokens, match.tokens.unsqueeze(-1)], dim=-1), steps)
 
 
-def opinion(lattice: Lattice, match: Match) -> tuple[Tensor, Tensor]:
+def probs_along_match(lattice: Lattice, match: Match) -> tuple[Tensor, Tensor]:
     """Along the found path, the candidates' probabilities [N, reach, K] and which is its token.
 
     After a found token that is no candidate, the drafter's opinion is the mean of its rows.

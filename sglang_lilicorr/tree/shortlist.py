@@ -28,7 +28,7 @@ class Shortlist:
         recent.copy_(torch.arange(self._common, len(self._tokens), device=recent.device))
         self._rows.copy_(self._weight[recent])
 
-    def see(self, tokens: Tensor) -> None:
+    def add(self, tokens: Tensor) -> None:
         is_rare = (tokens >= self._common) & (tokens < len(self._weight))
         places = ((tokens - self._common) % self._places).where(is_rare, self._places)
         recent = self._tokens[self._common :]

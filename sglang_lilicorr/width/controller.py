@@ -9,8 +9,6 @@ from torch import Tensor
 
 from sglang_lilicorr.interfaces import Batch, Ranks, Request, is_greedy, is_salted
 from sglang_lilicorr.kernels.events import Event
-from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.speculative.switch import speculates
 from sglang_lilicorr.tree.accept import AcceptResult
 from sglang_lilicorr.width.costs import Load, Timing
 from sglang_lilicorr.width.policy import LUCK_SPREAD, WidthPolicy
@@ -34,16 +32,18 @@ class _Step:
 
 class WidthController:
     def __init__(
-        self, config: SpeculativeConfig, ranks: Ranks, device: str, graph_limit: int
+        self, widths: Sequence[int], log_interval: int, ranks: Ranks, device: str, graph_limit: int
     ) -> None:
-        self._config, self._ranks, self._device = config, ranks, device
-        self._decides = len(config.widths) > 1 and ranks.is_leader
-        self.policy = WidthPolicy(config.widths, graph_limit, LUCK_SPREAD)
+        self._widths = widths
+        self._log_interval = log_interval
+        self._ranks, self._device = ranks, device
+        self._decides = len(widths) > 1 and ranks.is_leader
+        self.policy = WidthPolicy(widths, graph_limit, LUCK_SPREAD)
         self._pending: deque[_Step] = deque()
         self._now = Event(device)
         self.steps: Counter[int] = Counter()
         self._logged: Counter[int] = Counter()
-        self.usual = config.widths[-1]
+        self.most_common = widths[-1]
         """The commonest width of the last log interval."""
 
     def poll(self, batch: Batch) -> None:
@@ -61,22 +61,22 @@ class WidthController:
             step = self._pending.popleft()
             if step.is_timed:
                 seconds = step.start.seconds_until(end)
-                self.policy.timed(Timing(step.load, step.width, seconds))
+                self.policy.record_timing(Timing(step.load, step.width, seconds))
             if step.nodes is not None:
                 paths = step.nodes.tolist()
                 drafts = [node for row in step.unsalted for node in paths[row] if node]
                 load = step.load._replace(requests=len(step.unsalted))
-                self.policy.accepted(load, step.width, drafts)
+                self.policy.record_accepted(load, step.width, drafts)
 
-    def choose(self, batch: Batch) -> int:
+    def choose(self, batch: Batch, may_draft: bool) -> int:
         """Under DP attention, the group with the most requests chooses for all."""
-        width, load = self._config.widths[0], None
+        width, load = self._widths[0], None
         if self._decides and batch.reqs:
             cached = sum(req.kv.kv_committed_len for req in batch.reqs)
             ending = sum(map(_is_ending, batch.reqs))
             load = Load(len(batch.reqs), cached, not is_greedy(batch), ending)
-            width = self.policy.choose(load) if any(map(speculates, batch.reqs)) else 1
-        if len(self._config.widths) > 1:
+            width = self.policy.choose(load) if may_draft else 1
+        if len(self._widths) > 1:
             width = self._ranks.agree(width, votes=load.requests if load else 0)
         if load:
             self._pending.append(_Step(load, width, self._now))
@@ -97,9 +97,9 @@ class WidthController:
 
     def _count(self, width: int) -> None:
         self.steps[width] += 1
-        if self.steps.total() % self._config.log_interval == 0:
+        if self.steps.total() % self._log_interval == 0:
             lately, self._logged = (self.steps - self._logged).most_common(), self.steps.copy()
-            self.usual = lately[0][0]
+            self.most_common = lately[0][0]
             if self._decides:
                 counts = ", ".join(f"{width}: {count}" for width, count in lately)
                 logger.info("LILICORR steps by width, %s", counts)

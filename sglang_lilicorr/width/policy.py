@@ -73,13 +73,13 @@ class WidthPolicy:
         least = NormalDist().inv_cdf(0.625 / (load.requests + 0.25))
         return 1 - fixed_share * (1 - math.exp(self._luck_spread * least))
 
-    def timed(self, timing: Timing) -> None:
+    def record_timing(self, timing: Timing) -> None:
         """Refine the cost model. While drafting is paused, only every fourth step is used."""
         self._timed_pauses = self._timed_pauses + 1 if timing.width == 1 else 0
         if self._timed_pauses <= _RESTS or self._timed_pauses % (_RESTS + 1) == 0:
             self.costs.refine(timing)
 
-    def accepted(self, load: Load, width: int, nodes: Sequence[int]) -> None:
+    def record_accepted(self, load: Load, width: int, nodes: Sequence[int]) -> None:
         self._gains[load.is_sampling].add(width, load.requests, nodes)
 
     def _best_or_rival(self, rates: list[float], seconds: list[float]) -> int:

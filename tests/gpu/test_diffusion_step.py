@@ -7,7 +7,7 @@ import torch
 
 import dllm_algorithms
 from harness.kernels.logit_cases import assert_right, awkward_logits
-from sglang_lilicorr.diffusion.block import Block, Choices, Sampling, WantedLogprobs
+from sglang_lilicorr.diffusion.block import Block, RequestOptions, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.step import advance
 from sglang_lilicorr.kernels.logit_stats import logit_stats
 
@@ -23,9 +23,9 @@ def test_the_statistics_kernel_is_right(vocab, excluded):
 @pytest.mark.parametrize("name", dllm_algorithms.names())
 def test_a_step_waits_once_and_writes_what_a_cpu_writes(name):
     rule = dllm_algorithms.create(name)
-    rich = Choices(rule, Sampling(1, 1.0, 50, 0.9, 0.01), logprobs=WantedLogprobs(2, [3]))
-    unfiltered = Choices(rule, Sampling(2))
-    each = Choices(rule), Choices(rule), rich, unfiltered
+    rich = RequestOptions(rule, Sampling(1, 1.0, 50, 0.9, 0.01), logprobs=WantedLogprobs(2, [3]))
+    unfiltered = RequestOptions(rule, Sampling(2))
+    each = RequestOptions(rule), RequestOptions(rule), rich, unfiltered
     here, there, *sampled = (Block.after([], 8, 0, choices) for choices in each)
     logits = torch.randn(3, 8, 5000, generator=torch.Generator().manual_seed(0)) * 12
     on_device = logits.cuda()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dllm_algorithms
-from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
+from sglang_lilicorr.diffusion.block import Block, RequestOptions, Sampling
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
 from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.errors import LiLiCorrError
@@ -42,7 +42,7 @@ LOGITS = torch.tensor([[0.15, 9.0, 0.5, 0.05, 0.3]]).log()  # Token 1 is the mas
 def draw(*samplings, size):
     """A block's draws for each way of sampling, in one batch."""
     rule = dllm_algorithms.create("low_confidence")
-    blocks = [Block.after([], size, 1, Choices(rule, sampling)) for sampling in samplings]
+    blocks = [Block.after([], size, 1, RequestOptions(rule, sampling)) for sampling in samplings]
     top = torch.full((len(blocks), size), 2)
     return draw_blocks(blocks, LOGITS.expand(len(blocks), size, -1), 1, top)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dllm_algorithms
 from harness.oracles.slow_runner import ONE_RANK, SlowRunner, Text, decode, denoiser_of
-from sglang_lilicorr.diffusion.block import Block, Choices, Sampling, WantedLogprobs
+from sglang_lilicorr.diffusion.block import Block, RequestOptions, Sampling, WantedLogprobs
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.lookahead import Guesses, Lookahead
 from sglang_lilicorr.diffusion.sampling import draw_blocks
@@ -66,13 +66,13 @@ def run(size, lookahead, cases, length=14):
 )
 def test_no_token_step_or_logprob_changes(size, lookahead, requests):
     bias = torch.tensor([3]), torch.tensor([0.5])
-    cases = [(x, Choices(rule, how, bias, WantedLogprobs(2))) for x, rule, how in requests]
+    cases = [(x, RequestOptions(rule, how, bias, WantedLogprobs(2))) for x, rule, how in requests]
     assert run(size, lookahead, cases)[0] == run(size, 0, cases)[0]
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
 def test_every_rule_gains(rule):
-    cases = [([1, 2], Choices(rule))]
+    cases = [([1, 2], RequestOptions(rule))]
     (plain, without), (guessed, with_guesses) = (run(4, n, cases, 160) for n in (0, 3))
     assert plain == guessed
     spent = with_guesses.runner.forwards
@@ -100,19 +100,19 @@ def test_a_salted_request_changes_no_guess_for_another(monkeypatch):
         denoiser = denoiser_of(model(4), 4, MASK, 3)
         with monkeypatch.context() as patch:
             patch.setattr(Text, "cache_salt", salt)
-            decode(denoiser, [(prompt, Choices(RULES[0]))], 160)
+            decode(denoiser, [(prompt, RequestOptions(RULES[0]))], 160)
         before = denoiser.runner.rows, denoiser.runner.forwards
-        decode(denoiser, [([3, 4], Choices(RULES[0]))], 40)
+        decode(denoiser, [([3, 4], RequestOptions(RULES[0]))], 40)
         return denoiser.runner.rows - before[0], denoiser.runner.forwards - before[1]
 
-    alone = run(4, 3, [([3, 4], Choices(RULES[0]))], 40)[1].runner
+    alone = run(4, 3, [([3, 4], RequestOptions(RULES[0]))], 40)[1].runner
     assert guesses_after([1, 2], "a") == (alone.rows, alone.forwards) != guesses_after([1, 2], None)
 
 
 def test_a_batch_draws_at_once_from_each_blocks_own_distribution():
     logits = torch.tensor([9.0, 0.15, 0.5, 0.05, 0.3]).log().expand(3, 8000, -1)
     ways = Sampling(1), Sampling(2, top_k=2), None
-    blocks = [Block.after([], 8000, MASK, Choices(RULES[0], way)) for way in ways]
+    blocks = [Block.after([], 8000, MASK, RequestOptions(RULES[0], way)) for way in ways]
     first = draw_blocks(blocks, logits, MASK, torch.full((3, 8000), 2))
     shares = [[0, 0.15, 0.5, 0.05, 0.3], [0, 0, 0.625, 0, 0.375], [0, 0, 1, 0, 0]]
     for drawn, wanted in zip(first, shares, strict=True):

@@ -77,8 +77,8 @@ def edges_with_lookup(count, sharpness):
     steps[:, 0] = steps[:, 0, :1]
     match = Match(torch.randint(6, (count, 5)), torch.randint(3, (count,)))
     lattice = graft(Lattice(torch.arange(4).expand(count, 3, -1), steps), match)
-    traits = F.pad(match.lengths.float()[:, None], (1, 0))
-    return Edges(*lattice, torch.zeros(count, 5, 5), traits)
+    request_features = F.pad(match.lengths.float()[:, None], (1, 0))
+    return Edges(*lattice, torch.zeros(count, 5, 5), request_features)
 
 
 def test_at_first_a_greedy_requests_tree_is_the_lattices_own():
@@ -95,12 +95,12 @@ def test_a_confident_wrong_drafter_gives_way_to_a_right_lookup():
         edges = edges_with_lookup(256, 6.0)
         tree = grow(torch.zeros(256, dtype=torch.long), calibration.apply(edges), 4, 4)
         is_right = (tree.tokens[:, 1:] == edges.tokens[:, :3, -1]) & (tree.depths[:, 1:] > 0)
-        return is_right.all(1)[edges.traits[:, 1] > 0].float().mean()
+        return is_right.all(1)[edges.request_features[:, 1] > 0].float().mean()
 
     before = found_nodes()
     for _ in range(30):
         edges = edges_with_lookup(32, 6.0)
-        is_found = edges.traits[:, 1] > 0
+        is_found = edges.request_features[:, 1] > 0
         drawn = edges.tokens[..., -1].where(is_found[:, None], 99)
         calibration.learn(edges, drawn, 1 + 4 * is_found)
     assert before < 0.3 and found_nodes() > 0.95

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_lilicorr.speculative.reach import Reach, in_chunks, near_in_window
+from sglang_lilicorr.speculative.key_split import KeySplit, in_chunks, near_in_window
 from sglang_lilicorr.tree.growth import ancestors_of
 
 
@@ -17,7 +17,7 @@ from sglang_lilicorr.tree.growth import ancestors_of
     is_causal=st.booleans(),
 )
 def test_each_visible_key_is_read_once(width, window, length, behind, is_causal):
-    reach, settled = Reach(width, lag=5, window=window), torch.tensor([max(0, length - behind)])
+    reach, settled = KeySplit(width, lag=5, window=window), torch.tensor([max(0, length - behind)])
     table, own = 100 + torch.arange(length + width)[None], torch.ones(1, width, width).byte()
     place = table, torch.tensor([0]), settled, torch.tensor([length])
     (slots,), (visible,) = reach.near(*place, own.tril() if is_causal else own)
@@ -50,7 +50,7 @@ def test_a_trees_window_goes_by_depth(parents, window, length, library):
     own, table = ancestors_of(parents, width).byte(), 100 + torch.arange(50)[None]
     rows, lengths, has_far = torch.tensor([0]), torch.tensor([length]), window >= width
     if library == "FlashInfer":
-        reach, settled = Reach(width, lag=5, window=window), (lengths - 2).clamp(min=0)
+        reach, settled = KeySplit(width, lag=5, window=window), (lengths - 2).clamp(min=0)
         (slots,), (visible,) = reach.near(table, rows, settled, lengths, own)
     else:
         has_far &= bool(library)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import dllm_algorithms
 from dllm_algorithms import Reveal, Rule, RuleError, create, register, registry
 from harness.oracles.naive_rules import NaiveBlock
-from sglang_lilicorr.diffusion.block import Block, Choices, Sampling
+from sglang_lilicorr.diffusion.block import Block, RequestOptions, Sampling
 from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.diffusion.step import advance
 
@@ -57,7 +57,7 @@ def test_a_rule_equals_its_definition(name, data, size, seed):
     pairs = []
     for index, (rule, options) in enumerate([own, own, own, other]):
         prompt = torch.randint(VOCABULARY, (int(torch.randint(size, ())) * (index % 2),)).tolist()
-        choices = Choices(create(rule, options), Sampling(seed) if index == 2 else None)
+        choices = RequestOptions(create(rule, options), Sampling(seed) if index == 2 else None)
         block = Block.after(prompt, size, MASK, choices)
         pairs.append(
             (block, NaiveBlock(rule, options, prompt, size, MASK), torch.randn(size, 7) * 2)
@@ -69,7 +69,7 @@ def test_a_rule_equals_its_definition(name, data, size, seed):
         advance([block for block, *_ in pairs], seen, MASK)
         for row, (block, naive, _) in enumerate(pairs):
             alone = draw_blocks([before[row]], seen[row, None], MASK, seen[row, None].argmax(2))
-            draws = block.choices.sampling and alone[0].tolist()
+            draws = block.options.sampling and alone[0].tolist()
             written = naive.step(logits[row], draws)
             assert (block.tokens, block.is_done) == (naive.tokens, naive.done)
             assert {at for at, s in enumerate(block.written_at) if s == block.steps} == set(written)
@@ -80,7 +80,7 @@ def test_a_rule_equals_its_definition(name, data, size, seed):
 @pytest.mark.parametrize("value", [0, torch.nan, -torch.inf, torch.inf])
 @pytest.mark.parametrize("sampling", [None, Sampling(1, top_p=0.5)])
 def test_a_block_ends_without_masks_whatever_the_logits(name, value, sampling):
-    block = Block.after([], 4, MASK, Choices(create(name), sampling))
+    block = Block.after([], 4, MASK, RequestOptions(create(name), sampling))
     for _ in range(4):
         advance([block], torch.full((1, 4, VOCABULARY), float(value)), MASK)
     assert block.is_full
@@ -98,7 +98,7 @@ def test_a_careless_rule_cannot_touch_the_prompt_rewrite_or_write_the_mask(own_r
         def choose(self, step):
             return Reveal(step.masked.cumsum(1) <= 1, torch.full_like(step.tokens, MASK))
 
-    block = Block.after([MASK, 3], 4, MASK, Choices(create("careless")))
+    block = Block.after([MASK, 3], 4, MASK, RequestOptions(create("careless")))
     for favourite in (1, 2):
         advance([block], torch.eye(VOCABULARY)[favourite].repeat(1, 4, 1), MASK)
     assert block.tokens == [MASK, 3, 1, 2]

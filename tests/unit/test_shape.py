@@ -2,6 +2,7 @@ import pytest
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape
+from sglang_lilicorr.width.candidates import candidate_widths
 
 
 def resolve(width=None, depth=None, fanout=None, topk=8, **limit):
@@ -48,10 +49,20 @@ def test_refusals(flags, message):
 
 
 def test_the_widths_on_offer():
-    assert resolve().widths(in_between=False) == (1, 2, 4, 8, 16)
-    assert resolve(width=32).widths(in_between=True) == (1, 2, 4, 6, 8, 12, 16, 24, 32)
-    assert resolve(depth=1).widths(in_between=True) == (1, 2, 4, 6, 8, 9)
-    assert resolve(fanout=1).widths(in_between=False) == (1, 2, 4, 8)
+    assert candidate_widths(resolve().width, in_between=False) == (1, 2, 4, 8, 16)
+    assert candidate_widths(32, in_between=True) == (
+        1,
+        2,
+        4,
+        6,
+        8,
+        12,
+        16,
+        24,
+        32,
+    )
+    assert candidate_widths(resolve(depth=1).width, in_between=True) == (1, 2, 4, 6, 8, 9)
+    assert candidate_widths(resolve(fanout=1).width, in_between=False) == (1, 2, 4, 8)
 
 
 @pytest.mark.parametrize(

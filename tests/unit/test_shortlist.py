@@ -21,9 +21,9 @@ def test_it_holds_the_common_tokens_and_the_latest_rare_ones():
     weight = torch.randn(160, 8)
     shortlist = Shortlist(weight)
     assert offered(shortlist, weight) == set(range(30))
-    shortlist.see(torch.tensor([3, 159, 77, 3, 1000, 52, 62]))  # The last two have one place.
+    shortlist.add(torch.tensor([3, 159, 77, 3, 1000, 52, 62]))  # The last two have one place.
     assert len(offered(shortlist, weight) & {52, 62}) == 1
-    shortlist.see(torch.tensor([87]))
+    shortlist.add(torch.tensor([87]))
     assert offered(shortlist, weight) & {*range(20), 77, 87, 159} == {*range(20), 87, 159}
     shortlist.forget()
     assert offered(shortlist, weight) == set(range(30))

@@ -17,7 +17,7 @@ from torch import Tensor
 from sglang_lilicorr.host.attention import layers
 from sglang_lilicorr.host.compat.installed import flash_attention
 from sglang_lilicorr.kernels.near_attention import Far, Near, Scales, attend_near
-from sglang_lilicorr.speculative.reach import in_chunks, near_in_window
+from sglang_lilicorr.speculative.key_split import in_chunks, near_in_window
 
 _PAGE_TABLES = {"page_table": "full", "page_table_draft_decode": "full", "swa_page_table": "window"}
 

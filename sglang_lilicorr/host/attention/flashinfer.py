@@ -29,7 +29,7 @@ from sglang_lilicorr.host.attention.layers import (
 )
 from sglang_lilicorr.host.compat.installed import names, pools
 from sglang_lilicorr.kernels.near_attention import Far, Near, attend_near
-from sglang_lilicorr.speculative.reach import Reach
+from sglang_lilicorr.speculative.key_split import KeySplit
 
 PLAN_BYTES = 1 << 20
 """For a plan's indices, which take a few bytes a query. FlashInfer's default is eight times it."""
@@ -114,7 +114,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
             if (own := nodes_mask(forward_batch)) is None:
                 own = lengths.new_ones(requests, width, width, dtype=torch.uint8)
                 own = own.tril() if kind.is_causal else own
-            slots, visible = Reach(width, self._lag, kind.window).near(*place, own)
+            slots, visible = KeySplit(width, self._lag, kind.window).near(*place, own)
             if self._has_own_pool(kind):
                 slots = to_window_pool(self._swa_kv_pool, slots)
             self._near[kind] = Near(slots, visible)
@@ -158,7 +158,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         self._settled[:requests].copy_(self._pinned(settled), non_blocking=True)
         ones, shapes = torch.ones_like(settled), self.indices_updater_prefill
         for kind, wrapper in self._wrappers.items():
-            starts = Reach(width, self._lag, kind.window).far_start(settled)
+            starts = KeySplit(width, self._lag, kind.window).far_start(settled)
             columns = torch.stack([F.pad(part, (1, 0)) for part in (starts, settled - starts)])
             offsets = torch.stack([F.pad(ones * width, (1, 0)), columns[1]]).cumsum(1)
             host = self._pinned(torch.cat([columns, offsets, torch.ones_like(offsets)]).int())

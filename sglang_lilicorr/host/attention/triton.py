@@ -16,7 +16,7 @@ from torch import Tensor
 from sglang_lilicorr.host.attention import layers
 from sglang_lilicorr.host.attention.mask import ancestors, tree_mask
 from sglang_lilicorr.kernels.near_attention import Near, attend_near
-from sglang_lilicorr.speculative.reach import near_in_window
+from sglang_lilicorr.speculative.key_split import near_in_window
 
 
 class TreeTriton(TritonAttnBackend):

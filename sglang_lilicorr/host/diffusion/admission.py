@@ -13,7 +13,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import release_kv_cache
 
 import dllm_algorithms
-from sglang_lilicorr.diffusion.block import Choices
+from sglang_lilicorr.diffusion.block import RequestOptions
 from sglang_lilicorr.host.compat.installed import names, scheduling
 from sglang_lilicorr.host.diffusion.progress import begin, progress_of
 from sglang_lilicorr.host.diffusion.requests import choices_of
@@ -52,7 +52,7 @@ def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: ran
         req.init_diffusion_llm(scheduler.dllm_config)
     if progress_of(req) is None:
         if req.to_finish:  # It runs one round to deliver its error, and may be unchecked.
-            choices = Choices(dllm_algorithms.create("low_confidence", {"threshold": 0}))
+            choices = RequestOptions(dllm_algorithms.create("low_confidence", {"threshold": 0}))
         else:
             choices = choices_of(req, seeds.getrandbits(63), scheduler.device)
         begin(req, choices)

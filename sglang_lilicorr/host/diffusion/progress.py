@@ -4,7 +4,7 @@ import copy
 
 from sglang.srt.managers.schedule_batch import Req
 
-from sglang_lilicorr.diffusion.block import Block, Choices
+from sglang_lilicorr.diffusion.block import Block, RequestOptions
 from sglang_lilicorr.diffusion.progress import Progress
 from sglang_lilicorr.host.diffusion.config import is_causal
 
@@ -13,7 +13,7 @@ def progress_of(req: Req) -> Progress:
     return req.dllm_algo_state
 
 
-def begin(req: Req, choices: Choices) -> None:
+def begin(req: Req, choices: RequestOptions) -> None:
     size, prompt = req.dllm_config.block_size, req.origin_input_ids
     last_start = len(prompt) + req.sampling_params.max_new_tokens - 1
     known, mask_id = prompt + req.output_ids, req.dllm_config.mask_id

@@ -9,7 +9,7 @@ from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler import Scheduler
 
 import dllm_algorithms
-from sglang_lilicorr.diffusion.block import Choices, Sampling, WantedLogprobs
+from sglang_lilicorr.diffusion.block import RequestOptions, Sampling, WantedLogprobs
 from sglang_lilicorr.host.scheduler.requests import refused_options
 from sglang_lilicorr.kernels.transfer import upload
 
@@ -69,7 +69,7 @@ def _cannot_honour(names: list[str]) -> str:
     )
 
 
-def choices_of(req: Req, spare_seed: int, device: str) -> Choices:
+def choices_of(req: Req, spare_seed: int, device: str) -> RequestOptions:
     """Of a request that was not refused."""
     params, sampling, bias, logprobs = req.sampling_params, None, None, None
     if params.top_k != 1:
@@ -90,7 +90,7 @@ def choices_of(req: Req, spare_seed: int, device: str) -> Choices:
             tokens=req.logprob.token_ids_logprob or (),
             temperature=params.temperature if scaled else 1.0,
         )
-    return Choices(_rule(req), sampling, bias, logprobs)
+    return RequestOptions(_rule(req), sampling, bias, logprobs)
 
 
 def wants_steps(req: Req) -> bool:

@@ -95,7 +95,7 @@ def _emit(scheduler: Scheduler, req: Req, block: Block) -> None:
 
 
 def _add_logprobs(record: names.ReqLogprob, token: int, logprobs: Logprobs) -> None:
-    record.output_token_logprobs_val.append(logprobs.own)
+    record.output_token_logprobs_val.append(logprobs.value)
     record.output_token_logprobs_idx.append(token)
     if record.top_logprobs_num:
         record.output_top_logprobs_val.append(logprobs.top_values)

@@ -11,7 +11,8 @@ from sglang_lilicorr.envs import Envs, read_recording
 from sglang_lilicorr.host.launch import staging
 from sglang_lilicorr.host.launch.targets import layer_kind, token_alignment
 from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.speculative.shape import DraftShape, divides
+from sglang_lilicorr.speculative.shape import DraftShape
+from sglang_lilicorr.width.candidates import candidate_widths, splits_evenly
 
 _KV_STORES = "enable_hierarchical_cache", "enable_unified_cache_external_linker", "enable_flexkv"
 
@@ -42,7 +43,7 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
     is_fixed = (is_given or is_plain_chain) and not server_args.speculative_adaptive
     is_fixed = is_fixed or server_args.enable_deterministic_inference
     # Only a GPU's step has a knee, just below which a width pays for its graphs.
-    narrower = shape.widths(in_between=args.device == "cuda")[:-1]
+    narrower = candidate_widths(shape.width, in_between=args.device == "cuda")[:-1]
     if is_fixed or args.disaggregation_mode == "prefill":
         narrower = ()
     command = f"lilicorr check --model-path {server_args.model_path}"
@@ -52,7 +53,10 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         drafter=staging.settings(args.speculative_draft_model_path),
         layer_kind=layer_kind(server_args),
         shape=shape,
-        widths=(*(one for one in narrower if divides(one, token_alignment(args))), shape.width),
+        widths=(
+            *(one for one in narrower if splits_evenly(one, token_alignment(args))),
+            shape.width,
+        ),
         window=server_args.speculative_draft_window_size,
         shares_kv=args.disaggregation_mode != "null" or has_kv_store(args),
         uses_head=envs.head is not False,

@@ -15,4 +15,4 @@ def _end_transcripts(
     """SGLang tells the worker only of requests that finish in a decode step."""
     original(scheduler, *args, **kwargs)
     if (recorder := scheduler.draft_worker.step.recorder) is not None:
-        recorder.settle()
+        recorder.end_finished()

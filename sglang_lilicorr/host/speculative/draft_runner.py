@@ -132,11 +132,11 @@ class DraftRunner:
             self.model.swap(loaded)
         device.synchronize()
 
-    def see(self, tokens: Tensor) -> None:
+    def add_to_shortlist(self, tokens: Tensor) -> None:
         if self.shortlist is not None:
-            self.shortlist.see(tokens)
+            self.shortlist.add(tokens)
 
-    def own_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
+    def draft_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
         if self.ring is None:
             return slots
         positions = lengths.unsqueeze(1) + torch.arange(slots.shape[1], device=slots.device)

@@ -27,5 +27,5 @@ def up_to_date(batch: ScheduleBatch, state: DraftState, barrier: Barrier | None)
                 place = batch.req_pool_indices[row], batch.prefix_lens[row]
                 bonus_token = int(batch.input_ids[row - len(batch.reqs)])
                 stack.callback(req.output_ids.__delitem__, slice(len(req.output_ids), None))
-                req.output_ids.extend(state.unseen(req, *place, bonus_token))
+                req.output_ids.extend(state.pending_output_ids(req, *place, bonus_token))
         yield

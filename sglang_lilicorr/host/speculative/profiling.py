@@ -99,7 +99,7 @@ def _time(runner: ModelRunner, step: DecodeStep, load: Load, width: int) -> floa
     step.run_at(width, batch, lambda _lengths: None, None)
     device.synchronize()
     seconds = time.perf_counter() - started
-    step.state.catch_up()
+    step.state.flush_backlog()
     return seconds
 
 

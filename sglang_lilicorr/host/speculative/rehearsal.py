@@ -15,7 +15,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import sampling
-from sglang_lilicorr.speculative.sampling.chunks import ROWS
+from sglang_lilicorr.speculative.sampling.chunks import CHUNK_ROWS
 from sglang_lilicorr.speculative.step import DecodeStep
 
 Settings = Mapping[str, object]
@@ -38,7 +38,8 @@ def rehearse(runner: ModelRunner, step: DecodeStep) -> None:
         logits = torch.empty(shape, dtype=torch.float32, device=runner.device)
         runs = [(_GREEDY, 1, width) for width in step.config.widths[:-1]]
         runs += [
-            (settings, min(requests, max(1, ROWS // widest)), widest) for settings in _SAMPLING
+            (settings, min(requests, max(1, CHUNK_ROWS // widest)), widest)
+            for settings in _SAMPLING
         ]
         for settings, count, width in [*runs, (_GREEDY, requests, widest)]:
             own = logits[: count * width].zero_()

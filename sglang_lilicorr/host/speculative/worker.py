@@ -94,7 +94,7 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     def clear_cache_pool(self) -> None:
         """The shortlist goes too, but later: the memory saver may have released the weights."""
-        self.step.state.forget()
+        self.step.state.drop_backlog()
         self._is_flushed = True
 
     def forward_batch_generation(
@@ -208,7 +208,7 @@ class LiLiCorrWorker(BaseSpecWorker):
     @property
     def speculative_num_draft_tokens(self) -> int:
         """SGLang's gauge of this name reads it."""
-        return self.step.widths.usual
+        return self.step.widths.most_common
 
     def weight_update_runners(self) -> list[ModelRunner]:
         """Weight updates are the target's. The drafter stays, and the output stays exact."""

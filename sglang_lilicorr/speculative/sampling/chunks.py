@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-ROWS = 128
+CHUNK_ROWS = 128
 """About one for each multiprocessor of a GPU."""
 
 
 def chunks(logits: Tensor) -> list[slice]:
-    """The requests of `logits` [N, Q, V], in runs of at most `ROWS` nodes or of one request."""
-    requests, step = len(logits), max(1, ROWS // logits.shape[1])
+    """The requests of `logits` [N, Q, V], in runs of at most `CHUNK_ROWS` nodes or of one."""
+    requests, step = len(logits), max(1, CHUNK_ROWS // logits.shape[1])
     return [slice(start, start + step) for start in range(0, requests, step)]

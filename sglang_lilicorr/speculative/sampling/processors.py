@@ -40,7 +40,9 @@ def walk(
         for child in range(1, slots.width if speculates(req) else 1):
             children.setdefault((parents[row][child], tokens[row][child]), child)
         known = len(req.output_ids)
-        req.output_ids.extend(state.unseen(req, slots.rows[row], lengths[row], tokens[row][0]))
+        req.output_ids.extend(
+            state.pending_output_ids(req, slots.rows[row], lengths[row], tokens[row][0])
+        )
         node: int | None = 0
         while node is not None:
             own = logits[row, node : node + 1]

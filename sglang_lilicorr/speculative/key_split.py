@@ -43,7 +43,7 @@ def in_chunks(lengths: Tensor, own: Tensor, chunk: int) -> tuple[Tensor, Tensor]
     return own * (chunks.unsqueeze(2) == chunks.unsqueeze(1)), chunks > chunks[:, :1]
 
 
-class Reach(NamedTuple):
+class KeySplit(NamedTuple):
     """For a library that plans on the host, which knows a length only up to one step ago."""
 
     width: int
