@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sglang_lilicorr.interfaces import Batch, DraftRunner, Request, VerifySlots
 from sglang_lilicorr.kernels.events import Event
+from sglang_lilicorr.kernels.spans import span_peaks, tokens_to_search
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.recording.consent import KEY, opts_out, sessions_in
 from sglang_lilicorr.recording.format import ANSWER_TOKENS, TOP_K, quantise
@@ -21,7 +22,7 @@ from sglang_lilicorr.speculative.config import RecordingConfig, SpeculativeConfi
 from sglang_lilicorr.tree.accept import AcceptResult
 
 ROWS_AT_ONCE = 512
-_BLOCK = 128
+_SPAN_SIZE = 128
 _LONGEST_PREFILL = 600.0
 """Seconds. SGLang forgets a request that is aborted between two chunks."""
 
@@ -152,19 +153,16 @@ class Recorder:
 
 
 def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's best tokens, with their log-probabilities among themselves.
-
-    They lie in the blocks with the highest peaks, which a CPU finds far sooner than it sorts.
-    """
-    ids, whole = None, logits.shape[1] // _BLOCK * _BLOCK
-    if whole > 2 * TOP_K * _BLOCK:
-        blocks = logits[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(TOP_K).indices
-        steps = torch.arange(_BLOCK, device=logits.device)
-        rest = (whole + steps[: logits.shape[1] - whole]).expand(len(logits), -1)
-        ids = torch.cat([(blocks.unsqueeze(2) * _BLOCK + steps).flatten(1), rest], dim=1)
+    """Return each row's best tokens, with their log-probabilities among themselves."""
+    vocab_size = logits.shape[1]
+    ids = None
+    if vocab_size // _SPAN_SIZE > 2 * TOP_K:  # With fewer spans, most would be searched anyway.
+        best_spans = span_peaks(logits, _SPAN_SIZE).topk(TOP_K).indices
+        ids = tokens_to_search(best_spans, _SPAN_SIZE, vocab_size)
         logits = logits.gather(1, ids)
-    best, places = logits.topk(TOP_K)
-    return places if ids is None else ids.gather(1, places), best.float().log_softmax(1)
+    best, columns = logits.topk(TOP_K)
+    tokens = columns if ids is None else ids.gather(1, columns)
+    return tokens, best.float().log_softmax(1)
 
 
 def _is_text(req: Request) -> bool:
