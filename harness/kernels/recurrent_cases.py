@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from sglang_lilicorr.kernels import convolution, recurrence, state_commit
-from sglang_lilicorr.kernels.recurrence import Rule, Tokens, Trace
+from sglang_lilicorr.kernels.recurrence import RecurrenceInputs, RecurrenceParams, Trace
 from sglang_lilicorr.tree.growth import ancestors_of
 
 KINDS = "gated delta", "KDA", "KDA with a floor", "Mamba2"
@@ -58,16 +58,16 @@ class Case:
             has_silu=taps == 4,
         )
         q, k, v = self.inputs.split([*[key_heads * key_dim] * 2, heads * value_dim], 1)
-        self.tokens = Tokens(
+        self.tokens = RecurrenceInputs(
             *(x.unflatten(1, (-1, key_dim)) for x in (q, k)),
             v.unflatten(1, (heads, -1)),
             torch.randn(nodes, heads, steps, dtype=dtype) * 3,
             None if kind == "Mamba2" else torch.randn(nodes, heads, dtype=dtype),
         )
         rates, bias = torch.randn(heads) * 2, torch.randn(heads * steps)
-        self.rule = Rule(rates, bias, floor=-5.0 if "floor" in kind else None)
+        self.rule = RecurrenceParams(rates, bias, floor=-5.0 if "floor" in kind else None)
         if kind == "Mamba2":
-            self.rule = Rule(-rates.exp(), bias, skip=torch.randn(heads))
+            self.rule = RecurrenceParams(-rates.exp(), bias, skip=torch.randn(heads))
         windows = torch.randn(layers, 2 * requests + 1, taps - 1, sizes.channels, dtype=dtype).mT
         states = torch.randn(layers, 2 * requests + 1, heads, value_dim, key_dim)
         windows = windows if "KDA" in kind else windows.contiguous()

@@ -12,7 +12,7 @@ _CONTEXT = r"(fc|hidden_norm|aux_hidden_norms)\..*|.*\.self_attn\.([kv]_proj|k_n
 _SAMPLES = 1021
 
 
-def shapes_kv(name: str, config: DrafterConfig) -> bool:
+def affects_kv(name: str, config: DrafterConfig) -> bool:
     """Whether this tensor lies between the aux hidden states and the draft's KV."""
     is_normed_again = config.family == LAGUNA and ".input_layernorm." in name
     return is_normed_again or re.fullmatch(_CONTEXT, name) is not None
@@ -28,4 +28,4 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def kv_fingerprint(config: DrafterConfig, tensors: Mapping[str, Tensor]) -> str:
-    return fingerprint({name: one for name, one in tensors.items() if shapes_kv(name, config)})
+    return fingerprint({name: one for name, one in tensors.items() if affects_kv(name, config)})

@@ -15,7 +15,7 @@ from sglang_lilicorr.kernels.launch import kernel
 from sglang_lilicorr.kernels.recurrence import Terms, Trace, solve, state_after
 
 
-class Tape(NamedTuple):
+class IntermediateStates(NamedTuple):
     """Where stock SGLang wants the state after each token of a chain."""
 
     states: Tensor
@@ -35,7 +35,7 @@ def prefill(terms: Terms, cuts: Sequence[int], start: Tensor) -> tuple[Tensor, l
 
 
 @kernel
-def decode(terms: Terms, states: Tensor, slots: Tensor, tape: Tape | None) -> Tensor:
+def decode(terms: Terms, states: Tensor, slots: Tensor, tape: IntermediateStates | None) -> Tensor:
     """The outputs of equally many tokens a request. With a `tape`, the states stay as they are."""
     slots = slots.clamp(min=0).long()
     q, k, v, g = (x.unflatten(0, (len(slots), -1)) for x in terms[:4])
@@ -57,7 +57,11 @@ def decode(terms: Terms, states: Tensor, slots: Tensor, tape: Tape | None) -> Te
 
 @kernel
 def convolve(
-    inputs: Tensor, taps: Filter, windows: Tensor, slots: Tensor, tape: Tape | None = None
+    inputs: Tensor,
+    taps: Filter,
+    windows: Tensor,
+    slots: Tensor,
+    tape: IntermediateStates | None = None,
 ) -> Tensor:
     """The outputs for `inputs` [N, channels, tokens]. It moves `windows[slots]` along."""
     slots, held = slots.clamp(min=0).long(), windows.shape[2]

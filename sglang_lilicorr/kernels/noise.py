@@ -11,7 +11,12 @@ from torch import Tensor
 
 from sglang_lilicorr.kernels.hashing import gumbel
 from sglang_lilicorr.kernels.launch import kernel, on_triton
-from sglang_lilicorr.kernels.noise_triton import BINS, MEAN, draw_by_bin_triton, noise_of_triton
+from sglang_lilicorr.kernels.noise_triton import (
+    BINS,
+    GUMBEL_MEAN,
+    draw_by_bin_triton,
+    noise_of_triton,
+)
 
 
 @kernel
@@ -53,7 +58,7 @@ def noise_of_torch(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) 
     positions = starts.unsqueeze(1) + torch.arange(slots, device=tokens.device)
     columns = (tokens % bins.clamp(min=1)).flatten(0, 1)
     noise = gumbel(seeds.repeat_interleave(slots), positions.flatten(), columns)
-    return (noise.view_as(tokens) - MEAN).float() * (bins > 0)
+    return (noise.view_as(tokens) - GUMBEL_MEAN).float() * (bins > 0)
 
 
 def _race(weights: Tensor, noise: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from torch import Tensor
 from sglang_lilicorr.kernels.hashing_triton import gumbel, hash_of, start_hash
 
 BINS = 512
-MEAN = 0.5772156649
+GUMBEL_MEAN = 0.5772156649
 """Of Gumbel noise."""
 LAYERS = 16
-_MEAN = tl.constexpr(MEAN)
+_MEAN = tl.constexpr(GUMBEL_MEAN)
 
 
 @triton.jit

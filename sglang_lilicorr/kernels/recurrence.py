@@ -18,7 +18,7 @@ MOST_NODES = 64
 """The kernel holds a tree's Q x Q matrices in registers. Past 32 nodes, a few spill."""
 
 
-class Tokens(NamedTuple):
+class RecurrenceInputs(NamedTuple):
     """Each [T, heads, ...], with any stride between tokens. Value heads may share keys."""
 
     queries: Tensor
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
     """[T, heads]: the delta rule's beta, before its sigmoid. None for Mamba2."""
 
 
-class Rule(NamedTuple):
+class RecurrenceParams(NamedTuple):
     """A layer's own parameters."""
 
     rates: Tensor
@@ -63,7 +63,12 @@ class Terms(NamedTuple):
 
 @kernel
 def scan_tree(
-    tokens: Tokens, rule: Rule, ancestors: Tensor, states: Tensor, slots: Tensor, trace: Trace
+    tokens: RecurrenceInputs,
+    rule: RecurrenceParams,
+    ancestors: Tensor,
+    states: Tensor,
+    slots: Tensor,
+    trace: Trace,
 ) -> Tensor:
     """The outputs [N * Q, heads, values] of trees that start from `states[slots]`.
 
@@ -76,7 +81,12 @@ def scan_tree(
 
 
 def scan_tree_torch(
-    tokens: Tokens, rule: Rule, ancestors: Tensor, states: Tensor, slots: Tensor, trace: Trace
+    tokens: RecurrenceInputs,
+    rule: RecurrenceParams,
+    ancestors: Tensor,
+    states: Tensor,
+    slots: Tensor,
+    trace: Trace,
 ) -> Tensor:
     output, own = solve(terms_of(tokens, rule), ancestors, states[slots.clamp(min=0)])
     share = tokens.values.shape[1] // tokens.keys.shape[1]
@@ -87,7 +97,7 @@ def scan_tree_torch(
     return output.to(tokens.values.dtype)
 
 
-def terms_of(tokens: Tokens, rule: Rule) -> Terms:
+def terms_of(tokens: RecurrenceInputs, rule: RecurrenceParams) -> Terms:
     heads = tokens.values.shape[1]
     steps = tokens.steps.float() + rule.step_bias.float().view(heads, -1)
     rates = rule.rates.float().view(heads, 1)

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness.models import tiny
-from sglang_lilicorr.checkpoint.identity import kv_fingerprint, shapes_kv
+from sglang_lilicorr.checkpoint.identity import affects_kv, kv_fingerprint
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
@@ -242,7 +242,7 @@ def test_every_kind_trains_as_it_is_served_and_keeps_its_kv(kind, folder, tmp_pa
     torch.testing.assert_close(from_scores(*draft[1:]), wanted, atol=1e-3, rtol=0)
 
     for name, parameter in drafter.public_parameters().items():
-        parameter.requires_grad_(not shapes_kv(name, config))
+        parameter.requires_grad_(not affects_kv(name, config))
     stepper, keys = Stepper(drafter, entries, 1e-2, 0), contexts[0].keys + contexts[0].values
     _, before = replay(drafter, (entry.read() for entry in held_out))
     for step in range(30):

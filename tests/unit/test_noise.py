@@ -7,7 +7,7 @@ from scipy.stats import chisquare
 
 from harness.models.synthetic import Markov
 from sglang_lilicorr.kernels.hashing import murmur3
-from sglang_lilicorr.kernels.noise import BINS, MEAN, draw_by_bin, noise_of
+from sglang_lilicorr.kernels.noise import BINS, GUMBEL_MEAN, draw_by_bin, noise_of
 from sglang_lilicorr.tree.calibration import Calibration, Edges
 from sglang_lilicorr.tree.growth import grow
 from sglang_lilicorr.tree.lattice import Lattice
@@ -68,7 +68,7 @@ def test_a_seeded_requests_drafts_see_sglangs_noise():
     tokens, seeds, starts = torch.randint(50_000, (2, 3, 4)), torch.tensor([5, -9]), torch.arange(2)
     noise = noise_of(tokens, starts, seeds, torch.tensor([2**30, 0]))
     uniforms = murmur3(seeds[:1], torch.tensor([2]), tokens[0, 2])[0].double() / 0xFFFFFFFF
-    torch.testing.assert_close(noise[0, 2] + MEAN, -(-uniforms.log()).log().float())
+    torch.testing.assert_close(noise[0, 2] + GUMBEL_MEAN, -(-uniforms.log()).log().float())
     assert not noise[1].any()
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from harness.kernels.recurrent_cases import KINDS, QWEN35_27B, Case, state_bytes
 from sglang_lilicorr.cpu.recurrent import convolve, decode
-from sglang_lilicorr.kernels.recurrence import Tokens, terms_of
+from sglang_lilicorr.kernels.recurrence import RecurrenceInputs, terms_of
 from sglang_lilicorr.kernels.state_commit import commit_states
 
 ONLY = torch.tensor([0])
@@ -23,7 +23,7 @@ def walk(case, request, path, layer=0):
     rows = request * case.parents.shape[1] + path
     slot = case.slots[request]
     window, state = (pool[layer, slot][None].clone() for pool in case.pool[:2])
-    tokens = Tokens(*(x if x is None else x[rows] for x in case.tokens))
+    tokens = RecurrenceInputs(*(x if x is None else x[rows] for x in case.tokens))
     answer = decode(terms_of(tokens, case.rule), state, ONLY, None)[-1]
     if case.rule.skip is not None:
         answer += case.rule.skip[:, None] * tokens.values[-1]

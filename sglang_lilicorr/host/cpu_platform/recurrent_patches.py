@@ -10,18 +10,24 @@ from sglang.srt.layers.attention.mamba import causal_conv1d, mamba
 from sglang.srt.mem_cache.memory_pool import MambaPool
 from torch import Tensor
 
-from sglang_lilicorr.cpu.recurrent import Tape, convolve, copy_slots, decode, prefill
+from sglang_lilicorr.cpu.recurrent import IntermediateStates, convolve, copy_slots, decode, prefill
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.kernels.convolution import Filter
-from sglang_lilicorr.kernels.recurrence import Rule, Terms, Tokens, delta_terms, terms_of
+from sglang_lilicorr.kernels.recurrence import (
+    RecurrenceInputs,
+    RecurrenceParams,
+    Terms,
+    delta_terms,
+    terms_of,
+)
 
 _IN_TORCH = "SGLang asks the platform for this kernel, or has a version in torch."
 _OPS = "sglang.kernels.ops"
 _SCATTER = "mamba.mamba_state_scatter_triton."
 
 
-def _tape(states: Tensor | None, rows: Tensor | None) -> Tape | None:
-    return None if states is None or rows is None else Tape(states, rows)
+def _tape(states: Tensor | None, rows: Tensor | None) -> IntermediateStates | None:
+    return None if states is None or rows is None else IntermediateStates(states, rows)
 
 
 @patch("mamba.causal_conv1d_triton.causal_conv1d_fn", root=_OPS, remove_when=_IN_TORCH)
@@ -87,10 +93,14 @@ def _step_delta_rule(
     """The delta rule, token by token, is Triton's."""
     q, k, v = (given[name][0] for name in "qkv")
     steps, gates = given["a"].reshape(*v.shape[:2], -1), given["b"].reshape(v.shape[:2])
-    rule = Rule(given["A_log"], given["dt_bias"], floor=lower_bound)
+    rule = RecurrenceParams(given["A_log"], given["dt_bias"], floor=lower_bound)
     tape = _tape(given.get("intermediate_states_buffer"), given.get("intermediate_state_indices"))
     place = given["initial_state_source"], given["initial_state_indices"], tape
-    return decode(terms_of(Tokens(q, k, v, steps, gates), rule), *place).to(v.dtype).unsqueeze(0)
+    return (
+        decode(terms_of(RecurrenceInputs(q, k, v, steps, gates), rule), *place)
+        .to(v.dtype)
+        .unsqueeze(0)
+    )
 
 
 @patch("attention.linear.fused_gdn_gating.fused_gdn_gating", root=_OPS, remove_when=_IN_TORCH)
@@ -129,8 +139,8 @@ def _prefill_kda(
     _original: Original, *, lower_bound: float | None, **given: Tensor
 ) -> Tensor | tuple[Tensor, None]:
     """So is KDA's. It writes the states that the prefix cache tracks to a buffer of their own."""
-    tokens = Tokens(*(given[name][0] for name in ("q", "k", "v", "g", "beta")))
-    terms = terms_of(tokens, Rule(given["A_log"], given["dt_bias"], floor=lower_bound))
+    tokens = RecurrenceInputs(*(given[name][0] for name in ("q", "k", "v", "g", "beta")))
+    terms = terms_of(tokens, RecurrenceParams(given["A_log"], given["dt_bias"], floor=lower_bound))
     output, before = _prefill_delta_rule(terms, given)
     if given["track_state"] is not None:
         for request, chunk in enumerate(given["track_chunk_idx"].tolist()):
@@ -144,7 +154,10 @@ def _prefill_mamba2(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """So is Mamba2's. Its chunks lie on one grid over the whole batch."""
     (x,), (dt,), rates, (keys,), (queries,) = tensors
-    terms = terms_of(Tokens(queries, keys, x, dt.unsqueeze(2), None), Rule(rates, given["dt_bias"]))
+    terms = terms_of(
+        RecurrenceInputs(queries, keys, x, dt.unsqueeze(2), None),
+        RecurrenceParams(rates, given["dt_bias"]),
+    )
     tracked = [] if given["track_end_locs"] is None else given["track_end_locs"].tolist()
     bounds, grid, after = given["cu_seqlens"].tolist(), range(0, len(x), chunk_size), {}
     after[0] = empty = torch.zeros(*x.shape[1:], keys.shape[2])
@@ -166,8 +179,8 @@ def _step_mamba2(_original: Original, states: Tensor, *tensors: Tensor, **given:
     """Mamba2, token by token, is Triton's. What is one value a head arrives expanded."""
     x, dt, rates, keys, queries, skip = tensors
     x, dt, keys, queries = (part.flatten(0, -3) for part in (x, dt, keys, queries))
-    rule = Rule(rates[:, 0, 0], given["dt_bias"][:, 0])
-    terms = terms_of(Tokens(queries, keys, x, dt[..., :1], None), rule)
+    rule = RecurrenceParams(rates[:, 0, 0], given["dt_bias"][:, 0])
+    terms = terms_of(RecurrenceInputs(queries, keys, x, dt[..., :1], None), rule)
     tape = _tape(given.get("intermediate_states_buffer"), given.get("intermediate_state_indices"))
     output = decode(terms, states, given["state_batch_indices"], tape) + skip * x
     given["out"].copy_(output.view_as(given["out"]))

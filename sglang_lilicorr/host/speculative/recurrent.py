@@ -24,7 +24,7 @@ from sglang_lilicorr.host.compat.installed import pools
 from sglang_lilicorr.host.launch.config import process_config
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.kernels.convolution import Filter, convolve_tree
-from sglang_lilicorr.kernels.recurrence import Rule, Tokens, Trace, scan_tree
+from sglang_lilicorr.kernels.recurrence import RecurrenceInputs, RecurrenceParams, Trace, scan_tree
 from sglang_lilicorr.kernels.state_commit import StatePool, with_traces
 
 _OWN_VERIFY = "SGLang verifies a tree without a state for each node."
@@ -71,7 +71,7 @@ class _Layer:
         windows, kept = self._pool.windows[self._index], self._pool.inputs[self._index]
         return convolve_tree(inputs, taps, self._ancestors, windows, self._slots, kept)
 
-    def scan(self, tokens: Tokens, rule: Rule) -> Tensor:
+    def scan(self, tokens: RecurrenceInputs, rule: RecurrenceParams) -> Tensor:
         states = self._pool.states[self._index]
         trace = Trace(*(part[self._index] for part in self._pool.trace))
         return scan_tree(tokens, rule, self._ancestors, states, self._slots, trace)
@@ -100,8 +100,10 @@ def _verify_delta_rule(
     q, k, v = mixed.split([layer.q_dim, layer.k_dim, layer.v_dim], dim=1)
     q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
     steps, gates = a.reshape(len(mixed), heads, -1), b.reshape(len(mixed), heads)
-    tokens = Tokens(q, k, v.unflatten(1, (heads, -1)), steps, gates)
-    return own.scan(tokens, Rule(layer.A_log, layer.dt_bias, floor=layer.lower_bound)).unsqueeze(0)
+    tokens = RecurrenceInputs(q, k, v.unflatten(1, (heads, -1)), steps, gates)
+    return own.scan(
+        tokens, RecurrenceParams(layer.A_log, layer.dt_bias, floor=layer.lower_bound)
+    ).unsqueeze(0)
 
 
 @patch(
@@ -125,8 +127,10 @@ def _verify_mamba2(
     gate, inputs, steps = mixer.in_proj(hidden_states)[0].split([inner, len(weights), heads], dim=1)
     mixed = own.convolve(inputs, Filter(weights, mixer.conv1d.bias, bool(mixer.activation)))
     k, q = mixed[:, inner:].unflatten(1, (2, -1, mixer.ssm_state_size)).unbind(1)
-    tokens = Tokens(q, k, mixed[:, :inner].unflatten(1, (heads, -1)), steps.unsqueeze(2), None)
-    answers = own.scan(tokens, Rule(mixer.A, mixer.dt_bias, skip=mixer.D))
+    tokens = RecurrenceInputs(
+        q, k, mixed[:, :inner].unflatten(1, (heads, -1)), steps.unsqueeze(2), None
+    )
+    answers = own.scan(tokens, RecurrenceParams(mixer.A, mixer.dt_bias, skip=mixer.D))
     result, _ = mixer.out_proj(mixer.norm(answers.flatten(1), gate))
     return result if output is None else output[: len(result)].copy_(result)
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from sglang_lilicorr.checkpoint.export import lossless_dtype
-from sglang_lilicorr.checkpoint.identity import shapes_kv
+from sglang_lilicorr.checkpoint.identity import affects_kv
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.errors import LiLiCorrError
@@ -136,7 +136,7 @@ class _Adapter:
         config, tensors, rotation = fit_to(files, *stored)
         drafter = Drafter(config, ends_of(served, files, config), tensors, rotation)
         for name, parameter in drafter.public_parameters().items():
-            parameter.requires_grad_(not shapes_kv(name, config))  # Cached KV stays right.
+            parameter.requires_grad_(not affects_kv(name, config))  # Cached KV stays right.
         rate = settings.learning_rate or learning_rate(config.hidden_size, adapting=True)
         stepper = Stepper(drafter, entries, rate, seed=len(self.versions.ledger().rounds))
         trainer = Trainer(stepper, held_out, work / "state.pt", self._report)

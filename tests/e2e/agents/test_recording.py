@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from harness.models import agent, tiny
 from harness.servers.server import rounds
-from sglang_lilicorr.checkpoint.identity import shapes_kv
+from sglang_lilicorr.checkpoint.identity import affects_kv
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.data import chat, read_prompts
 from sglang_lilicorr.hf_target.model import Target
@@ -263,7 +263,7 @@ def trees(server, prompt):
 
 @pytest.mark.parametrize("keeps_kv", [True, False])
 def test_a_swap_under_load(keeps_kv, recorder, launch, models, adding, plain, tmp_path):
-    new = changed(models[1], tmp_path, lambda *which: not (keeps_kv and shapes_kv(*which)))
+    new = changed(models[1], tmp_path, lambda *which: not (keeps_kv and affects_kv(*which)))
     assert swap(recorder, models[1])["success"]
     _, before = trees(recorder, adding)
     (recorder.folder / "script.json").write_text("[2, 1]")

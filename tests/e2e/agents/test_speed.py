@@ -13,7 +13,7 @@ from harness.servers.server import ADMIN_KEY
 from sglang_lilicorr.bench.load import take_turn
 from sglang_lilicorr.bench.measure import Workload
 from sglang_lilicorr.kernels.hashing import gumbel
-from sglang_lilicorr.kernels.noise_triton import BINS, MEAN
+from sglang_lilicorr.kernels.noise_triton import BINS, GUMBEL_MEAN
 from sglang_lilicorr.speculative import monitor
 
 
@@ -49,7 +49,9 @@ def test_a_draft_sees_the_noise_that_the_target_then_draws_with(seed, ours, addi
     for draft, draw in steps:
         tokens = torch.tensor(draft["tokens"])
         seeds, slots = torch.full((len(tokens),), draw["seed"]), torch.arange(len(tokens))
-        right = gumbel(seeds, draw["position"] + slots, tokens if seed else tokens % BINS) - MEAN
+        right = (
+            gumbel(seeds, draw["position"] + slots, tokens if seed else tokens % BINS) - GUMBEL_MEAN
+        )
         assert torch.allclose(torch.tensor(draft["noise"]), right.float(), atol=1e-4)
 
 
