@@ -10,7 +10,8 @@ import typer
 from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.data.chat import load_tokenizer
-from sglang_lilicorr.local_server import local_session, running_server
+from sglang_lilicorr.http_client import local_session
+from sglang_lilicorr.local_server import running_server
 
 TREE = ["--speculative-num-draft-tokens", "16"]
 SHAPES = {

@@ -6,7 +6,8 @@ from pathlib import Path
 import typer
 from matplotlib.figure import Figure
 
-from sglang_lilicorr.local_server import local_session, running_server
+from sglang_lilicorr.http_client import local_session
+from sglang_lilicorr.local_server import running_server
 from sglang_lilicorr.training.small_diffusion.export import BLOCK
 from sglang_lilicorr.training.small_diffusion.tasks import Problem, problems
 

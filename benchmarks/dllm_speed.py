@@ -14,7 +14,8 @@ from statistics import median
 
 import typer
 
-from sglang_lilicorr.local_server import local_session, running_server
+from sglang_lilicorr.http_client import local_session
+from sglang_lilicorr.local_server import running_server
 from sglang_lilicorr.training.small_diffusion.tasks import problems
 
 NEW_TOKENS = 16

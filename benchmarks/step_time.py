@@ -18,7 +18,7 @@ from sglang_lilicorr.bench.prompts import read_groups, sample
 from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.data.chat import load_tokenizer
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 STEPS = 10
 FLAGS = "--max-total-tokens 16384 --cuda-graph-bs-decode 1 4 16 --skip-server-warmup"

@@ -1,49 +1,203 @@
-"""Our environment variables. SGLang has no seam for new flags."""
+"""Every environment variable of this package, with its type, default and meaning.
+
+A plugin cannot add flags to SGLang, so a server's settings that have no SGLang flag are variables.
+No other module reads one. Every SGLang process imports this module, even one that does not use the
+plugin, so it must not import torch or SGLang.
+
+A test compares the table in docs/serving.md with `PUBLIC`.
+"""
 
 import math
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.speculative.config import RecordingConfig
 
-PREFIX = "SGLANG_LILICORR_"
-_DEFAULT_GB = 20
+T = TypeVar("T")
+
+_PREFIX = "SGLANG_LILICORR_"
+_SWITCH_VALUES = {"": None, "0": False, "false": False, "1": True, "true": True}
+_DEFAULT_RECORDING_GB = 20
 
 
 @dataclass(frozen=True)
-class Envs:
-    """None leaves the choice to us."""
+class Variable(Generic[T]):
+    """One environment variable. An empty one counts as unset."""
 
-    head: bool | None = None
-    lookup: bool | None = None
-    calibrate: bool | None = None
-    shortlist: bool | None = None
+    name: str
+    parse: Callable[[str], T]
+    """Converts the text, which is empty if the variable is unset.
 
-    @classmethod
-    def read(cls) -> "Envs":
-        return cls(**{field.name: _read(PREFIX + field.name.upper()) for field in fields(cls)})
+    For a bad text it raises a ValueError whose message says how to correct it.
+    """
+    takes: str
+    """The values that it takes, in words."""
+    default: str
+    """What happens if it is unset, in words."""
+    meaning: str
+
+    def get(self) -> T:
+        """The current value. The environment is read on every call."""
+        text = os.getenv(self.name, "")
+        try:
+            return self.parse(text)
+        except ValueError as fix:
+            raise LiLiCorrError(f"{self.name} is {text!r}. {fix}") from None
+
+    def set(self, text: str) -> None:
+        """Set it for this process, and for the processes that this one starts later."""
+        os.environ[self.name] = text
 
 
-def read_recording(writers: int) -> RecordingConfig | None:
-    if not (folder := os.getenv(f"{PREFIX}RECORD", "").strip()):
-        return None
-    if folder.lower() in ("0", "1", "true", "false"):
-        raise LiLiCorrError(f"{PREFIX}RECORD is {folder!r}. Name a folder, or leave it out.")
-    text = os.getenv(f"{PREFIX}RECORD_GB", "").strip()
+def _switch(text: str) -> bool | None:
+    """None means that the user has not chosen, so that the default can depend on the launch."""
     try:
-        cap = float(text or _DEFAULT_GB) * 1e9
+        return _SWITCH_VALUES[text.strip().lower()]
+    except KeyError:
+        raise ValueError("Set it to 0 or 1, or leave it out.") from None
+
+
+def _is_on(text: str) -> bool:
+    """Unlike `_switch` this never fails, since servers that do not use the plugin read it too."""
+    return text.lower() in ("1", "true")
+
+
+def _folder(text: str) -> Path | None:
+    if not (text := text.strip()):
+        return None
+    if text.lower() in _SWITCH_VALUES:  # The user has taken the variable for a switch.
+        raise ValueError("Name a folder, or leave it out.")
+    return Path(text).expanduser().resolve()
+
+
+def _gigabytes_as_bytes(text: str) -> int:
+    try:
+        size = float(text.strip() or _DEFAULT_RECORDING_GB) * 1e9
     except ValueError:
-        cap = 0
-    if not 0 < cap < math.inf:
-        raise LiLiCorrError(f"{PREFIX}RECORD_GB is {text!r}. Give a number above 0, such as 20.")
-    return RecordingConfig(Path(folder).expanduser().resolve(), int(cap), writers)
+        size = math.nan
+    if not 0 < size < math.inf:
+        raise ValueError("Give a number above 0, such as 20.")
+    return int(size)
 
 
-def _read(name: str) -> bool | None:
-    values = {"": None, "0": False, "false": False, "1": True, "true": True}
-    text = os.getenv(name, "")
-    if text.strip().lower() not in values:
-        raise LiLiCorrError(f"{name} is {text!r}. Set it to 0 or 1, or leave it out.")
-    return values[text.strip().lower()]
+LOOKUP = Variable(
+    "SGLANG_LILICORR_LOOKUP",
+    _switch,
+    takes="0 or 1",
+    default="1, but 0 with `--speculative-eagle-topk 1`",
+    meaning="Whether to also draft by context lookup.",
+)
+CALIBRATE = Variable(
+    "SGLANG_LILICORR_CALIBRATE",
+    _switch,
+    takes="0 or 1",
+    default="1 with automatic width, and otherwise 0",
+    meaning="Whether to calibrate the drafts' probabilities on what the target draws.",
+)
+SHORTLIST = Variable(
+    "SGLANG_LILICORR_SHORTLIST",
+    _switch,
+    takes="0 or 1",
+    default="1 with automatic width and a large LM head, and otherwise 0",
+    meaning="Whether the drafter uses only a shortlist of the LM head's tokens.",
+)
+HEAD = Variable(
+    "SGLANG_LILICORR_HEAD",
+    _switch,
+    takes="0 or 1",
+    default="1",
+    meaning="Whether to use the drafter's head. 0 drafts from the backbone alone, for an ablation.",
+)
+RECORD = Variable(
+    "SGLANG_LILICORR_RECORD",
+    _folder,
+    takes="A folder",
+    default="Nothing is recorded",
+    meaning="Where the server records its requests, for `lilicorr adapt` to train on.",
+)
+RECORD_GB = Variable(
+    "SGLANG_LILICORR_RECORD_GB",
+    _gigabytes_as_bytes,
+    takes="A number above 0",
+    default=str(_DEFAULT_RECORDING_GB),
+    meaning="The largest size of the recording, in GB. The oldest requests are deleted first.",
+)
+UNROTATED_MODEL = Variable(
+    "SGLANG_LILICORR_UNROTATED_MODEL",
+    str,
+    takes="A folder or a Hub id",
+    default="None",
+    meaning="The model from which a QuaRot target was rotated. An untied LM head needs it.",
+)
+UNTESTED_SGLANG = Variable(
+    "SGLANG_LILICORR_UNTESTED_SGLANG",
+    _is_on,
+    takes="0 or 1",
+    default="0",
+    meaning="Whether to serve on an untested version of SGLang that passes the interface checks.",
+)
+# Typer reads the two keys by these names, as the defaults of their options in cli/options.py.
+API_KEY = Variable(
+    "SGLANG_LILICORR_API_KEY",
+    str,
+    takes="A key",
+    default="None",
+    meaning="The `--api-key` of `lilicorr adapt` and `lilicorr train`.",
+)
+ADMIN_API_KEY = Variable(
+    "SGLANG_LILICORR_ADMIN_API_KEY",
+    str,
+    takes="A key",
+    default="`SGLANG_ADMIN_API_KEY`",
+    meaning="The `--admin-api-key` of `lilicorr adapt` and `lilicorr train`.",
+)
+
+PUBLIC = (
+    LOOKUP,
+    CALIBRATE,
+    SHORTLIST,
+    HEAD,
+    RECORD,
+    RECORD_GB,
+    UNROTATED_MODEL,
+    UNTESTED_SGLANG,
+    API_KEY,
+    ADMIN_API_KEY,
+)
+"""The variables that a user may set."""
+
+# With the rest, one of our processes tells its child processes what it has found out.
+INTERNAL_CHECKED = Variable(
+    "SGLANG_LILICORR_INTERNAL_CHECKED",
+    bool,
+    takes="1",
+    default="The checks run",
+    meaning="The interface checks of an untested SGLang have passed, or are running now.",
+)
+INTERNAL_DLLM = Variable(
+    "SGLANG_LILICORR_INTERNAL_DLLM",
+    bool,
+    takes="1",
+    default="No unmasking rule is registered",
+    meaning="`--dllm-algorithm` names one of our rules. A child process cannot see that for "
+    "itself, because it loads plugins before it receives the server's arguments.",
+)
+INTERNAL_APP = Variable(
+    "SGLANG_LILICORR_INTERNAL_APP",
+    str,
+    takes="An import path",
+    default="None",
+    meaning="The ASGI app that the tokenizer workers would have served without the plugin.",
+)
+
+
+def settings_to_report() -> dict[str, str]:
+    """The text of each of our variables that is set. Keys are left out, even misspelt ones."""
+    return {
+        name: text
+        for name, text in os.environ.items()
+        if name.startswith(_PREFIX) and not name.endswith("_KEY")
+    }

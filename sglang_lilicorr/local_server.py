@@ -1,6 +1,5 @@
 """A real SGLang server as a subprocess. A failing engine would kill a process that hosted it."""
 
-import json
 import os
 import signal
 import socket
@@ -12,9 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import requests
+from typing import NamedTuple
 
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -30,13 +27,6 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def local_session() -> requests.Session:
-    """A client that does not send loopback traffic to the user's proxy."""
-    session = requests.Session()
-    session.trust_env = False
-    return session
 
 
 def wait_until_ready(log: Path, is_running: Callable[[], bool]) -> None:
@@ -91,18 +81,3 @@ def running_server(args: Sequence[str]) -> Iterator[str]:
     with launched_server(args, os.environ) as server:
         server.wait()
         yield server.url
-
-
-def stream(url: str, text: str, sampling: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The events of a greedy answer. Each holds all of it so far."""
-    request = {"text": text, "sampling_params": {"temperature": 0} | sampling, "stream": True}
-    try:
-        with local_session().post(f"{url}/generate", json=request, stream=True) as response:
-            for line in response.iter_lines(chunk_size=None):
-                if line and line != b"data: [DONE]":
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise LiLiCorrError(f"The server refused: {event['error']['message']}")
-                    yield event
-    except requests.RequestException as error:
-        raise LiLiCorrError(f"The server stopped answering: {error}") from None

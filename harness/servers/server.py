@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 
 from harness.servers.versions import BEFORE_1_0
-from sglang_lilicorr.local_server import local_session, wait_until_ready
+from sglang_lilicorr.http_client import local_session
+from sglang_lilicorr.local_server import wait_until_ready
 
 ROOT = Path(__file__).parents[2]
 _PORTS, _TURNS = range(10_000, 30_000, 32), itertools.count(os.getpid() * 97)

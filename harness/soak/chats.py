@@ -4,7 +4,7 @@ import json
 import random
 
 from harness.models.agent import TOOLS, question
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

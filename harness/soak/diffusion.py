@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.oracles.diffusion import Reference, together
 from harness.soak.traffic import Order, send_all
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 from sglang_lilicorr.training.small_diffusion import tasks
 
 RULES = {

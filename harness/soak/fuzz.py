@@ -13,7 +13,7 @@ from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from harness.soak import chats
 from harness.soak.traffic import Order, send
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 WHOLE = [0, 1, 2, 3, 7, -1, -2, -5, -100, 2**31 - 1, 2**31, 2**63 - 1, 2**63, -(2**63), 10**30]
 REAL = [0, 1, 2, -1, -2, 0.5, 1e-6, 1e-7, 1e-30, 1e-40, 1e-320, 1e29, 1e30, 1e39, 1e308, -1e39]

@@ -7,7 +7,7 @@ from harness.models.agent import question
 from harness.soak.chats import STOPS
 from harness.soak.speculative import TIE
 from harness.soak.traffic import Order, send
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 
 class Conversation(NamedTuple):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from harness.servers.server import ADMIN
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 _PATIENCE = 600
 

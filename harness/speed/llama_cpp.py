@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 
 import requests
 
-from sglang_lilicorr.local_server import free_port, local_session
+from sglang_lilicorr.http_client import local_session
+from sglang_lilicorr.local_server import free_port
 
 _KV_TOKENS = 16384
 """All requests share one KV cache of this size, as they do in the SGLang servers."""

@@ -15,8 +15,9 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
+from sglang_lilicorr import envs
 from sglang_lilicorr.bench import figures, machine, result_files
-from sglang_lilicorr.bench.load import Turn, call, take_turn
+from sglang_lilicorr.bench.load import Turn, client_of, take_turn
 from sglang_lilicorr.bench.measure import Workload, state_of
 from sglang_lilicorr.bench.report import ratio_text
 from sglang_lilicorr.local_server import launched_server
@@ -103,7 +104,7 @@ class DiffusionRun:
         record = {
             "machine": machine.describe(),
             "flags": self._flags,
-            "env": machine.variables(),
+            "env": envs.settings_to_report(),
             "results": results,
         }
         result_files.check_unused(output)  # Another run may have finished meanwhile.
@@ -153,4 +154,4 @@ class DiffusionRun:
 def _forwards(system: _System) -> float:
     if system.rule:
         return sum(state_of(system.url)["lilicorr"]["forwards"].values())
-    return sum(map(float, _PASSES.findall(call(f"{system.url}/metrics").decode())))
+    return sum(map(float, _PASSES.findall(client_of(system.url).get("/metrics").decode())))

@@ -1,17 +1,12 @@
 """One timed batch of requests against one server."""
 
-import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import requests
-
-from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import HttpClient
 
 REPEAT = 16
 """An answer repeats itself where it writes so many tokens in a row for a second time."""
@@ -39,40 +34,25 @@ class Turn(NamedTuple):
         return sum(map(len, self.answers))
 
 
-@contextmanager
-def _opened(url: str, body: dict[str, Any] | None) -> Iterator[requests.Response]:
-    key = os.getenv("SGLANG_ADMIN_API_KEY")  # SGLang 1.0 reads it, and then guards its cache.
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    try:
-        send = local_session().get if body is None else local_session().post
-        with send(url, json=body, headers=headers, stream=True) as response:
-            if not response.ok:
-                raise LiLiCorrError(f"The server refused: {response.text}")
-            yield response
-    except requests.RequestException as error:
-        raise LiLiCorrError(f"The server stopped answering: {error}") from None
+def client_of(url: str) -> HttpClient:
+    """A client of a server that has inherited our environment.
 
-
-def call(url: str, body: dict[str, Any] | None = None) -> bytes:
-    with _opened(url, body) as response:
-        return response.content
+    SGLang 1.0 takes its admin key from this variable, and then wants the key for /flush_cache.
+    """
+    return HttpClient(url, os.getenv("SGLANG_ADMIN_API_KEY"))
 
 
 def ask(url: str, prompt: list[int], limit: int, temperature: float, rule: str | None) -> Reply:
     """It streams the first token and then all others, since events would cost the server time."""
     sampling = {"temperature": temperature, "max_new_tokens": limit, "stream_interval": limit + 1}
     own = {"custom_params": {"dllm_algorithm": rule}} if rule else {}
-    body = {"input_ids": prompt, "sampling_params": sampling | own, "stream": True}
+    body = {"input_ids": prompt, "sampling_params": sampling | own}
     answer: list[int] = []
     times = [time.perf_counter()]
-    with _opened(f"{url}/generate", body) as response:
-        for line in response.iter_lines(chunk_size=None):
-            if line.startswith(b"data: {"):
-                times.append(time.perf_counter())
-                if "error" in (event := json.loads(line.removeprefix(b"data: "))):
-                    raise LiLiCorrError(f"The server refused: {event['error']}")
-                info, new = event["meta_info"], event["output_ids"]
-                answer[info["completion_tokens"] - len(new) :] = new
+    for event in client_of(url).stream_generate(body):
+        times.append(time.perf_counter())
+        info, new = event["meta_info"], event["output_ids"]
+        answer[info["completion_tokens"] - len(new) :] = new
     steps = info.get("spec_verify_ct", len(answer) - 1)
     return Reply(answer, steps, times[1] - times[0], times[-1] - times[1])
 
@@ -105,7 +85,7 @@ def take_turn(
 
 
 def wait_until_idle(url: str) -> None:
-    call(f"{url}/flush_cache?timeout=600", {})
+    client_of(url).post("/flush_cache?timeout=600", {})
 
 
 def before_repeating(answer: Sequence[int]) -> int:

@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from sglang_lilicorr.envs import PREFIX
 from sglang_lilicorr.kernels.hardware import processor_name
 
 _PACKAGES = ("sglang-lilicorr", "sglang", "torch", "triton", "flashinfer-python")
@@ -21,15 +20,6 @@ def describe() -> dict[str, str]:
     hardware = {"gpu": ", ".join(gpus) or "none", "cpu": cpu}
     versions = {name: version(name) for name in _PACKAGES}
     return hardware | {"python": platform.python_version()} | versions
-
-
-def variables() -> dict[str, str]:
-    """The user's SGLANG_LILICORR_ settings, which the servers inherit. API keys stay secret."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(PREFIX) and not name.endswith("_KEY")
-    }
 
 
 def peak_memory(pid: int, device: str) -> int:

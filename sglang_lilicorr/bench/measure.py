@@ -1,6 +1,5 @@
 """A run: every system on every workload. Servers that are up together take turns."""
 
-import json
 import math
 import os
 import random
@@ -11,8 +10,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from sglang_lilicorr import envs
 from sglang_lilicorr.bench import figures, machine
-from sglang_lilicorr.bench.load import Turn, before_repeating, call, take_turn
+from sglang_lilicorr.bench.load import Turn, before_repeating, client_of, take_turn
 from sglang_lilicorr.bench.systems import OURS, PLAIN, STOCK, System
 from sglang_lilicorr.local_server import launched_server
 
@@ -109,7 +109,7 @@ class Run:
     def _describe(self, system: System, state: dict[str, Any]) -> None:
         self.servers[system.name] = {
             "args": [*self.common_args, *system.args],
-            "env": machine.variables() | dict(system.env),
+            "env": envs.settings_to_report() | dict(system.env),
             "device": state["device"],
             "dtype": state["dtype"],
         }
@@ -186,7 +186,7 @@ def _result(workload: Workload, name: str, measured: dict[str, _Measured]) -> di
 
 
 def state_of(url: str) -> dict[str, Any]:
-    return json.loads(call(f"{url}/server_info"))["internal_states"][0]
+    return client_of(url).scheduler_state()
 
 
 def _steps(url: str) -> Counter[str]:

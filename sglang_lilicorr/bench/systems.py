@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sglang_lilicorr import envs
 from sglang_lilicorr.checkpoint.config import DrafterConfig
-from sglang_lilicorr.envs import PREFIX
 
 PLAIN, STOCK, OURS = "plain", "stock DFLASH", "LILICORR"
 
@@ -35,7 +35,7 @@ def ablation(drafter: Path, config: DrafterConfig) -> list[System]:
 
     def step(name: str, args: list[str], head: str = "", lookup: str = "") -> System:
         """A row's name fixes both switches, whatever the user has set. Empty is the default."""
-        env = {f"{PREFIX}HEAD": head, f"{PREFIX}LOOKUP": lookup}
+        env = {envs.HEAD.name: head, envs.LOOKUP.name: lookup}
         return System(name, args, env, is_ablation=True)
 
     return [

@@ -1,6 +1,5 @@
 """An unchanged drafter under a QuaRot target, whose residual stream is the original's times Q."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +11,9 @@ from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.load import read_json, read_safetensors
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
+from sglang_lilicorr.envs import UNROTATED_MODEL
 from sglang_lilicorr.errors import LiLiCorrError
 
-UNROTATED = "SGLANG_LILICORR_UNROTATED_MODEL"
 _DESCRIPTION = "quant_model_description.json"
 _EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _TOLERANCE = 0.05
@@ -70,14 +69,14 @@ def _read_rotation(target: TargetFiles, width: int) -> Tensor | None:
 def _known_lm_head(target: TargetFiles, rotation: Tensor, config: DrafterConfig) -> Tensor:
     """Rotation folds the final norm's gains into the LM head, and the drafter knows it without."""
     shape = (config.vocab_size, config.hidden_size)
-    if source := os.getenv(UNROTATED):
+    if source := UNROTATED_MODEL.get():
         original = TargetFiles(source)
         head = original.tensor(_LM_HEAD)
         head = original.tensor(_EMBEDDING) if head is None else head
         if head is None or head.shape != shape or not head.is_floating_point():
             raise LiLiCorrError(
-                f"{UNROTATED} is {source}, which has no dense LM head of the shape {list(shape)} "
-                "in safetensors. Name the model that the target was rotated from."
+                f"{UNROTATED_MODEL.name} is {source}, which has no dense LM head of the shape "
+                f"{list(shape)} in safetensors. Name the model that the target was rotated from."
             )
         return head
     embedding, head = target.tensor(_EMBEDDING), target.tensor(_LM_HEAD)
@@ -87,7 +86,7 @@ def _known_lm_head(target: TargetFiles, rotation: Tensor, config: DrafterConfig)
             return embedding
     raise LiLiCorrError(
         f"{target.source} is rotated, and its files no longer hold the LM head that the drafter "
-        f"knows. Set {UNROTATED} to the folder or Hub id of the model before rotation."
+        f"knows. Set {UNROTATED_MODEL.name} to the folder or Hub id of the model before rotation."
     )
 
 

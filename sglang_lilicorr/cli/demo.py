@@ -12,7 +12,8 @@ from sglang_lilicorr.bundled import DEMO_TARGET
 from sglang_lilicorr.cli.demo_dllm import show_unmasking
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.local_server import running_server, stream
+from sglang_lilicorr.http_client import HttpClient
+from sglang_lilicorr.local_server import running_server
 
 _PROMPTS = (
     "A baker sells 12 loaves a day for 3 dollars each. How much does she earn in 5 days?",
@@ -63,7 +64,9 @@ def demo(
             chat = tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
-            _show(console, tokenizer, stream(url, chat, {"max_new_tokens": max_new_tokens}), totals)
+            sampling = {"temperature": 0, "max_new_tokens": max_new_tokens}
+            events = HttpClient(url).stream_generate({"text": chat, "sampling_params": sampling})
+            _show(console, tokenizer, events, totals)
     if totals.verifies:
         console.print(
             f"\n[bold]{totals.tokens / totals.verifies:.2f}[/] tokens per verify, "

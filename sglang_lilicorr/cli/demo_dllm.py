@@ -13,7 +13,8 @@ from rich.text import Text
 
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.local_server import local_session, running_server, stream
+from sglang_lilicorr.http_client import HttpClient
+from sglang_lilicorr.local_server import running_server
 
 _MASK = "░"
 
@@ -45,10 +46,11 @@ def show_unmasking(
             )
             started, shown = time.perf_counter(), 0
             params = {
+                "temperature": 0,
                 "max_new_tokens": max_new_tokens,
                 "custom_params": {"return_dllm_steps": True},
             }
-            for event in stream(url, chat, params):
+            for event in HttpClient(url).stream_generate({"text": chat, "sampling_params": params}):
                 for line in _lines(tokenizer, event, shown, before["block_size"]):
                     console.print(line)
                 shown = len(event["output_ids"])
@@ -85,7 +87,7 @@ def _one_line(text: str) -> str:
 
 
 def _report(url: str) -> dict[str, Any]:
-    return local_session().get(f"{url}/server_info").json()["internal_states"][0]["lilicorr"]
+    return HttpClient(url).scheduler_state()["lilicorr"]
 
 
 def _small_model(console: Console) -> Path:

@@ -7,12 +7,10 @@ from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 
+from sglang_lilicorr.envs import INTERNAL_CHECKED, UNTESTED_SGLANG
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import versions
 
-ALLOW = "SGLANG_LILICORR_UNTESTED_SGLANG"
-CHECKED = "SGLANG_LILICORR_INTERNAL_CHECKED"
-"""Tells child processes, and the checks' own, not to check again."""
 DIFFERS = "- "
 """Begins each of the checks' findings."""
 _MOST_SHOWN = 30
@@ -23,7 +21,7 @@ def is_untested() -> bool:
 
 
 def may_serve() -> bool:
-    return not is_untested() or os.getenv(ALLOW, "").lower() in ("1", "true")
+    return not is_untested() or UNTESTED_SGLANG.get()
 
 
 def guard() -> None:
@@ -69,7 +67,7 @@ def _refuse(_server_args: object) -> None:
 
 @cache
 def _why_not() -> str | None:
-    if os.getenv(CHECKED):
+    if INTERNAL_CHECKED.get():
         return None
     tested, own = " and ".join(versions.TESTED), versions.installed_version()
     opening = f"sglang-lilicorr is tested with SGLang {tested}, but {own} is installed."
@@ -82,16 +80,17 @@ def _why_not() -> str | None:
     if not may_serve():
         return (
             f"{opening} The interfaces that we use are unchanged, though their behaviour may not "
-            f"be. To go on, set {ALLOW}=1, and compare some answers with plain decoding's. "
-            f"Or run: {fix}"
+            f"be. To go on, set {UNTESTED_SGLANG.name}=1, and compare some answers with plain "
+            f"decoding's. Or run: {fix}"
         )
-    os.environ[CHECKED] = "1"
+    INTERNAL_CHECKED.set("1")
     return None
 
 
 def _differences() -> list[str]:
     """From another process, since the checks import all that any launch could."""
-    command, env = [sys.executable, "-m", f"{__package__}.contract"], {ALLOW: "1", CHECKED: "1"}
+    command = [sys.executable, "-m", f"{__package__}.contract"]
+    env = {UNTESTED_SGLANG.name: "1", INTERNAL_CHECKED.name: "1"}
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     found = [line for line in done.stdout.splitlines() if line.startswith(DIFFERS)]
     if done.returncode and not found:

@@ -1,6 +1,5 @@
 """A recording on disk: a description, and one safetensors file for each request."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_lilicorr.checkpoint.replace import replacing
+from sglang_lilicorr.envs import RECORD
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.marker import Marker
 
 FORMAT = 1
 DESCRIPTION, REQUESTS = "lilicorr-recording.json", "requests"
@@ -54,41 +54,33 @@ def expand(values: Tensor, scales: Tensor) -> Tensor:
 
 
 def claim(folder: Path, facts: dict[str, object]) -> None:
-    """Begin a recording of the target and layers in `facts`, or go on with one."""
-    fix = "Give SGLANG_LILICORR_RECORD a new or empty folder."
+    """Begin a recording of the target and layers in `facts`, or continue one of the same."""
+    marker = _marker(folder)
     try:
-        if (folder / DESCRIPTION).exists():
-            described = describe(folder)
-            for name, value in facts.items():
-                if described.get(name) != value:
-                    raise LiLiCorrError(
-                        f"{folder} was recorded with the {name} {described.get(name)}, not "
-                        f"{value}. {fix}"
-                    )
-        elif folder.is_file() or any(path.stem != DESCRIPTION for path in folder.glob("*")):
-            raise LiLiCorrError(f"{folder} exists and is no recording, so it is left alone. {fix}")
-        else:
-            with replacing(folder / DESCRIPTION, is_private=True) as scratch:
-                scratch.write_text(json.dumps({"format": FORMAT} | facts, indent=2) + "\n")
+        stored = marker.claim(facts)
+        for name, value in facts.items():
+            if stored.get(name) != value:
+                raise LiLiCorrError(
+                    f"{folder} was recorded with the {name} {stored.get(name)}, not {value}. "
+                    f"{marker.fix}"
+                )
         folder.chmod(0o700)
         (folder / REQUESTS).mkdir(0o700, exist_ok=True)
     except OSError as error:
-        raise LiLiCorrError(f"{folder} cannot be written ({error.strerror}). {fix}") from None
+        raise marker.cannot_write(error) from None
 
 
-def describe(folder: Path) -> dict[str, object]:
+def check_readable(folder: Path) -> None:
+    """Refuse a recording that this user cannot open, or that has another format."""
     try:
-        facts = dict(json.loads((folder / DESCRIPTION).read_bytes()))
+        _marker(folder).read()
     except OSError as error:
         raise LiLiCorrError(
             f"The recording in {folder} cannot be read ({error.strerror}). Run this as the "
             "server's user, where that folder has the same path."
         ) from None
-    except (ValueError, TypeError):
-        facts = {}
-    if facts.get("format") != FORMAT:
-        raise LiLiCorrError(
-            f"{folder / DESCRIPTION} gives format {facts.get('format')}, and this version has "
-            f"format {FORMAT}. Use the version that wrote it, or record in another folder."
-        )
-    return facts
+
+
+def _marker(folder: Path) -> Marker:
+    owner = "a server that records"
+    return Marker(folder / DESCRIPTION, FORMAT, owner, RECORD.name, is_private=True)

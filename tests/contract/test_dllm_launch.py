@@ -13,15 +13,16 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config
 
 from dllm_algorithms import Rule, registry
 from sglang_lilicorr.diffusion.config import CAUSAL_FAMILY, FAMILIES
+from sglang_lilicorr.envs import INTERNAL_DLLM
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.diffusion import launch, selection
+from sglang_lilicorr.host.diffusion import launch
 from sglang_lilicorr.host.diffusion.config import lookahead_of
 
 
 @pytest.fixture
 def resolve(tmp_path_factory, monkeypatch):
     load_plugins()
-    monkeypatch.setenv(selection._SELECTED, "")  # So that it is restored.
+    monkeypatch.setenv(INTERNAL_DLLM.name, "")  # So that it is restored.
 
     def run(flags="low_confidence", yaml=None, mask_token=None, **config):
         folder = tmp_path_factory.mktemp("model")

@@ -11,10 +11,12 @@ from packaging.requirements import Requirement
 
 from harness.models import tiny
 from harness.servers.versions import BEFORE_1_0
-from sglang_lilicorr import plugin
+from sglang_lilicorr import envs, plugin
 from sglang_lilicorr.host import untested
 from sglang_lilicorr.host.compat import versions
 from sglang_lilicorr.host.cpu_platform import activation
+
+ALLOW_UNTESTED = envs.UNTESTED_SGLANG.name
 
 
 @pytest.fixture
@@ -102,7 +104,7 @@ def test_under_an_untested_sglang_our_flags_stop_the_plugin_with_the_fix(
 ):
     monkeypatch.setattr(untested, "_differences", list)
     monkeypatch.setattr(sys, "argv", ["sglang", flag])
-    with pytest.raises(SystemExit, match=rf"but 1\.2\.0 is installed.*set {untested.ALLOW}=1"):
+    with pytest.raises(SystemExit, match=rf"but 1\.2\.0 is installed.*set {ALLOW_UNTESTED}=1"):
         plugin.register()
     assert plugin.activate_cpu_platform() is None
 
@@ -129,7 +131,7 @@ class TestUnderAnUntestedSglang:
     def test_the_variable_lets_an_engine_go_on_if_the_checks_pass(self, engine, tmp_path):
         drafter = str(tiny.save_drafter(tmp_path / "drafter", tiny.KINDS["LiLiCorr"]))
         arguments = {"speculative_algorithm": "LILICORR", "speculative_draft_model_path": drafter}
-        result = engine(arguments, **{untested.ALLOW: "1", "SGLANG_CACHE_DIR": str(tmp_path)})
+        result = engine(arguments, **{ALLOW_UNTESTED: "1", "SGLANG_CACHE_DIR": str(tmp_path)})
         assert result.returncode == 0, result.stderr
         assert result.stderr.count("Comparing its interfaces") == 1
 
@@ -138,13 +140,13 @@ class TestUnderAnUntestedSglang:
         "arguments", [{"speculative_algorithm": "LILICORR"}, {"dllm_algorithm": "credit"}]
     )
     def test_without_it_an_engine_is_refused(self, arguments, engine):
-        assert f"set {untested.ALLOW}=1" in engine(arguments).stderr.splitlines()[-1]
+        assert f"set {ALLOW_UNTESTED}=1" in engine(arguments).stderr.splitlines()[-1]
 
     def test_a_difference_is_named_and_no_variable_goes_past_it(self, tmp_path):
         (tmp_path / "renames.py").write_text(RENAMES)
         entry = {"entry_points.txt": "[sglang.srt.plugins]\nrenames = renames:register\n"}
         given = "-c", LAUNCH, "--model-path", "unused", "--speculative-algorithm", "LILICORR"
-        result = run_beside(tmp_path, LATER, entry, *given, **{untested.ALLOW: "1"})
+        result = run_beside(tmp_path, LATER, entry, *given, **{ALLOW_UNTESTED: "1"})
         assert result.returncode == 1
         assert "TpModelWorker.init_cuda_graphs is gone.\nRun: pip install" in result.stderr
 

@@ -6,10 +6,11 @@ import torch
 
 from harness.models import layouts, retargeted
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.checkpoint.rotation import UNROTATED, fit_to
+from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
+from sglang_lilicorr.envs import UNROTATED_MODEL
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.model import Target
 
@@ -121,9 +122,9 @@ class TestUnderARotatedTarget:
         layouts.write(tmp_path, {}, tables)
         for name in ("optional", "quant_model_description.json"):
             (tmp_path / name).symlink_to(folder / name)
-        with pytest.raises(LiLiCorrError, match=UNROTATED):
+        with pytest.raises(LiLiCorrError, match=UNROTATED_MODEL.name):
             fit_to(TargetFiles(str(tmp_path)), *load_drafter(source))
-        monkeypatch.setenv(UNROTATED, smollm)
+        monkeypatch.setenv(UNROTATED_MODEL.name, smollm)
         fitted = fit_to(TargetFiles(str(tmp_path)), *load_drafter(source))
         original = TargetFiles(smollm).tensor("embed_tokens.weight")
         assert torch.equal(fitted.tensors["lm_head.weight"], original)

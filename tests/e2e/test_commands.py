@@ -11,7 +11,8 @@ from openai import DefaultHttpxClient, OpenAI
 
 from harness.servers.server import Server
 from sglang_lilicorr.bundled import DEMO_TARGET
-from sglang_lilicorr.local_server import local_session, running_server
+from sglang_lilicorr.http_client import local_session
+from sglang_lilicorr.local_server import running_server
 
 pytestmark = pytest.mark.usefixtures("room", "smollm")
 

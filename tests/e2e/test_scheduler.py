@@ -7,7 +7,7 @@ import pytest
 from harness.servers.server import rounds, tokens
 from harness.soak.orders import GRAMMARS
 from harness.soak.traffic import Order, held_slots, send, send_all
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 
 def batch(server, prompts, each):

@@ -6,7 +6,7 @@ import pytest
 
 from harness.oracles.reference import answer_logprobs
 from harness.servers.server import logprobs, rounds, tokens
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 
 @pytest.fixture(scope="module")

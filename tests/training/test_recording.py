@@ -20,7 +20,6 @@ from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.envs import read_recording
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.shared_weights import SharedWeights, read_shared_weights
 from sglang_lilicorr.recording import writer as writing
@@ -204,7 +203,7 @@ def test_a_slow_disk_is_noticed_and_never_waited_for(folder):
     assert not writer.is_behind
 
 
-def test_a_folder_is_claimed_for_one_target_and_format(folder, tmp_path, monkeypatch):
+def test_a_folder_is_claimed_for_one_target_and_format(folder, tmp_path):
     with pytest.raises(LiLiCorrError, match="target None, not other"):
         claim(folder, {"target": "other"})
     with pytest.raises(LiLiCorrError, match="left alone"):
@@ -212,12 +211,6 @@ def test_a_folder_is_claimed_for_one_target_and_format(folder, tmp_path, monkeyp
     (folder / "lilicorr-recording.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(LiLiCorrError, match="format 2"):
         Recording(folder, print)
-    assert read_recording(1) is None
-    monkeypatch.setenv("SGLANG_LILICORR_RECORD", str(folder))
-    assert read_recording(1).cap == 20 * 10**9
-    monkeypatch.setenv("SGLANG_LILICORR_RECORD_GB", "5 GB")
-    with pytest.raises(LiLiCorrError, match="RECORD_GB is '5 GB'"):
-        read_recording(1)
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

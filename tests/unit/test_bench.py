@@ -9,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
+from sglang_lilicorr import envs
 from sglang_lilicorr.bench import measure, result_files, systems
 from sglang_lilicorr.bench.figures import ratio
 from sglang_lilicorr.bench.load import REPEAT, Reply, Turn, before_repeating
@@ -16,7 +17,6 @@ from sglang_lilicorr.bench.prompts import read_groups, sample, trained_on, warm_
 from sglang_lilicorr.bundled import DEMO_DRAFTER
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.envs import Envs
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.local_server import Launched
 from sglang_lilicorr.training.folder import RunFolder
@@ -111,8 +111,7 @@ def test_the_users_variables_reach_each_server_unless_its_row_sets_them(monkeypa
     def launch(_args, env):
         with monkeypatch.context() as server:
             server.setattr(os, "environ", env)
-            settings = Envs.read()
-        seen.append((settings.shortlist, settings.head, settings.lookup))
+            seen.append((envs.SHORTLIST.get(), envs.HEAD.get(), envs.LOOKUP.get()))
         return nullcontext(Launched("", os.getpid(), lambda: None))
 
     monkeypatch.setattr(measure, "launched_server", launch)

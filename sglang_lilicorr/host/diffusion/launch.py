@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
 
 import dllm_algorithms
-from sglang_lilicorr.envs import read_recording
+from sglang_lilicorr.envs import RECORD
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import names
 from sglang_lilicorr.host.diffusion.config import (
@@ -48,7 +48,7 @@ def plan(server_args: ServerArgs) -> None:
         raise LiLiCorrError(
             f"--dllm-algorithm {name} does not support {', '.join(refused)}. Remove that."
         )
-    if read_recording(writers=1):
+    if RECORD.get():
         logger.warning("SGLANG_LILICORR_RECORD has no effect: a diffusion model has no drafter.")
     backend = args.prefill_attention_backend or args.attention_backend
     backend = backend or ("flashinfer" if is_causal(config) else _fastest_backend(server_args))

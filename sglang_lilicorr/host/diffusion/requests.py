@@ -10,6 +10,7 @@ from sglang.srt.managers.scheduler import Scheduler
 
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import RequestOptions, Sampling, WantedLogprobs
+from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.host.scheduler.requests import refused_options
 from sglang_lilicorr.kernels.transfer import upload
 
@@ -22,10 +23,7 @@ _SAMPLING: dict[str, object] = {
     "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
     "min_new_tokens": 0,
-    "json_schema": None,
-    "regex": None,
-    "ebnf": None,
-    "structural_tag": None,
+    **dict.fromkeys(GRAMMAR_FIELDS),
 }
 
 

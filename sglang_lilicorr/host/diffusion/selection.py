@@ -1,21 +1,18 @@
 """Notices that `--dllm-algorithm` names one of our rules. Until then, nothing is patched."""
 
-import os
 from collections.abc import Callable
 
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.server_args import ServerArgs
 
+from sglang_lilicorr.envs import INTERNAL_DLLM
 from sglang_lilicorr.host.compat.versions import is_ours
-
-_SELECTED = "SGLANG_LILICORR_INTERNAL_DLLM"
-"""Tells the launcher's child processes, which load plugins before they see any argument."""
 
 
 def register() -> None:
     register_resolution_hook("handle_cuda_graph_config")(_resolve)
-    if os.getenv(_SELECTED):
+    if INTERNAL_DLLM.get():
         from sglang_lilicorr.host.diffusion import algorithm
 
         algorithm.register()
@@ -27,5 +24,5 @@ def _resolve(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) ->
 
         launch.plan(server_args)
         algorithm.register()
-        os.environ[_SELECTED] = "1"
+        INTERNAL_DLLM.set("1")
     previous(server_args)

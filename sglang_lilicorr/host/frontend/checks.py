@@ -12,6 +12,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.stop_patterns.translate import translate_all
 
 _INT32, _INT64 = 2**31 - 1, 2**63 - 1
@@ -40,7 +41,7 @@ _NUMBERS = {
     "repetition_penalty": (1e-6, 2),
 }
 _TYPES: dict[str, tuple[object, str]] = {
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), (str, "a string")),
+    **dict.fromkeys(GRAMMAR_FIELDS, (str, "a string")),
     **dict.fromkeys(("stop", "stop_regex"), (str | list[str], "a string or a list of strings")),
     **dict.fromkeys(
         ("ignore_eos", "skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"),

@@ -1,6 +1,5 @@
 """Every patch to SGLang's tokenizer manager, through which each route sends its requests."""
 
-import os
 import pkgutil
 import sys
 from collections.abc import AsyncIterator
@@ -13,6 +12,7 @@ from sglang.srt.managers.io_struct import BatchStrOutput, GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.runtime_context import get_exec, get_spec
 
+from sglang_lilicorr.envs import INTERNAL_APP
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.compat.installed import frontend_patches
 from sglang_lilicorr.host.compat.versions import is_ours
@@ -20,7 +20,6 @@ from sglang_lilicorr.host.frontend import checks, privacy, streams, swap
 from sglang_lilicorr.host.patching import Original, patch
 
 _APP = "sglang_lilicorr.host.frontend.patches:app"
-_WRAPPED_APP = "SGLANG_LILICORR_INTERNAL_APP"
 
 
 @patch(
@@ -105,7 +104,7 @@ def install() -> None:
 def install_in_workers() -> None:
     """The processes of --tokenizer-worker-num load no plugin, only the app that this names."""
     if (app := envs.SGLANG_HTTP_SERVER_APP_PATH.get()) != _APP:
-        os.environ[_WRAPPED_APP] = app
+        INTERNAL_APP.set(app)
         envs.SGLANG_HTTP_SERVER_APP_PATH.set(_APP)
 
 
@@ -114,4 +113,4 @@ def __getattr__(name: str) -> object:
     if name != "app":
         raise AttributeError(name)
     install()
-    return pkgutil.resolve_name(os.environ[_WRAPPED_APP])
+    return pkgutil.resolve_name(INTERNAL_APP.get())

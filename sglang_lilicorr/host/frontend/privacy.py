@@ -15,7 +15,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.runtime_context import get_spec
 from starlette.requests import ClientDisconnect
 
-from sglang_lilicorr.envs import read_recording
+from sglang_lilicorr.envs import RECORD
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.recording.consent import (
     KEY,
@@ -44,8 +44,8 @@ async def _keep_private(
         body = await _body_of(request)
         if obj.cache_salt is None and isinstance(salt := body.get("cache_salt"), str):
             obj.cache_salt = salt
-        if get_spec().speculative_algorithm and (recording := read_recording(writers=1)):
-            consent = await _consent_of(obj, body, _private_sessions(recording.folder))
+        if get_spec().speculative_algorithm and (folder := RECORD.get()):
+            consent = await _consent_of(obj, body, _private_sessions(folder))
             # The recorder reads the decision in each prompt's `custom_params`.
             given, preferred = obj.sampling_params, manager.preferred_sampling_params or {}
             if isinstance(given, list):

@@ -7,10 +7,10 @@ from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_server_args
 from sglang.srt.server_args import ServerArgs
 
-from sglang_lilicorr.envs import Envs, read_recording
+from sglang_lilicorr import envs
 from sglang_lilicorr.host.launch import staging
 from sglang_lilicorr.host.launch.targets import layer_kind, token_alignment
-from sglang_lilicorr.speculative.config import SpeculativeConfig
+from sglang_lilicorr.speculative.config import RecordingConfig, SpeculativeConfig
 from sglang_lilicorr.speculative.shape import DraftShape
 from sglang_lilicorr.width.candidates import candidate_widths, splits_evenly
 
@@ -34,7 +34,11 @@ def has_kv_store(args: ServerArgs) -> bool:
 
 def config_of(server_args: ServerArgs) -> SpeculativeConfig:
     """`server_args` itself keeps the flags as they were given."""
-    args, target, envs = resolving_view(server_args), model_config_of(server_args), Envs.read()
+    args = resolving_view(server_args)
+    target = model_config_of(server_args)
+    lookup = envs.LOOKUP.get()
+    calibrate = envs.CALIBRATE.get()
+    shortlist = envs.SHORTLIST.get()
     shape = DraftShape(
         args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
     )
@@ -59,13 +63,18 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
         ),
         window=server_args.speculative_draft_window_size,
         shares_kv=args.disaggregation_mode != "null" or has_kv_store(args),
-        uses_head=envs.head is not False,
-        uses_lookup=not is_plain_chain if envs.lookup is None else envs.lookup,
+        uses_head=envs.HEAD.get() is not False,
+        uses_lookup=not is_plain_chain if lookup is None else lookup,
         # These two learn from other requests, and at a fixed width a request's drafts must not.
-        calibrates=not is_fixed if envs.calibrate is None else envs.calibrate,
-        uses_shortlist=False if is_fixed and envs.shortlist is None else envs.shortlist,
+        calibrates=not is_fixed if calibrate is None else calibrate,
+        uses_shortlist=False if is_fixed and shortlist is None else shortlist,
         uses_mrope=target.model_is_mrope,
         log_interval=args.decode_log_interval,
         check_command=command,
-        recording=read_recording(args.dp_size * (args.attn_dp_size or 1)),
+        recording=_recording_config(writers=args.dp_size * (args.attn_dp_size or 1)),
     )
+
+
+def _recording_config(writers: int) -> RecordingConfig | None:
+    folder = envs.RECORD.get()
+    return None if folder is None else RecordingConfig(folder, envs.RECORD_GB.get(), writers)

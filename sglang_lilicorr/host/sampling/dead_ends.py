@@ -7,8 +7,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from torch import Tensor
 
 from sglang_lilicorr.host.output.notes import bad_request, notes_of
-
-_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 
 
 def report(output: LogitsProcessorOutput, is_dead: Tensor | None) -> None:
@@ -29,7 +28,8 @@ def failure_of(req: Req) -> FINISH_ABORT:
     if cause := notes_of(req).cause:
         return bad_request(cause)
     params = req.sampling_params
-    names = [name for name in (*_GRAMMARS, "logit_bias", "min_new_tokens") if getattr(params, name)]
+    fields = (*GRAMMAR_FIELDS, "logit_bias", "min_new_tokens")
+    names = [name for name in fields if getattr(params, name)]
     names += ["custom_logit_processor"] * bool(req.custom_logit_processor)
     names += ["max_thinking_tokens"] * ("thinking_budget" in (params.custom_params or ()))
     return bad_request(

@@ -6,6 +6,7 @@ from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from sglang_lilicorr.host.compat.versions import ALGORITHM
+from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.host.sampling.seeds import has_other_filters
 from sglang_lilicorr.speculative import recorder, switch
 
@@ -32,7 +33,7 @@ def why_refused(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | N
             return f"{name} needs a server with --enable-{name.replace('_', '-')}."
     if req.return_sampling_mask and params.top_k != 1 and has_other_filters(params):
         names.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
-    has_grammar = params.json_schema or params.regex or params.ebnf or params.structural_tag
+    has_grammar = any(getattr(params, name) for name in GRAMMAR_FIELDS)
     if has_grammar and params.ignore_eos and get_exec().kernel.grammar_backend == "llguidance":
         names.append("ignore_eos with a grammar under llguidance")  # It cannot roll that back.
     if names:

@@ -12,9 +12,10 @@ from sglang_lilicorr.checkpoint.identity import affects_kv
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.http_client import Unreachable
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.loop import Trainer
-from sglang_lilicorr.training.online.client import Client, Served, Unreachable
+from sglang_lilicorr.training.online.client import Client, Served
 from sglang_lilicorr.training.online.recorded import Recording, TooFew
 from sglang_lilicorr.training.online.served import (
     Stored,

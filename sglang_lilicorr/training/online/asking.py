@@ -17,9 +17,10 @@ from transformers import PreTrainedTokenizerBase
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.data import Conversation, chat
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.http_client import Refused
 from sglang_lilicorr.recording.format import PROMPT_TOKENS
 from sglang_lilicorr.training import self_prompts
-from sglang_lilicorr.training.online.client import Client, Refused
+from sglang_lilicorr.training.online.client import Client
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DATA_SHARE, Settings
 from sglang_lilicorr.training.spool import Spool

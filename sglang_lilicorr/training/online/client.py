@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import requests
 
 from sglang_lilicorr.errors import LiLiCorrError
-
-_CONNECT_SECONDS = 5
-
-
-class Unreachable(LiLiCorrError):
-    """The server may be starting again."""
-
-
-class Refused(LiLiCorrError):
-    """It has answered a request with HTTP 400."""
+from sglang_lilicorr.http_client import QUICK_SECONDS, HttpClient, Refused, Unauthorized
 
 
 class ServedDrafter(msgspec.Struct):
@@ -90,8 +81,10 @@ class Client:
     admin_api_key: str | None = None
 
     def served(self) -> Served:
+        with self._http() as http:
+            answer = http.get("/server_info")
         try:
-            info = msgspec.json.decode(self._call("/server_info", None, 60), type=_Info)
+            info = msgspec.json.decode(answer, type=_Info)
         except msgspec.DecodeError:
             raise LiLiCorrError(f"{self.url} is no SGLang server. Check --server.") from None
         states = [one.lilicorr for one in info.internal_states if one.lilicorr]
@@ -104,44 +97,31 @@ class Client:
         return Served(*names, states[0].drafter, [x.recording for x in states if x.recording])
 
     def check_may_swap(self) -> None:
-        """SGLang looks at the key before it refuses this order, which names no weights."""
-        with suppress(Refused):
-            self._call("/update_weights_from_disk", {}, 60, self.admin_api_key)
+        """Fail now, and not after training, if the server will not take new weights from us.
+
+        The request names no weights, so SGLang refuses it, but only after it has checked the key.
+        """
+        with suppress(Refused), self._http(self.admin_api_key) as http:
+            http.post("/update_weights_from_disk", {}, QUICK_SECONDS)
 
     def swap(self, drafter: Path) -> None:
-        order = {"model_path": str(drafter.resolve())}
-        self._call("/update_weights_from_disk", order, key=self.admin_api_key)
+        """Make the server load the drafter in this folder."""
+        with self._http(self.admin_api_key) as http:
+            http.post("/update_weights_from_disk", {"model_path": str(drafter.resolve())})
 
     def generate(self, tokens: list[int], **sampling: object) -> list[int]:
-        answer = self._call("/generate", {"input_ids": tokens, "sampling_params": sampling})
+        with self._http() as http:
+            answer = http.post("/generate", {"input_ids": tokens, "sampling_params": sampling})
         return msgspec.json.decode(answer, type=_Written).output_ids
 
-    def _call(
-        self, route: str, body: object, seconds: float | None = None, key: str | None = None
-    ) -> bytes:
-        base = (self.url if "://" in self.url else f"http://{self.url}").rstrip("/")
-        headers = {"Authorization": f"Bearer {key}"} if (key := key or self.api_key) else {}
+    @contextmanager
+    def _http(self, key: str | None = None) -> Iterator[HttpClient]:
+        """An HTTP client whose errors name this command's options."""
+        advice = "Check --server, or start the server and run this again."
         try:
-            with requests.Session() as session:
-                session.trust_env = False  # It shares our disk, so it is behind no proxy.
-                response = session.request(
-                    "GET" if body is None else "POST",
-                    base.removesuffix("/v1") + route,
-                    json=body,
-                    headers=headers,
-                    timeout=(_CONNECT_SECONDS, seconds),
-                )
-        except requests.RequestException as error:
-            raise Unreachable(
-                f"{self.url} does not answer ({type(error).__name__}). Check --server, or start "
-                "the server and run this again."
-            ) from None
-        if response.status_code in (401, 403):
+            yield HttpClient(self.url, key or self.api_key, advice)
+        except Unauthorized:
             raise LiLiCorrError(
-                f"The server wants its key for {route}. Give --api-key, and --admin-api-key if "
-                "it has one. SGLang 1.0 takes new weights only if it was started with that key."
-            )
-        if not response.ok:
-            kind = {400: Refused, 503: Unreachable}.get(response.status_code, LiLiCorrError)
-            raise kind(f"{base}{route} answered {response.status_code}: {response.text:.1000}")
-        return response.content
+                "The server wants its key. Give --api-key, and --admin-api-key if it has one. "
+                "SGLang 1.0 takes new weights only if it was started with an admin key."
+            ) from None

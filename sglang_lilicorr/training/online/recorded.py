@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.generate import Answer
-from sglang_lilicorr.recording.format import REQUESTS, Name, describe, expand
+from sglang_lilicorr.recording.format import REQUESTS, Name, check_readable, expand
 from sglang_lilicorr.training.batches import HELD_OUT_PROMPTS
 from sglang_lilicorr.training.shards import Entry
 
@@ -44,7 +44,7 @@ class Recorded(Entry):
 
 class Recording:
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
-        describe(folder)
+        check_readable(folder)
         self._folder, self._say = folder / REQUESTS, say
         self._damaged: set[Path] = set()
         self._present: list[Entry] = []

@@ -19,7 +19,7 @@ from harness.servers.server import rounds, tokens
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 from sglang_lilicorr.training.online.client import Client
 
 KEY = "--admin-api-key secret"

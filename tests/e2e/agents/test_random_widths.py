@@ -7,7 +7,7 @@ import pytest
 from harness.servers.server import logprobs, tokens
 from harness.servers.versions import BEFORE_1_0
 from harness.soak.traffic import Order, held_slots, send
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 from tests.e2e.test_options import EXACT, outcome
 
 pytestmark = pytest.mark.slow

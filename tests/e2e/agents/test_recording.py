@@ -17,7 +17,7 @@ from sglang_lilicorr.checkpoint.identity import affects_kv
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.data import chat, read_prompts
 from sglang_lilicorr.hf_target.model import Target
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 from sglang_lilicorr.recording.format import REQUESTS, Name
 from sglang_lilicorr.training.online.recorded import Recorded, Recording
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness.soak.sessions import Conversation, converse, difference
 from harness.soak.traffic import held_slots
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from harness.oracles.diffusion import ask, forwards, hits, steps, together
 from harness.soak.traffic import held_slots
 from sglang_lilicorr.cli import app
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 from sglang_lilicorr.training.small_diffusion.tasks import TOKENS
 from tests.e2e.dllm.test_same_tokens import LOGPROBS, assert_matches
 

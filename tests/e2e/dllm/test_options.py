@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 
 from harness.oracles.diffusion import MASK, ask, forwards, together
 from harness.servers.server import logprobs, tokens
-from sglang_lilicorr.local_server import local_session
+from sglang_lilicorr.http_client import local_session
 from sglang_lilicorr.training.small_diffusion.tasks import TOKENS
 
 
