@@ -1,6 +1,4 @@
-"""Our attention behind SGLang's backend interface."""
-
-from typing import Any
+"""Offers our CPU attention to SGLang as the attention backend named `portable`."""
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
@@ -17,6 +15,8 @@ from sglang_lilicorr.host.launch.targets import is_sparse
 
 
 class PortableAttnBackend(AttentionBackend):
+    """Serves prefill, decode, verify and diffusion forwards, all from the paged KV cache."""
+
     needs_cpu_seq_lens = False
     tree_mask_spans_prefix = False
 
@@ -28,7 +28,7 @@ class PortableAttnBackend(AttentionBackend):
                 "The portable CPU platform has no cross or sparse attention, which "
                 f"{config.model_path} needs. Serve this model on a GPU."
             )
-        self._chunk = config.attention_chunk_size if config.is_local_attention_model else 0
+        self._chunk_size = config.attention_chunk_size if config.is_local_attention_model else 0
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
         self._attention: Attention | None = None
@@ -36,16 +36,18 @@ class PortableAttnBackend(AttentionBackend):
     def support_triton(self) -> bool:
         return False
 
-    def shared_read_ends(self, _mode: ForwardMode) -> Any:
+    def shared_read_ends(self, _mode: ForwardMode) -> SharedReadEnds:
+        """Have SGLang assume that the whole forward reads the buffers that it shares."""
         return SharedReadEnds.UNKNOWN
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """All that a graph reads is in its batch."""
+        """Allocate nothing, since a graph reads only the tensors of its batch."""
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
+        """Drop the last batch's layout. The first layer builds the new one for all layers."""
         self._attention = None
 
     def forward_extend(
@@ -59,35 +61,40 @@ class PortableAttnBackend(AttentionBackend):
         sinks: Tensor | None = None,
     ) -> Tensor:
         pool = self.token_to_kv_pool
-        own_slots = in_window_pool(pool, layer)
-        slot_map = pool.full_to_swa_index_mapping if own_slots else None
+        slot_map = pool.full_to_swa_index_mapping if in_window_pool(pool, layer) else None
         if save_kv_cache and k is not None:
             swa_loc = None if slot_map is None else slot_map[forward_batch.out_cache_loc]
             pool.set_kv_buffer(layer, pools.where_to_write(forward_batch, layer, swa_loc), k, v)
 
         is_causal = layer.attn_type == AttentionType.DECODER
-        visibility = Visibility(is_causal, window_of(layer), self._chunk if layer.use_irope else 0)
+        chunk_size = self._chunk_size if layer.use_irope else 0
+        visibility = Visibility(is_causal, window_of(layer), chunk_size)
         if self._attention is None:
             sequences = sequences_of(
                 self.req_to_token_pool.req_to_token,
                 forward_batch.req_pool_indices,
-                *_cached_and_new(forward_batch),
+                *_cached_and_new_lengths(forward_batch),
                 nodes_mask(forward_batch),
             )
             self._attention = Attention(sequences)
-        caches = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        keys = pool.get_key_buffer(layer.layer_id)
+        values = pool.get_value_buffer(layer.layer_id)
         output = self._attention(
             q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim),
-            Layer(*caches, visibility, layer.scaling, layer.logit_cap, sinks, slot_map),
+            Layer(keys, values, visibility, layer.scaling, layer.logit_cap, sinks, slot_map),
         )
         return output.flatten(1)
 
     forward_decode = forward_extend
 
 
-def _cached_and_new(forward_batch: ForwardBatch) -> tuple[Tensor, Tensor | int]:
-    """`seq_lens` counts the new tokens, except in a verify forward."""
-    mode, lengths = forward_batch.forward_mode, forward_batch.seq_lens
+def _cached_and_new_lengths(forward_batch: ForwardBatch) -> tuple[Tensor, Tensor | int]:
+    """Return how many tokens each request has in the cache, and how many this forward adds.
+
+    SGLang's `seq_lens` includes the new tokens, except in a verify forward.
+    """
+    mode = forward_batch.forward_mode
+    lengths = forward_batch.seq_lens
     if mode.is_target_verify():
         return lengths, forward_batch.spec_info.draft_token_num
     if mode.is_cuda_graph():

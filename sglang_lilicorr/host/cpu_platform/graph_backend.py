@@ -1,8 +1,7 @@
-"""Our recordings behind the interface that SGLang's graph runner uses for CUDA graphs."""
+"""Gives SGLang's graph runner recordings of operator calls in place of CUDA graphs."""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -14,8 +13,10 @@ from sglang_lilicorr.host.compat.installed import names
 
 
 class ReplayBackend(names.GraphBackend):
+    """Keeps a recorded forward for each batch shape, with the output that its replay overwrites."""
+
     def __init__(self, _runner: ModelRunner, enable_memory_saver: bool = False) -> None:
-        self._graphs: dict[Any, tuple[Callable[[], None], Any]] = {}
+        self._graphs: dict[Hashable, tuple[Callable[[], None], object]] = {}
 
     def capture_session(self, _stream: object) -> AbstractContextManager[None]:
         return torch.no_grad()
@@ -26,15 +27,16 @@ class ReplayBackend(names.GraphBackend):
     def capture_one(
         self,
         shape_key: Hashable,
-        forward_fn: Callable[[], Any],
+        forward_fn: Callable[[], object],
         capture_inputs: object = None,
         post_warmup_hook: Callable[[], None] | None = None,
     ) -> None:
-        if not self._graphs:  # Whatever is built on first use must not land in a graph.
+        if not self._graphs:
+            # Warm up once, so that no graph records the work that a model does on first use.
             forward_fn()
             if post_warmup_hook is not None:
                 post_warmup_hook()
-        output = None
+        output: object = None
 
         def run() -> list[Tensor]:
             nonlocal output
@@ -48,7 +50,9 @@ class ReplayBackend(names.GraphBackend):
         return shape_key in self._graphs
 
     @torch.no_grad()
-    def replay(self, shape_key: Hashable, _forward_batch: ForwardBatch, **_kwargs: object) -> Any:
+    def replay(
+        self, shape_key: Hashable, _forward_batch: ForwardBatch, **_kwargs: object
+    ) -> object:
         replay, output = self._graphs[shape_key]
         replay()
         return output

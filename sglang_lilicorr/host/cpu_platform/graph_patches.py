@@ -1,4 +1,4 @@
-"""SGLang's CUDA-graph runner on a CPU, over our replay backend."""
+"""Makes SGLang's CUDA graph runner work on a CPU, where `graph_backend` records the graphs."""
 
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -19,8 +19,8 @@ _GRAPHS = "model_executor.runner.decode_cuda_graph_runner."
 _ASKS = "SGLang asks the platform, not the device's name, how to capture."
 _STREAMS = "SGLang takes streams and events from the platform."
 _RECORDED = "The CPU platform's graphs are no longer recordings of operators."
-_GRAPH_TOKENS = 128
-_DRAFT_GRAPH_TOKENS = 256
+_MAX_TARGET_GRAPH_TOKENS = 128
+_MAX_DRAFT_GRAPH_TOKENS = 256
 
 
 @patch(
@@ -28,15 +28,18 @@ _DRAFT_GRAPH_TOKENS = 256
     remove_when=_ASKS,
 )
 def _capture_without_compiling(original: Original, **kwargs: object) -> object:
-    """On a CPU, SGLang reads the torch.compile flag where it reads the graph flags on a GPU."""
-    wanted = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
-    with get_flags().capture.override(enable_torch_compile=wanted):
+    """On a CPU, SGLang captures graphs only if torch.compile is on.
+
+    We turn that flag on while SGLang decides, if the graph flags ask for graphs.
+    """
+    wants_graphs = get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED
+    with get_flags().capture.override(enable_torch_compile=wants_graphs):
         return original(**kwargs)
 
 
 @patch(_GRAPHS + "DecodeCudaGraphRunner.__init__", remove_when=_ASKS)
 def _build_without_compiling(original: Original, *args: object, **kwargs: object) -> None:
-    """The torch.compile flag, which let the capture begin, must be off again."""
+    """The graph runner would compile the model, as we set the torch.compile flag to get here."""
     with get_flags().capture.override(enable_torch_compile=False):
         original(*args, **kwargs)
 
@@ -48,24 +51,24 @@ def _build_without_compiling(original: Original, *args: object, **kwargs: object
 def _leave_out_large_graphs(
     original: Original, runner: ModelRunner, captured_req_width: int = 1, **kwargs: object
 ) -> tuple[list[int], list[int]]:
-    """A CPU runs a forward to record it. A large one would slow the start, and gain little."""
+    """A CPU must run a forward to record it, so large graphs slow the start for little gain."""
     sizes, compiled = original(runner, captured_req_width, **kwargs)
     if get_server_args().cuda_graph_bs_decode or get_server_args().cuda_graph_max_bs_decode:
         return sizes, compiled
-    most_tokens = _DRAFT_GRAPH_TOKENS if runner.is_draft_worker else _GRAPH_TOKENS
-    largest = max(EVERY_SIZE_UP_TO, most_tokens // captured_req_width, sizes[0])
+    max_tokens = _MAX_DRAFT_GRAPH_TOKENS if runner.is_draft_worker else _MAX_TARGET_GRAPH_TOKENS
+    largest = max(EVERY_SIZE_UP_TO, max_tokens // captured_req_width, sizes[0])
     return [size for size in sizes if size <= largest], compiled
 
 
 @patch("model_executor.forward_batch_info.ForwardMode.is_cpu_graph", remove_when=_ASKS)
 def _replay_as_a_gpu_would(_original: Original, mode: ForwardMode) -> bool:
-    """On a CPU, SGLang would replay only plain decoding."""
+    """On a CPU, SGLang would replay graphs for plain decoding alone, and not for a verify."""
     return mode.is_cuda_graph()
 
 
 @patch(_GRAPHS + "graph_capture", remove_when=_STREAMS)
 def _capture_on_no_stream(_original: Original, stream: None) -> AbstractContextManager[object]:
-    """A CPU has no stream to capture on."""
+    """SGLang captures graphs on a CUDA stream, which a CPU does not have."""
     return nullcontext(SimpleNamespace(stream=stream))
 
 
@@ -75,17 +78,17 @@ def _capture_on_no_stream(_original: Original, stream: None) -> AbstractContextM
     remove_when=_STREAMS,
 )
 def _skip_streams(_original: Original, *_args: object, **_kwargs: object) -> None:
-    """A CPU has neither streams nor events."""
+    """The graph runner creates a stream and records an event, and a CPU has neither."""
 
 
 @patch("Tensor.record_stream", root="torch", remove_when=_STREAMS)
 def _record_no_stream(_original: Original, *_args: object) -> None:
-    """Overlap scheduling calls it on any device, and torch has it only for GPUs."""
+    """Overlap scheduling calls `record_stream` on any device, but torch has it only for GPUs."""
 
 
 @patch("get_device_module", root="torch", remove_when=_STREAMS)
 def _default_to_the_cpu(original: Original, device: object = None) -> object:
-    """Without a device, torch names the one that it was built for, even where there is none."""
+    """By default torch returns the accelerator that it was built for, even if none is present."""
     return original("cpu" if device is None else device)
 
 
@@ -93,7 +96,10 @@ def _default_to_the_cpu(original: Original, device: object = None) -> object:
 def _run_experts_as_a_kernel(
     original: Original, layer: object, x: Tensor, topk: StandardTopKOutput, config: object
 ) -> Tensor:
-    """SGLang's torch version counts each expert's tokens on the host, which no graph may do."""
+    """SGLang's torch MoE reads each expert's token count on the host, which a graph cannot record.
+
+    As one kernel, the whole function runs again at every replay.
+    """
 
     @kernel
     def run_experts(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
@@ -112,5 +118,6 @@ def _run_experts_as_a_kernel(
 def _communicate_as_a_kernel(
     original: Original, group: GroupCoordinator, *args: object, **kwargs: object
 ) -> object:
-    """Gloo's operators only start the work, and a recording would miss the wait."""
-    return (kernel(original) if group.world_size > 1 else original)(group, *args, **kwargs)
+    """Gloo's operators only start a collective, so a recorded graph would not wait for its end."""
+    collective = kernel(original) if group.world_size > 1 else original
+    return collective(group, *args, **kwargs)

@@ -1,7 +1,6 @@
-"""Torch in place of the kernels and the thread set-up that SGLang takes for granted."""
+"""Replaces the GPU kernels and the thread set-up that SGLang would use on any CPU server."""
 
 import logging
-from typing import Any
 
 import torch
 from sglang.srt.layers.rotary_embedding import get_rope
@@ -25,20 +24,28 @@ _THREADS = "SGLang's thread set-up is for its own CPU engine alone."
 
 
 @patch("mem_cache.allocation.assign_req_to_token_pool_func", remove_when=_IN_TORCH)
-def _write_slots(_original: Original, *args: Any, **kwargs: Any) -> None:
-    """It launches Triton on any device."""
-    write_slots(*args, **kwargs)
+def _write_slots(
+    _original: Original,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    end_offset: Tensor,
+    out_cache_loc: Tensor,
+    batch_size: int,
+) -> None:
+    """SGLang writes a request's slots to its table with a kernel that an ordinary CPU lacks."""
+    write_slots(req_pool_indices, req_to_token, start_offset, end_offset, out_cache_loc, batch_size)
 
 
 @patch("mem_cache.allocation.get_last_loc", remove_when=_IN_TORCH)
 def _last_slots(_original: Original, *args: object, **kwargs: object) -> Tensor:
-    """It launches Triton for any backend that it does not know."""
+    """For a backend that it does not know, SGLang finds a request's last KV slot with Triton."""
     return get_last_loc_torch(*args, **kwargs)
 
 
 @patch("mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup", remove_when=_IN_TORCH)
 def _move_kv_in_torch(_original: Original, pool: MHATokenToKVPool) -> None:
-    """It warms up a Triton kernel, even where the torch version is chosen."""
+    """SGLang warms up its Triton kernel for moving KV, even if the torch version is chosen."""
     pool.use_native_move_kv_cache = True
 
 
@@ -46,32 +53,36 @@ def _move_kv_in_torch(_original: Original, pool: MHATokenToKVPool) -> None:
     "constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask", remove_when=_IN_TORCH
 )
 def _mask_logits(_original: Original, logits: Tensor, vocab_mask: Tensor) -> None:
-    """It has no branch for a plain CPU."""
+    """SGLang's code that applies a grammar's mask has no branch for an ordinary CPU."""
     apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
 
 
 @patch("layers.rotary_embedding.factory.get_rope_cpu", remove_when=_IN_TORCH)
 def _take_any_rope(_original: Original, *args: object) -> object:
-    """For latent attention on a CPU, SGLang knows only YaRN. The last argument is the device."""
-    return get_rope(*args[:-1])
+    """For latent attention on a CPU, SGLang supports no kind of RoPE but YaRN."""
+    *rope_args, _device = args
+    return get_rope(*rope_args)
 
 
 @patch("layers.sampler.murmur_hash32", remove_when=_IN_TORCH)
 def _hash(_original: Original, *args: Tensor) -> Tensor:
-    """The hash of a seed is a Triton kernel."""
+    """SGLang hashes a request's sampling seed with a Triton kernel."""
     return murmur3(*args)
 
 
-@patch("layers.sampler.multinomial_with_seed", remove_when="It uses the platform's compiler.")
+@patch(
+    "layers.sampler.multinomial_with_seed",
+    remove_when="SGLang's seeded sampler uses the platform's compile backend.",
+)
 def _run_uncompiled(original: Original, *args: object) -> Tensor:
-    """Inductor would need a C++ compiler."""
+    """SGLang compiles its seeded sampler with Inductor, which needs a C++ compiler."""
     with torch.compiler.set_stance("force_eager"):
         return original(*args)
 
 
 @patch("batch_invariant_ops.enable_batch_invariant_mode", remove_when=_IN_TORCH)
 def _warn_of_variance(_original: Original) -> None:
-    """The batch-invariant kernels are Triton's."""
+    """SGLang's batch-invariant kernels are written in Triton, so we warn and go without them."""
     logger.warning(
         "The portable CPU platform has no batch-invariant kernels. Seeds are honoured, but the "
         "last bits of a logit can depend on the batch."
@@ -80,19 +91,22 @@ def _warn_of_variance(_original: Original) -> None:
 
 @patch("distributed.bootstrap._bind_threads_if_cpu", remove_when=_THREADS)
 def _bind_no_threads(_original: Original, *_args: object, **_kwargs: object) -> None:
-    """It binds threads to NUMA nodes, as SGLang's own CPU engine needs."""
+    """SGLang binds threads to NUMA nodes, which only its own CPU engine needs."""
 
 
 @patch("distributed.bootstrap._init_cpu_threads_env", remove_when=_THREADS)
 def _share_the_cores(_original: Original, *_args: object, **_kwargs: object) -> None:
-    """It needs sgl_kernel. And threads that outnumber the cores spin while they wait."""
+    """SGLang's thread set-up needs sgl_kernel.
+
+    We divide the cores among the ranks instead, since surplus threads spin while they wait.
+    """
     if (ranks := get_parallel().tp_size * get_parallel().dp_size) > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
 
 
 @patch(
     "model_executor.model_runner.ModelRunner._extend_forward_kwargs",
-    remove_when="SGLang casts to the model's dtype.",
+    remove_when="SGLang casts `input_embeds` to the model's dtype.",
 )
 def _keep_embedding_dtype(
     original: Original, runner: ModelRunner, forward_batch: ForwardBatch, *args: object
@@ -109,7 +123,7 @@ def _keep_embedding_dtype(
     remove_when="A backend can declare that it serves diffusion models.",
 )
 def _serve_stocks_rules(backends: tuple[str, ...]) -> tuple[str, ...]:
-    """With graphs on, SGLang would switch its own diffusion rules to FlashInfer."""
+    """With graphs on, SGLang would move its own diffusion algorithms to FlashInfer."""
     return *backends, PORTABLE_BACKEND
 
 
@@ -118,5 +132,5 @@ def _serve_stocks_rules(backends: tuple[str, ...]) -> tuple[str, ...]:
     remove_when="A backend can declare that it verifies a chain without a mask.",
 )
 def _verify_stocks_chain(classes: frozenset[str]) -> frozenset[str]:
-    """Stock DFLASH would build a mask for a backend that it does not know."""
+    """Stock DFLASH would build a verify mask for any backend that it does not know."""
     return classes | {"PortableAttnBackend"}

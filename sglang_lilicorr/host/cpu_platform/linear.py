@@ -1,4 +1,4 @@
-"""Linear layers and the LM head on our product, which reads the weights where they are."""
+"""Runs linear layers and the LM head on our matrix multiplication, which copies no weights."""
 
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import (
@@ -11,22 +11,24 @@ from sglang_lilicorr.kernels.linear import linear
 
 
 class CpuMethod:
-    """Stands in for a layer's unquantised method.
+    """Replaces `apply` in a layer's unquantised `quant_method`, and delegates the rest to it.
 
-    It is no subclass, since SGLang multiplies the weights of those itself in several places.
+    It is not a subclass, because in several places SGLang bypasses `apply` for instances of its
+    unquantised methods and multiplies their weights itself.
     """
 
-    def __init__(self, dense: object) -> None:
-        self._dense = dense
+    def __init__(self, wrapped: object) -> None:
+        self._wrapped = wrapped
 
     def __getattr__(self, name: str) -> object:
-        return getattr(self._dense, name)
+        return getattr(self._wrapped, name)
 
     def apply(self, layer: nn.Linear, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, layer.weight, bias)
 
 
 def use_cpu_linear(model: nn.Module) -> None:
+    """Give a `CpuMethod` to the LM head and every linear layer, unless it is quantised."""
     lm_head = getattr(model, "lm_head", None)
     for layer in model.modules():
         if (isinstance(layer, LinearBase) or layer is lm_head) and _is_dense_matrix(layer):

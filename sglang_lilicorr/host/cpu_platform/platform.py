@@ -1,4 +1,8 @@
-"""The platform class. It loads in the middle of SGLang's own imports, so ours are lazy."""
+"""The platform class, through which SGLang finds the CPU's attention, graphs and kernels.
+
+SGLang loads this module while it is still importing itself. Whatever needs more of SGLang is
+therefore imported inside the method that uses it.
+"""
 
 from collections.abc import Callable
 
@@ -12,6 +16,8 @@ from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
 
 
 class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    """An out-of-tree platform for any CPU that torch runs on."""
+
     _enum = PlatformEnum.OOT
     capabilities = PlatformCapabilities(graph_capture=True)
 
@@ -19,6 +25,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return "cpu"
 
     def apply_server_args_defaults(self, server_args: object) -> None:
+        """Check that our plugin has loaded, since it is `defaults` that sets the defaults."""
         from sglang_lilicorr.host.cpu_platform import defaults
 
         if not defaults.is_registered():
@@ -43,7 +50,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return True
 
     def get_compile_backend(self, mode: str | None = None) -> str:
-        """Needs no C++ compiler."""
+        """Inductor would need a C++ compiler, which this platform does not require."""
         return "eager"
 
     def get_torch_profiler_activity_str(self) -> str:
@@ -68,6 +75,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return ReplayBackend
 
     def post_load_model(self, model: torch.nn.Module) -> None:
+        """Move the layers of a freshly loaded model to kernels that run on a CPU."""
         from sglang_lilicorr.host.cpu_platform import fused_layers, patches
         from sglang_lilicorr.host.cpu_platform.linear import use_cpu_linear
 
@@ -75,7 +83,8 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         use_cpu_linear(model)
         fused_layers.register(model)
         for module in model.modules():
-            if hasattr(module, "use_table_qk_norm_rope"):  # A Triton kernel, used in bfloat16.
+            # In bfloat16, DFlash's attention would run its QK norm and RoPE as a Triton kernel.
+            if hasattr(module, "use_table_qk_norm_rope"):
                 vars(module)["use_table_qk_norm_rope"] = False
             if type(module).__name__ == "Llama4Attention" and module.rotary_emb is not None:
                 module.get_submodule("rotary_emb").register_forward_hook(_rotate_in_place)
@@ -84,6 +93,9 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 def _rotate_in_place(
     _rope: torch.nn.Module, inputs: tuple[torch.Tensor, ...], rotated: tuple[torch.Tensor, ...]
 ) -> None:
-    """As a GPU's kernel does. Llama 4 drops the result."""
-    for given, result in zip(inputs[1:], rotated, strict=True):
-        given.copy_(result)
+    """Write RoPE's results over its query and key, as the GPU kernel does.
+
+    Llama 4 relies on that, and ignores the returned tensors.
+    """
+    for tensor, result in zip(inputs[1:], rotated, strict=True):
+        tensor.copy_(result)

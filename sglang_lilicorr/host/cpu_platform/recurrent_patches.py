@@ -1,4 +1,8 @@
-"""Torch in place of the Triton kernels of SGLang's recurrent layers. Its backends stay its own."""
+"""Replaces the Triton kernels of SGLang's recurrent layers with torch.
+
+SGLang's backends for these layers run unchanged, and each patch takes the arguments of the kernel
+that it replaces. The computations are in `sglang_lilicorr.cpu.recurrent`.
+"""
 
 from itertools import pairwise
 
@@ -26,7 +30,8 @@ _OPS = "sglang.kernels.ops"
 _SCATTER = "mamba.mamba_state_scatter_triton."
 
 
-def _tape(states: Tensor | None, rows: Tensor | None) -> IntermediateStates | None:
+def _intermediate(states: Tensor | None, rows: Tensor | None) -> IntermediateStates | None:
+    """Return where stock DFLASH wants the state after each token, if this is its verify."""
     return None if states is None or rows is None else IntermediateStates(states, rows)
 
 
@@ -44,8 +49,9 @@ def _convolve_prompts(
     activation: str | None,
     **_hints: object,
 ) -> Tensor:
-    """A prefill's convolution is Triton's."""
-    output, taps = x.new_zeros(x.shape[::-1]).T, Filter(weight, bias, bool(activation))
+    """SGLang runs a prefill's causal convolution as a Triton kernel."""
+    output = x.new_zeros(x.shape[::-1]).T
+    taps = Filter(weight, bias, bool(activation))
     conv_states[cache_indices[~has_initial_state]] = 0
     for slot, (start, end) in zip(cache_indices, pairwise(query_start_loc.tolist()), strict=True):
         output[:, start:end] = convolve(x[None, :, start:end], taps, conv_states, slot[None])[0]
@@ -66,10 +72,12 @@ def _convolve_steps(
     intermediate_state_indices: Tensor | None = None,
     **_hints: object,
 ) -> Tensor:
-    """So is that of decoding, and of stock's chain."""
-    tape = _tape(intermediate_conv_window, intermediate_state_indices)
-    given = Filter(weight, bias, bool(activation)), conv_state, conv_state_indices, tape
-    return convolve(x, *given) if x.ndim == 3 else convolve(x.unsqueeze(2), *given).squeeze(2)
+    """SGLang runs the causal convolution of a decode or a DFLASH verify as a Triton kernel."""
+    intermediate = _intermediate(intermediate_conv_window, intermediate_state_indices)
+    taps = Filter(weight, bias, bool(activation))
+    if x.ndim == 3:
+        return convolve(x, taps, conv_state, conv_state_indices, intermediate)
+    return convolve(x.unsqueeze(2), taps, conv_state, conv_state_indices, intermediate).squeeze(2)
 
 
 @patch(
@@ -78,7 +86,10 @@ def _convolve_steps(
     remove_when=_IN_TORCH,
 )
 def _decode_unpacked(_is_supported: bool) -> bool:
-    """One version of the delta rule then serves decoding and stock's chain."""
+    """SGLang's packed decode is one more Triton kernel for the delta rule.
+
+    With it off, a decode calls the same function as a DFLASH verify, which we replace.
+    """
     return False
 
 
@@ -88,102 +99,124 @@ def _decode_unpacked(_is_supported: bool) -> bool:
     remove_when=_IN_TORCH,
 )
 def _step_delta_rule(
-    _original: Original, *, lower_bound: float | None = None, **given: Tensor
+    _original: Original, *, lower_bound: float | None = None, **kwargs: Tensor
 ) -> Tensor:
-    """The delta rule, token by token, is Triton's."""
-    q, k, v = (given[name][0] for name in "qkv")
-    steps, gates = given["a"].reshape(*v.shape[:2], -1), given["b"].reshape(v.shape[:2])
-    rule = RecurrenceParams(given["A_log"], given["dt_bias"], floor=lower_bound)
-    tape = _tape(given.get("intermediate_states_buffer"), given.get("intermediate_state_indices"))
-    place = given["initial_state_source"], given["initial_state_indices"], tape
-    return (
-        decode(terms_of(RecurrenceInputs(q, k, v, steps, gates), rule), *place)
-        .to(v.dtype)
-        .unsqueeze(0)
+    """SGLang runs the delta rule of a decode or a DFLASH verify as a Triton kernel."""
+    q, k, v = (kwargs[name][0] for name in "qkv")
+    steps = kwargs["a"].reshape(*v.shape[:2], -1)
+    gates = kwargs["b"].reshape(v.shape[:2])
+    params = RecurrenceParams(kwargs["A_log"], kwargs["dt_bias"], floor=lower_bound)
+    intermediate = _intermediate(
+        kwargs.get("intermediate_states_buffer"), kwargs.get("intermediate_state_indices")
     )
+    terms = terms_of(RecurrenceInputs(q, k, v, steps, gates), params)
+    output = decode(
+        terms, kwargs["initial_state_source"], kwargs["initial_state_indices"], intermediate
+    )
+    return output.to(v.dtype).unsqueeze(0)
 
 
 @patch("attention.linear.fused_gdn_gating.fused_gdn_gating", root=_OPS, remove_when=_IN_TORCH)
 def _gate(
     _original: Original, log_rates: Tensor, a: Tensor, b: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A prefill's gates are Triton's."""
-    g = -log_rates.float().exp() * F.softplus(a.float() + bias.float())
-    return g.unsqueeze(0), b.float().sigmoid().unsqueeze(0)
+    """SGLang computes the gates of a gated-delta prefill with a Triton kernel."""
+    log_decay = -log_rates.float().exp() * F.softplus(a.float() + bias.float())
+    return log_decay.unsqueeze(0), b.float().sigmoid().unsqueeze(0)
 
 
 def _prefill_delta_rule(
-    terms: Terms, given: dict[str, Tensor]
+    terms: Terms, kwargs: dict[str, Tensor]
 ) -> tuple[Tensor, list[list[Tensor]]]:
-    """The outputs, and each request's state before each of its chunks."""
-    pool, outputs, before = given["initial_state"], [], []
-    spans = pairwise(given["cu_seqlens"].tolist())
-    for slot, (start, end) in zip(given["initial_state_indices"].tolist(), spans, strict=True):
-        output, states = prefill(terms, [*range(start, end, CHUNK_SIZE), end], pool[slot].clone())
+    """Return the outputs, and each request's state before each of its chunks.
+
+    Each request's final state is written to its slot in the pool.
+    """
+    pool = kwargs["initial_state"]
+    outputs = []
+    chunk_states = []
+    spans = pairwise(kwargs["cu_seqlens"].tolist())
+    for slot, (start, end) in zip(kwargs["initial_state_indices"].tolist(), spans, strict=True):
+        cuts = [*range(start, end, CHUNK_SIZE), end]
+        output, states = prefill(terms, cuts, pool[slot].clone())
         pool[slot] = states.pop()
         outputs.append(output)
-        before.append(states)
-    return torch.cat(outputs).to(given["v"].dtype).unsqueeze(0), before
+        chunk_states.append(states)
+    return torch.cat(outputs).to(kwargs["v"].dtype).unsqueeze(0), chunk_states
 
 
 @patch("attention.fla.chunk.chunk_gated_delta_rule", root=_OPS, remove_when=_IN_TORCH)
-def _prefill_gated_delta(_original: Original, **given: Tensor) -> tuple[Tensor, None, Tensor]:
-    """A gated-delta prefill is Triton's."""
-    q, k, v, g, beta = (given[name][0] for name in ("q", "k", "v", "g", "beta"))
-    output, before = _prefill_delta_rule(delta_terms(q, k, v, g.unsqueeze(2), beta), given)
-    return output, None, torch.cat([*map(torch.stack, before)]).unsqueeze(0)
+def _prefill_gated_delta(_original: Original, **kwargs: Tensor) -> tuple[Tensor, None, Tensor]:
+    """SGLang runs a gated-delta prefill as Triton kernels."""
+    q, k, v, g, beta = (kwargs[name][0] for name in ("q", "k", "v", "g", "beta"))
+    terms = delta_terms(q, k, v, g.unsqueeze(2), beta)
+    output, chunk_states = _prefill_delta_rule(terms, kwargs)
+    all_states = torch.cat([torch.stack(states) for states in chunk_states])
+    return output, None, all_states.unsqueeze(0)
 
 
 @patch("attention.fla.kda.chunk_kda", root=_OPS, remove_when=_IN_TORCH)
 def _prefill_kda(
-    _original: Original, *, lower_bound: float | None, **given: Tensor
+    _original: Original, *, lower_bound: float | None, **kwargs: Tensor
 ) -> Tensor | tuple[Tensor, None]:
-    """So is KDA's. It writes the states that the prefix cache tracks to a buffer of their own."""
-    tokens = RecurrenceInputs(*(given[name][0] for name in ("q", "k", "v", "g", "beta")))
-    terms = terms_of(tokens, RecurrenceParams(given["A_log"], given["dt_bias"], floor=lower_bound))
-    output, before = _prefill_delta_rule(terms, given)
-    if given["track_state"] is not None:
-        for request, chunk in enumerate(given["track_chunk_idx"].tolist()):
-            given["track_state"][request] = before[request][chunk]
-    return (output, None) if given["output_intermediate_states"] else output
+    """SGLang runs a KDA prefill as Triton kernels."""
+    tokens = RecurrenceInputs(*(kwargs[name][0] for name in ("q", "k", "v", "g", "beta")))
+    terms = terms_of(
+        tokens, RecurrenceParams(kwargs["A_log"], kwargs["dt_bias"], floor=lower_bound)
+    )
+    output, chunk_states = _prefill_delta_rule(terms, kwargs)
+    if kwargs["track_state"] is not None:
+        # KDA hands the prefix cache its states in a separate buffer.
+        for request, chunk in enumerate(kwargs["track_chunk_idx"].tolist()):
+            kwargs["track_state"][request] = chunk_states[request][chunk]
+    return (output, None) if kwargs["output_intermediate_states"] else output
 
 
 @patch("mamba.triton_ops.mamba_chunk_scan_combined", root=_OPS, remove_when=_IN_TORCH)
 def _prefill_mamba2(
-    _original: Original, *tensors: Tensor, chunk_size: int, **given: Tensor
+    _original: Original, *tensors: Tensor, chunk_size: int, **kwargs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """So is Mamba2's. Its chunks lie on one grid over the whole batch."""
+    """SGLang runs a Mamba2 prefill as Triton kernels."""
+    # All but the rates have a leading batch dimension of 1.
     (x,), (dt,), rates, (keys,), (queries,) = tensors
     terms = terms_of(
         RecurrenceInputs(queries, keys, x, dt.unsqueeze(2), None),
-        RecurrenceParams(rates, given["dt_bias"]),
+        RecurrenceParams(rates, kwargs["dt_bias"]),
     )
-    tracked = [] if given["track_end_locs"] is None else given["track_end_locs"].tolist()
-    bounds, grid, after = given["cu_seqlens"].tolist(), range(0, len(x), chunk_size), {}
-    after[0] = empty = torch.zeros(*x.shape[1:], keys.shape[2])
+    # SGLang wants the states at three sets of token offsets: those that the prefix cache tracks,
+    # the requests' ends, and the chunks' starts, which lie on one grid over the whole batch.
+    tracked = [] if kwargs["track_end_locs"] is None else kwargs["track_end_locs"].tolist()
+    bounds = kwargs["cu_seqlens"].tolist()
+    grid = range(0, len(x), chunk_size)
+    empty = torch.zeros(*x.shape[1:], keys.shape[2])
+    state_at = {0: empty}
     for request, (start, end) in enumerate(pairwise(bounds)):
         cuts = sorted({cut for cut in (*bounds, *grid, *tracked) if start <= cut <= end})
-        known = empty if given["initial_states"] is None else given["initial_states"][request]
-        output, states = prefill(terms, cuts, known)
-        given["out"][0, start:end] = output + given["D"].unsqueeze(1) * x[start:end]
-        after |= zip(cuts[1:], states[1:], strict=True)
+        initial = empty if kwargs["initial_states"] is None else kwargs["initial_states"][request]
+        output, states = prefill(terms, cuts, initial)
+        kwargs["out"][0, start:end] = output + kwargs["D"].unsqueeze(1) * x[start:end]
+        state_at.update(zip(cuts[1:], states[1:], strict=True))
 
-    def at(cuts: range | list[int]) -> Tensor:
-        return torch.stack([after[cut] for cut in cuts]).to(given["state_dtype"])
+    def states_at(cuts: range | list[int]) -> Tensor:
+        return torch.stack([state_at[cut] for cut in cuts]).to(kwargs["state_dtype"])
 
-    return at(grid).unsqueeze(0), at(bounds[1:]), at(tracked).unsqueeze(0) if tracked else None
+    tracked_states = states_at(tracked).unsqueeze(0) if tracked else None
+    return states_at(grid).unsqueeze(0), states_at(bounds[1:]), tracked_states
 
 
 @patch("mamba.triton_ops.selective_state_update", root=_OPS, remove_when=_IN_TORCH)
-def _step_mamba2(_original: Original, states: Tensor, *tensors: Tensor, **given: Tensor) -> None:
-    """Mamba2, token by token, is Triton's. What is one value a head arrives expanded."""
+def _step_mamba2(_original: Original, states: Tensor, *tensors: Tensor, **kwargs: Tensor) -> None:
+    """SGLang runs Mamba2's decode and its DFLASH verify as a Triton kernel."""
     x, dt, rates, keys, queries, skip = tensors
     x, dt, keys, queries = (part.flatten(0, -3) for part in (x, dt, keys, queries))
-    rule = RecurrenceParams(rates[:, 0, 0], given["dt_bias"][:, 0])
-    terms = terms_of(RecurrenceInputs(queries, keys, x, dt[..., :1], None), rule)
-    tape = _tape(given.get("intermediate_states_buffer"), given.get("intermediate_state_indices"))
-    output = decode(terms, states, given["state_batch_indices"], tape) + skip * x
-    given["out"].copy_(output.view_as(given["out"]))
+    # The rates, the bias and `dt` have one value for each head, which SGLang has broadcast.
+    params = RecurrenceParams(rates[:, 0, 0], kwargs["dt_bias"][:, 0])
+    terms = terms_of(RecurrenceInputs(queries, keys, x, dt[..., :1], None), params)
+    intermediate = _intermediate(
+        kwargs.get("intermediate_states_buffer"), kwargs.get("intermediate_state_indices")
+    )
+    output = decode(terms, states, kwargs["state_batch_indices"], intermediate) + skip * x
+    kwargs["out"].copy_(output.view_as(kwargs["out"]))
 
 
 @patch(
@@ -191,9 +224,11 @@ def _step_mamba2(_original: Original, states: Tensor, *tensors: Tensor, **given:
     remove_when="SGLang imports Mamba2's convolutions on every platform.",
 )
 def _name_convolutions(original: Original, *args: object, **kwargs: object) -> object:
-    """SGLang imports them only for the devices that it knows."""
+    """SGLang imports Mamba2's convolution functions only on the devices that it knows."""
     for name in ("causal_conv1d_fn", "causal_conv1d_update"):
-        vars(mamba)[name] = vars(mamba)[f"{name}_triton"] = vars(causal_conv1d)[f"_{name}_triton"]
+        convolution = vars(causal_conv1d)[f"_{name}_triton"]
+        vars(mamba)[name] = convolution
+        vars(mamba)[f"{name}_triton"] = convolution
     return original(*args, **kwargs)
 
 
@@ -213,8 +248,9 @@ def _checkpoint(
     requests: int,
     **_hints: object,
 ) -> None:
-    """The copy for the prefix cache, of one layer or of all, is Triton's."""
-    pools = [windows, states] if windows.ndim == 4 else [windows[None], states[None]]
+    """SGLang copies recurrent states to the prefix cache's slots with a Triton kernel."""
+    has_layer_dimension = windows.ndim == 4
+    pools = [windows, states] if has_layer_dimension else [windows[None], states[None]]
     copy_slots(pools, slots[:requests], checkpoints, is_due)
 
 
@@ -223,18 +259,19 @@ def _commit_stocks_chain(
     _original: Original,
     cache: MambaPool.SpeculativeState,
     slots: Tensor,
-    lasts: Tensor,
+    last_nodes: Tensor,
     checkpoints: Tensor | None,
-    tracked: Tensor | None,
+    tracked_nodes: Tensor | None,
     **_hints: object,
 ) -> None:
-    """So is the commit from a state for each node."""
-    pools = [cache.temporal, *cache.conv], [cache.intermediate_ssm, *cache.intermediate_conv_window]
-    for targets, nodes in ((slots, lasts), (checkpoints, tracked)):
+    """After a DFLASH verify, SGLang commits the accepted token's state with a Triton kernel."""
+    pools = [cache.temporal, *cache.conv]
+    per_token_pools = [cache.intermediate_ssm, *cache.intermediate_conv_window]
+    for targets, nodes in ((slots, last_nodes), (checkpoints, tracked_nodes)):
         if targets is not None and nodes is not None:
             (rows,) = ((targets >= 0) & (nodes >= 0)).nonzero(as_tuple=True)
-            for pool, tape in zip(*pools, strict=True):
-                pool[:, targets[rows]] = tape[:, rows, nodes[rows]]
+            for pool, per_token in zip(pools, per_token_pools, strict=True):
+                pool[:, targets[rows]] = per_token[:, rows, nodes[rows]]
 
 
 @patch(
@@ -244,15 +281,15 @@ def _commit_stocks_chain(
     remove_when=_IN_TORCH,
 )
 def _norm_and_gate(_original: Original, norm: RMSNorm, x: Tensor, gate: Tensor) -> Tensor:
-    """The norm after a gated-delta or KDA layer is Triton's."""
-    opened = gate.float().sigmoid() if norm.activation == "sigmoid" else F.silu(gate.float())
+    """SGLang runs the gated norm after a gated-delta or KDA layer as a Triton kernel."""
+    activated = gate.float().sigmoid() if norm.activation == "sigmoid" else F.silu(gate.float())
     normed = F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.eps)
-    return (normed * opened).to(x.dtype)
+    return (normed * activated).to(x.dtype)
 
 
 @patch("elementwise.elementwise.fused_sigmoid_mul", root=_OPS, remove_when=_IN_TORCH)
 def _gate_attention(_original: Original, output: Tensor, gate: Tensor, inplace: bool) -> Tensor:
-    """Qwen3.5's gate after attention is Triton's."""
+    """SGLang applies Qwen3.5's gate after attention with a Triton kernel."""
     return output * gate.reshape(output.shape).sigmoid()
 
 
@@ -260,13 +297,15 @@ def _gate_attention(_original: Original, output: Tensor, gate: Tensor, inplace: 
 def _add_shared_expert(
     _original: Original, hidden: Tensor, gate_weight: Tensor, shared: Tensor, output: Tensor
 ) -> None:
-    """So is its gate on the shared expert."""
+    """SGLang gates and adds Qwen3.5's shared expert with a Triton kernel."""
     output.addcmul_((hidden @ gate_weight).sigmoid().unsqueeze(1), shared)
 
 
-@patch("Tensor.pin_memory", root="torch", remove_when="SGLang pins only where there is a GPU.")
+@patch(
+    "Tensor.pin_memory", root="torch", remove_when="SGLang pins memory only where there is a GPU."
+)
 def _pin_nothing(_original: Original, tensor: Tensor) -> Tensor:
-    """Plain decoding pins its list of the states to checkpoint."""
+    """Plain decoding pins its list of the states to checkpoint, and pinning needs a GPU."""
     return tensor
 
 
@@ -278,5 +317,5 @@ def _split_in_torch(_ratios: tuple[int, ...]) -> tuple[int, ...]:
 
 @patch("models.qwen3_next._is_cpu", remove_when=_IN_TORCH)
 def _split_as_on_a_cpu(_is_sglangs_engine: bool) -> bool:
-    """So does Qwen3-Next, except on SGLang's own CPU engine."""
+    """Qwen3-Next splits its projections with Triton, except on SGLang's own CPU engine."""
     return True
