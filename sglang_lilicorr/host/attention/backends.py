@@ -1,6 +1,7 @@
-"""Our subclasses in SGLang's registry of attention backends, in a LILICORR scheduler alone.
+"""Puts our subclasses in SGLang's registry of attention backends.
 
-Each backend's module needs its own GPU library, so it is imported only when it is chosen.
+Only a LILICORR scheduler registers them. Each backend's module needs its own GPU library, so it is
+imported only when it is chosen.
 """
 
 from collections.abc import Callable
@@ -25,15 +26,18 @@ def register() -> None:
 def _build(
     name: str, stock: Callable[[ModelRunner], AttentionBackend], runner: ModelRunner
 ) -> AttentionBackend:
+    """Build our subclass of the backend `name`, or SGLang's own class where that is enough."""
     is_tree = get_spec().speculative_eagle_topk > 1
     if name == "flashinfer" and not runner.use_mla_backend:
         from sglang_lilicorr.host.attention.flashinfer import SplitFlashInfer
 
+        # The host learns a request's length one step late, so it may be off by one step's tokens.
         lag = max_speculative_num_draft_tokens()
         if runner.is_draft_worker and process_config().window:
-            lag += runner.page_size - 1  # The host does not know where its first page starts.
+            # A draft window starts at a page boundary, whose place the host does not know.
+            lag += runner.page_size - 1
         return SplitFlashInfer(runner, lag)
-    # SGLang's own graphs verify a chain without its attention's chunks.
+    # Chunked attention needs our class even for a chain: SGLang's verify graphs ignore the chunks.
     if name in ("fa3", "fa4") and (is_tree or runner.model_config.is_local_attention_model):
         from sglang_lilicorr.host.attention.flash_attention import TreeFlashAttention
 

@@ -1,6 +1,7 @@
-"""FlashAttention 3 and 4. All but a tree's verify is SGLang's own code.
+"""Verifies a tree on FlashAttention 3 and 4. Every other forward runs SGLang's own code.
 
-SGLang's own trees read a mask as long as the context, and take five more launches a layer.
+SGLang can verify a tree here too, but it reads a mask as long as the context and takes five more
+launches in each layer.
 """
 
 from typing import NamedTuple
@@ -19,11 +20,12 @@ from sglang_lilicorr.host.compat.installed import flash_attention
 from sglang_lilicorr.kernels.near_attention import Far, Near, Scales, attend_near
 from sglang_lilicorr.speculative.key_split import in_chunks, near_in_window
 
+# The names of SGLang's page tables, each with the KV pool that it indexes.
 _PAGE_TABLES = {"page_table": "full", "page_table_draft_decode": "full", "swa_page_table": "window"}
 
 
 class _Kind(NamedTuple):
-    """Layers of one kind split their keys alike."""
+    """The settings that decide how a layer splits its keys. Equal layers share one split."""
 
     window: int
     is_chunked: bool
@@ -31,51 +33,61 @@ class _Kind(NamedTuple):
 
 
 class _Prefix(NamedTuple):
-    """The far keys, as FlashAttention is told of them."""
+    """The far keys, in the form of FlashAttention's arguments."""
 
     pages: Tensor
     lengths: Tensor
     window: tuple[int, int] = (-1, -1)
-    is_blind: Tensor | None = None
-    """[N * Q, 1]: the nodes that see none of them."""
+    is_hidden: Tensor | None = None
+    """[N * Q, 1]: true for a node in a later attention chunk, which sees none of these keys."""
 
 
 def cast_query(
     backend: stock.FlashAttentionBackend, q: Tensor, layer: RadixAttention, requests: int
 ) -> tuple[Tensor, dict[str, Tensor | None]]:
-    """For a KV cache in 8 bits, with the kernel's arguments that then undo its scales."""
-    q, _, _, keys, values = flash_attention.query_caster(backend, layer)(
-        *(q, None, None, layer),
+    """Cast the query to suit an 8-bit KV cache, if there is one.
+
+    Also return the keyword arguments with which FlashAttention undoes that cache's scales.
+    """
+    q, _, _, k_descale, v_descale = flash_attention.query_caster(backend, layer)(
+        q,
+        None,
+        None,
+        layer,
         logical_batch_size=requests,
         kv_head_num=layer.tp_k_head_num,
         is_prefill=True,
     )
-    return q, {"k_descale": keys, "v_descale": values}
+    return q, {"k_descale": k_descale, "v_descale": v_descale}
 
 
 class TreeFlashAttention(stock.FlashAttentionBackend):
+    """SGLang's FlashAttention backend, with a verify that is split into far and near keys."""
+
     tree_mask_spans_prefix = False
     local_attn_builder: object
 
     def __init__(self, runner: ModelRunner, version: int) -> None:
         super().__init__(runner, fa_impl_ver=version)
-        self.topk = 1  # SGLang then prepares a chain, whose page table serves our prefix too.
-        self._kinds: set[_Kind] = {*map(self._kind_of, layers.layers_of(runner))}
+        # SGLang then prepares the metadata of a chain, whose page table serves our prefix too.
+        self.topk = 1
+        self._kinds: set[_Kind] = {self._kind_of(layer) for layer in layers.layers_of(runner)}
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """A page table is filled before each replay, so one serves all graphs."""
+        """Share the page tables among all widths, since SGLang refills them before each replay."""
         super().init_cuda_graph_state(max_bs, max_num_tokens)
         decode = self.decode_cuda_graph_metadata
         for buffers in (decode, self.target_verify_metadata, self.draft_extend_metadata):
-            for name in {*_PAGE_TABLES} & {*buffers}:
-                own = buffers[name]
-                key = f"lilicorr_page_table_{_PAGE_TABLES[name]}_{own.shape}"
-                buffers[name] = get_buffer(key, own.detach)
+            for name in _PAGE_TABLES.keys() & buffers.keys():
+                table = buffers[name]
+                key = f"lilicorr_page_table_{_PAGE_TABLES[name]}_{table.shape}"
+                buffers[name] = get_buffer(key, table.detach)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         builder = self.local_attn_builder
         if forward_batch.forward_mode.is_target_verify():
-            self.local_attn_builder = None  # It would wait for the device, to plan a chain.
+            # SGLang's planner of attention chunks waits for the device, and assumes a chain.
+            self.local_attn_builder = None
         super().init_forward_metadata(forward_batch)
         self.local_attn_builder = builder
         self._prepare_tree(forward_batch)
@@ -110,38 +122,68 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
         return _Kind(layers.window_of(layer), is_chunked, in_pool)
 
     def _prepare_tree(self, forward_batch: ForwardBatch) -> None:
+        """Split the keys once for each kind of layer."""
         if not self._is_split(forward_batch):
             return
-        if (own := layers.nodes_mask(forward_batch)) is None:
+        if (mask := layers.nodes_mask(forward_batch)) is None:
+            # This is a chain under chunked attention, so its mask is causal.
             width = forward_batch.spec_info.draft_token_num
-            own = self.req_to_token.new_ones(forward_batch.batch_size, width, width).byte().tril()
-        self._splits = {kind: self._split(kind, forward_batch, own) for kind in self._kinds}
+            mask = self.req_to_token.new_ones(forward_batch.batch_size, width, width).byte().tril()
+        self._splits = {kind: self._split(kind, forward_batch, mask) for kind in self._kinds}
 
     def _split(
-        self, kind: _Kind, forward_batch: ForwardBatch, own: Tensor
+        self, kind: _Kind, forward_batch: ForwardBatch, mask: Tensor
     ) -> tuple[_Prefix | None, Near]:
-        def in_pool(slots: Tensor) -> Tensor:
-            is_moved = kind.in_window_pool
-            return layers.to_window_pool(self.token_to_kv_pool, slots) if is_moved else slots
-
-        (requests, width, _), table, metadata = own.shape, self.req_to_token, self.forward_metadata
-        rows, lengths = forward_batch.req_pool_indices, forward_batch.seq_lens.int()
+        """Divide the keys into far and near ones, for a tree with `mask` [N, Q, Q]."""
+        rows = forward_batch.req_pool_indices
+        lengths = forward_batch.seq_lens.int()
         if kind.window >= 0:
-            has_far = kind.window >= width
-            slots, visible = near_in_window(table, rows, lengths, own, kind.window, has_far)
-            pages = metadata.swa_page_table if kind.in_window_pool else metadata.page_table
-            # FlashAttention takes the queries for the last Q keys, which they follow.
-            prefix = _Prefix(pages, lengths, (kind.window - width, width))
-            return prefix if has_far else None, Near(in_pool(slots), visible)
-        slots = in_pool(forward_batch.out_cache_loc[: requests * width].view(requests, width))
+            return self._split_window(kind, rows, lengths, mask)
+        requests, width, _ = mask.shape
+        new_slots = forward_batch.out_cache_loc[: requests * width].view(requests, width)
+        slots = self._in_pool_of(kind, new_slots)
         if not kind.is_chunked:
-            return _Prefix(metadata.page_table, lengths), Near(slots, own)
-        chunk, page = self.attention_chunk_size, self.page_size
-        visible, has_left = in_chunks(lengths, own, chunk)
-        offsets = torch.arange(0, min(chunk, table.shape[1]), page, device=own.device)
-        firsts = ((lengths - lengths % chunk).unsqueeze(1) + offsets).clamp(max=table.shape[1] - 1)
-        pages = (in_pool(table[rows.unsqueeze(1), firsts]) // page).int()
-        return _Prefix(pages, lengths % chunk, is_blind=has_left.view(-1, 1)), Near(slots, visible)
+            return _Prefix(self.forward_metadata.page_table, lengths), Near(slots, mask)
+        visible, is_in_later_chunk = in_chunks(lengths, mask, self.attention_chunk_size)
+        pages = self._pages_of_last_chunk(kind, rows, lengths)
+        chunk_lengths = lengths % self.attention_chunk_size
+        prefix = _Prefix(pages, chunk_lengths, is_hidden=is_in_later_chunk.view(-1, 1))
+        return prefix, Near(slots, visible)
+
+    def _split_window(
+        self, kind: _Kind, rows: Tensor, lengths: Tensor, mask: Tensor
+    ) -> tuple[_Prefix | None, Near]:
+        """Split a sliding window. If it is narrower than the tree, our kernel reads all of it."""
+        width = mask.shape[1]
+        has_far = kind.window >= width
+        slots, visible = near_in_window(
+            self.req_to_token, rows, lengths, mask, kind.window, has_far
+        )
+        near = Near(self._in_pool_of(kind, slots), visible)
+        if not has_far:
+            return None, near
+        metadata = self.forward_metadata
+        pages = metadata.swa_page_table if kind.in_window_pool else metadata.page_table
+        # FlashAttention aligns the queries with the last Q keys. Ours come after those keys, so
+        # the window moves by Q.
+        return _Prefix(pages, lengths, (kind.window - width, width)), near
+
+    def _pages_of_last_chunk(self, kind: _Kind, rows: Tensor, lengths: Tensor) -> Tensor:
+        """Return a page table that starts at the attention chunk of each request's root."""
+        table = self.req_to_token
+        chunk_size = self.attention_chunk_size
+        page_size = self.page_size
+        offsets = torch.arange(0, min(chunk_size, table.shape[1]), page_size, device=rows.device)
+        chunk_starts = lengths - lengths % chunk_size
+        page_starts = (chunk_starts.unsqueeze(1) + offsets).clamp(max=table.shape[1] - 1)
+        first_slots = self._in_pool_of(kind, table[rows.unsqueeze(1), page_starts])
+        return (first_slots // page_size).int()
+
+    def _in_pool_of(self, kind: _Kind, slots: Tensor) -> Tensor:
+        """Translate slots of the full pool to the pool that this kind of layer reads."""
+        if kind.in_window_pool:
+            return layers.to_window_pool(self.token_to_kv_pool, slots)
+        return slots
 
     def _verify(
         self,
@@ -153,16 +195,17 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
         save_kv_cache: bool,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        pool, (prefix, near) = self.token_to_kv_pool, self._splits[self._kind_of(layer)]
+        pool = self.token_to_kv_pool
+        prefix, near = self._splits[self._kind_of(layer)]
         if save_kv_cache:
             window_slots = self.forward_metadata.swa_out_cache_loc
             layers.store_kv(pool, layer, forward_batch, k, v, window_slots)
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
-        cast, descales = cast_query(self, q, layer, len(near.slots))
+        cast_q, descales = cast_query(self, q, layer, len(near.slots))
         far = None
         if prefix is not None:
             caches = self.get_paged_mha_kv_cache(layer)
-            far = self._attend_far(cast, *caches, layer=layer, prefix=prefix, **descales)
+            far = self._attend_far(cast_q, *caches, layer=layer, prefix=prefix, **descales)
         scales = Scales(layer.scaling, 1.0, layer.logit_cap, sinks)
         if descales["k_descale"] is not None:
             scales = layers.scales_of(layer, sinks)
@@ -180,22 +223,30 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
         q_rope: Tensor,
         k_rope: Tensor,
     ) -> Tensor:
-        """A key is its value and a rotary part, which FlashAttention takes apart."""
-        pool, rank = self.token_to_kv_pool, layer.v_head_dim
+        """Verify a layer of latent attention (MLA).
+
+        A cached key is the value followed by a rotary part. FlashAttention takes the two as
+        separate tensors, and our kernel takes the key whole.
+        """
+        pool = self.token_to_kv_pool
+        rank = layer.v_head_dim
         prefix, near = self._splits[self._kind_of(layer)]
         assert prefix is not None
         if save_kv_cache:
             pool.set_mla_kv_buffer(layer, KVWriteLoc.for_layer(forward_batch, layer), k, k_rope)
         q, q_rope = (x.view(len(x), layer.tp_q_head_num, -1) for x in (q, q_rope))
         keys = pool.get_key_buffer(layer.layer_id).to(q.dtype)
-        caches = (stock.paged_view(x, self.page_size) for x in (keys[..., rank:], keys[..., :rank]))
-        far = self._attend_far(q_rope, *caches, layer=layer, prefix=prefix, qv=q)
-        queries, scales = torch.cat([q, q_rope], dim=2), Scales(layer.scaling, 1.0, layer.logit_cap)
+        rope_pages = stock.paged_view(keys[..., rank:], self.page_size)
+        value_pages = stock.paged_view(keys[..., :rank], self.page_size)
+        far = self._attend_far(q_rope, rope_pages, value_pages, layer=layer, prefix=prefix, qv=q)
+        queries = torch.cat([q, q_rope], dim=2)
+        scales = Scales(layer.scaling, 1.0, layer.logit_cap)
         return attend_near(queries, keys, keys[..., :rank], far, near, scales).flatten(1)
 
     def _attend_far(
         self, *tensors: Tensor, layer: RadixAttention, prefix: _Prefix, **extras: Tensor | None
     ) -> Far:
+        """Run FlashAttention over the prefix. `tensors` are the queries and the two caches."""
         output, log_mass, *_ = flash_attention.kernel(self, layer)(
             *tensors,
             page_table=prefix.pages,
@@ -210,6 +261,6 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             num_splits=self.num_splits,
             **extras,
         )
-        if prefix.is_blind is not None:
-            log_mass.masked_fill_(prefix.is_blind.T, -torch.inf)
+        if prefix.is_hidden is not None:
+            log_mass.masked_fill_(prefix.is_hidden.T, -torch.inf)
         return Far(output, log_mass.T, log_unit=1.0)

@@ -1,7 +1,8 @@
-"""FlashInfer. Prefill is SGLang's own code; each forward of a decode step is split.
+"""Runs draft, verify, decode and diffusion forwards on FlashInfer. Prefill is SGLang's own code.
 
-FlashInfer plans on the host, from exact lengths, so SGLang waits for the device in each step. We
-plan only the far keys, whose lengths the host knows without waiting, and need no mask for them.
+FlashInfer plans on the host from exact lengths, so SGLang waits for the device in each step. We
+plan only the *settled* tokens, which the host knows to be committed without waiting. Those are the
+far keys, and need no mask. Our kernel reads the later ones.
 """
 
 from __future__ import annotations  # FlashInfer's classes exist only on a GPU.
@@ -32,14 +33,17 @@ from sglang_lilicorr.kernels.near_attention import Far, Near, attend_near
 from sglang_lilicorr.speculative.key_split import KeySplit
 
 PLAN_BYTES = 1 << 20
-"""For a plan's indices, which take a few bytes a query. FlashInfer's default is eight times it."""
+"""The room for a plan, which takes a few bytes a query. FlashInfer's default is 8 times as much."""
+_STAGING_BUFFERS = 6
+# The rows of the tensor in which `_plan_far` builds a plan's arrays.
+_KV_STARTS, _KV_LENS, _QO_INDPTR, _KV_INDPTR, _LAST_PAGE_LENS = range(5)
 
 
 class _Kind(NamedTuple):
-    """Layers of one kind share a plan."""
+    """The settings on which a layer's plan depends. Equal layers share one plan."""
 
     window: int
-    cap: float
+    logit_cap: float
     is_causal: bool
 
     @classmethod
@@ -49,27 +53,38 @@ class _Kind(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    """A plan is made before each forward, so one of these serves all of a kind's wrappers."""
+    """Buffers that all wrappers of one kind share, since each forward makes a new plan."""
 
     indices: Tensor
     plan: Tensor
     staging: deque[Tensor]
-    """Pinned. The device may yet have to read those of two steps, with two forwards each."""
+    """Pinned host buffers, through which plans reach the device in turn.
+
+    The device may still have to read the plans of two steps, with two forwards each.
+    """
 
 
 class SplitFlashInfer(stock.FlashInferAttnBackend):
-    """A batch's host lengths count its new tokens, and are at most `lag` too high."""
+    """SGLang's FlashInfer backend, with each step's attention split into far and near keys."""
 
     tree_mask_spans_prefix = False
 
     def __init__(self, runner: ModelRunner, lag: int, block_size: int = 0) -> None:
-        """`block_size` is a diffusion model's."""
+        """Build the backend. `block_size` is a diffusion model's, and 0 for any other model.
+
+        A batch's lengths on the host must include its new tokens, and be at most `lag` too high.
+        """
         super().__init__(runner, init_new_workspace=runner.init_new_workspace)
-        # Otherwise the split, and with it a logit's last bits, would depend on the scheduler.
+        # Deterministic mode waits for the exact lengths. Otherwise the split, and with it a logit's
+        # last bits, would depend on how far the scheduler runs ahead.
         self.needs_cpu_seq_lens = self.enable_deterministic or bool(block_size)
-        self._block_size, self._translator = block_size, pools.translator_of(runner)
-        self._lag, self._table = lag, runner.req_to_token_pool.req_to_token
-        kinds = (k for k in map(_Kind.of, layers_of(runner)) if not (block_size and k.is_causal))
+        self._block_size = block_size
+        self._lag = lag
+        self._translator = pools.translator_of(runner)
+        self._table = runner.req_to_token_pool.req_to_token
+        kinds = [_Kind.of(layer) for layer in layers_of(runner)]
+        if block_size:
+            kinds = [kind for kind in kinds if not kind.is_causal]
         self._scratch = {kind: self._scratch_for(kind) for kind in kinds}
         # SGLang's other prefill, on ragged tensors, ignores a window within a new prompt.
         self.use_paged: bool = self.use_paged or any(kind.window >= 0 for kind in self._scratch)
@@ -78,7 +93,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         self._captured: dict[int, dict[_Kind, stock.BatchPrefillWithPagedKVCacheWrapper]] = {}
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """Of SGLang's buffers, prefill graphs need only this one."""
+        """Allocate the one buffer of SGLang's that prefill graphs need. Ours replace the rest."""
         self.cuda_graph_swa_out_cache_loc = self._settled.new_zeros(max_num_tokens)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
@@ -97,25 +112,32 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
             return
         requests = forward_batch.batch_size
         if requests not in self._captured:
-            self._captured[requests] = {one: self._wrapper(one, requests) for one in self._scratch}
+            self._captured[requests] = {
+                kind: self._wrapper(kind, requests) for kind in self._scratch
+            }
         self._wrappers = self._captured[requests]
         self._plan_far(forward_batch)
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
+        """Find the near keys. This reads the exact lengths, which only the device has."""
         if not _is_step(forward_batch):
             return
-        requests, width = forward_batch.batch_size, self._block_size or _width_of(forward_batch)
+        requests = forward_batch.batch_size
+        width = self._block_size or _width_of(forward_batch)
+        # We need the committed tokens, but a decode's and a diffusion row's lengths count new ones.
         lengths = forward_batch.seq_lens - int(forward_batch.forward_mode.is_decode())
         if self._block_size:
             lengths = (lengths - width).clamp(min=0)
-        place = self._table, forward_batch.req_pool_indices, self._settled[:requests], lengths
+        rows = forward_batch.req_pool_indices
+        settled = self._settled[:requests]
         self._near: dict[_Kind, Near] = {}
         for kind in self._scratch:
-            if (own := nodes_mask(forward_batch)) is None:
-                own = lengths.new_ones(requests, width, width, dtype=torch.uint8)
-                own = own.tril() if kind.is_causal else own
-            slots, visible = KeySplit(width, self._lag, kind.window).near(*place, own)
-            if self._has_own_pool(kind):
+            if (mask := nodes_mask(forward_batch)) is None:
+                mask = lengths.new_ones(requests, width, width, dtype=torch.uint8)
+                mask = mask.tril() if kind.is_causal else mask
+            split = KeySplit(width, self._lag, kind.window)
+            slots, visible = split.near(self._table, rows, settled, lengths, mask)
+            if self._uses_window_pool(kind):
                 slots = to_window_pool(self._swa_kv_pool, slots)
             self._near[kind] = Near(slots, visible)
         self._window_slots = None
@@ -140,60 +162,79 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         kind = _Kind.of(layer)
         keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         output, log_mass = self._wrappers[kind].forward_return_lse(
-            *(q, (keys, values)),
+            q,
+            (keys, values),
             causal=False,
             sm_scale=layer.scaling,
             logits_soft_cap=layer.logit_cap,
             k_scale=layer.k_scale_float,
             v_scale=layer.v_scale_float,
         )
-        far, scales = Far(output, log_mass, log_unit=math.log(2)), scales_of(layer, **sinks)
+        far = Far(output, log_mass, log_unit=math.log(2))  # FlashInfer's logarithm is to base 2.
+        scales = scales_of(layer, **sinks)
         return attend_near(q, keys, values, far, self._near[kind], scales).flatten(1)
 
     forward_decode = forward_extend
 
     def _plan_far(self, forward_batch: ForwardBatch) -> None:
-        requests, width = forward_batch.batch_size, self._block_size or _width_of(forward_batch)
+        """Plan the far keys of every kind of layer, from the lengths that the host has."""
+        width = self._block_size or _width_of(forward_batch)
         settled = (forward_batch.seq_lens_cpu - width - self._lag).clamp(min=0)
-        self._settled[:requests].copy_(self._pinned(settled), non_blocking=True)
-        ones, shapes = torch.ones_like(settled), self.indices_updater_prefill
+        self._settled[: forward_batch.batch_size].copy_(self._pinned(settled), non_blocking=True)
+        ones = torch.ones_like(settled)
+        shapes = self.indices_updater_prefill
         for kind, wrapper in self._wrappers.items():
             starts = KeySplit(width, self._lag, kind.window).far_start(settled)
-            columns = torch.stack([F.pad(part, (1, 0)) for part in (starts, settled - starts)])
-            offsets = torch.stack([F.pad(ones * width, (1, 0)), columns[1]]).cumsum(1)
-            host = self._pinned(torch.cat([columns, offsets, torch.ones_like(offsets)]).int())
-            indices = self._scratch[kind].indices[: int(offsets[1, -1]) + 1]
-            sent = host.to(indices.device, non_blocking=True)
-            self._translator.pack_read_stream(
-                pools.plan_of(forward_batch),
-                req_pool_indices=forward_batch.req_pool_indices,
-                kv_start_idx=sent[0, 1:],
-                seq_lens=sent[1, 1:],
-                indptr=sent[3],
-                out=indices,
-                num_token_blocks=None,
-                kv_lens_sum=len(indices),
-            )
-            if self._has_own_pool(kind):
-                indices.copy_(self._in_window_pool(indices))
+            # The plan's arrays are the rows of one tensor, so that one copy sends them all. Each
+            # row has the N + 1 entries of an index pointer, and the shorter arrays skip the first.
+            ranges = torch.stack([F.pad(part, (1, 0)) for part in (starts, settled - starts)])
+            indptrs = torch.stack([F.pad(ones * width, (1, 0)), ranges[_KV_LENS]]).cumsum(1)
+            arrays = self._pinned(torch.cat([ranges, indptrs, torch.ones_like(indptrs)]).int())
+            indices = self._gather_slots(kind, forward_batch, arrays, int(indptrs[1, -1]))
             staging = self._scratch[kind].staging
             staging.rotate()
             pools.stage_plan(wrapper, staging[0])
             wrapper.plan(
-                *(host[2], host[3], indices, host[4, 1:]),
-                *(shapes.num_qo_heads, shapes.num_kv_heads, shapes.head_dim),
+                arrays[_QO_INDPTR],
+                arrays[_KV_INDPTR],
+                indices,
+                arrays[_LAST_PAGE_LENS, 1:],
+                shapes.num_qo_heads,
+                shapes.num_kv_heads,
+                shapes.head_dim,
                 page_size=1,
-                logits_soft_cap=kind.cap,
+                logits_soft_cap=kind.logit_cap,
                 q_data_type=shapes.q_data_type,
                 kv_data_type=shapes.data_type,
                 disable_split_kv=self.enable_deterministic,
             )
 
+    def _gather_slots(
+        self, kind: _Kind, forward_batch: ForwardBatch, arrays: Tensor, count: int
+    ) -> Tensor:
+        """List the KV slots of the batch's `count` far keys on the device, request by request."""
+        indices = self._scratch[kind].indices[: count + 1]
+        on_device = arrays.to(indices.device, non_blocking=True)
+        self._translator.pack_read_stream(
+            pools.plan_of(forward_batch),
+            req_pool_indices=forward_batch.req_pool_indices,
+            kv_start_idx=on_device[_KV_STARTS, 1:],
+            seq_lens=on_device[_KV_LENS, 1:],
+            indptr=on_device[_KV_INDPTR],
+            out=indices,
+            num_token_blocks=None,
+            kv_lens_sum=len(indices),
+        )
+        if self._uses_window_pool(kind):
+            indices.copy_(self._in_window_pool(indices))
+        return indices
+
     def _wrapper(
         self, kind: _Kind, requests: int | None = None
     ) -> stock.BatchPrefillWithPagedKVCacheWrapper:
-        """For a graph of so many `requests`, or for eager forwards."""
-        scratch, buffers = self._scratch[kind], {}
+        """Build FlashInfer's wrapper for a graph of `requests`, or for eager forwards if None."""
+        scratch = self._scratch[kind]
+        buffers = {}
         if requests is not None:
             buffers = {
                 "use_cuda_graph": True,
@@ -212,7 +253,10 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         def allocate() -> _Scratch:
             rows, columns = self._table.shape
             columns = columns if kind.window < 0 else min(columns, kind.window + 1)
-            staging = (torch.empty(PLAN_BYTES, dtype=torch.uint8, device="cpu") for _ in range(6))
+            staging = (
+                torch.empty(PLAN_BYTES, dtype=torch.uint8, device="cpu")
+                for _ in range(_STAGING_BUFFERS)
+            )
             return _Scratch(
                 indices=self._table.new_zeros(rows * columns),
                 plan=self._table.new_empty(PLAN_BYTES, dtype=torch.uint8),
@@ -221,7 +265,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
 
         return get_buffer(f"lilicorr_flashinfer_{kind}", allocate)
 
-    def _has_own_pool(self, kind: _Kind) -> bool:
+    def _uses_window_pool(self, kind: _Kind) -> bool:
         return self.use_sliding_window_kv_pool and kind.window >= 0
 
     def _in_window_pool(self, slots: Tensor) -> Tensor:
@@ -232,6 +276,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
 
 
 def _is_step(forward_batch: ForwardBatch) -> bool:
+    """Whether this is a forward that we split, which is any but a prefill."""
     mode = forward_batch.forward_mode
     return mode.is_target_verify() or mode.is_decode() or mode.is_dllm_extend()
 

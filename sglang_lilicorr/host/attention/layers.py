@@ -1,4 +1,4 @@
-"""What the split attentions read of SGLang's layers and batches."""
+"""Reads masks, windows, scales and slots from SGLang's layers and batches, for our backends."""
 
 from functools import cache
 
@@ -16,29 +16,38 @@ from sglang_lilicorr.host.compat.installed import pools
 from sglang_lilicorr.host.diffusion.config import is_causal
 from sglang_lilicorr.kernels.near_attention import Scales
 
-_MOST_ROWS = 2**20
+_MAX_ROWS = 2**20
 
 
 def nodes_mask(forward_batch: ForwardBatch) -> Tensor | None:
-    """[N, Q, Q]: which nodes each node sees, if the batch has trees or causal rows."""
+    """Return [N, Q, Q]: which of its request's new tokens each new token may attend to.
+
+    It is None unless the batch holds trees, or the rows of a diffusion model with causal rows.
+    """
     spec_info = forward_batch.spec_info
     if forward_batch.forward_mode.is_dllm_extend() and (flags := causal_rows()) is not None:
         rows = forward_batch.batch_size
-        places = torch.arange(len(forward_batch.input_ids) // rows, device=flags.device)
-        return ((places <= places.unsqueeze(1)) | (flags[:rows, None, None] == 0)).byte()
+        offsets = torch.arange(len(forward_batch.input_ids) // rows, device=flags.device)
+        causal_mask = offsets <= offsets.unsqueeze(1)
+        is_bidirectional = flags[:rows, None, None] == 0
+        return (causal_mask | is_bidirectional).byte()
     if not forward_batch.forward_mode.is_target_verify() or spec_info.custom_mask is None:
         return None
-    requests, width = forward_batch.batch_size, spec_info.draft_token_num
+    requests = forward_batch.batch_size
+    width = spec_info.draft_token_num
     return spec_info.custom_mask[: requests * width * width].view(requests, width, width)
 
 
 @cache
 def causal_rows() -> Tensor | None:
-    """A flag for each row of a diffusion forward, if the model reads known text causally."""
+    """Return the buffer that flags each causal row of a diffusion forward.
+
+    It is None unless the model reads its known text causally.
+    """
     config = DllmConfig.from_server_args(get_server_args())
     if not is_causal(config):
         return None
-    return torch.zeros(_MOST_ROWS, dtype=torch.long, device=get_device().device)
+    return torch.zeros(_MAX_ROWS, dtype=torch.long, device=get_device().device)
 
 
 def layers_of(runner: ModelRunner) -> list[RadixAttention]:
@@ -46,22 +55,25 @@ def layers_of(runner: ModelRunner) -> list[RadixAttention]:
 
 
 def window_of(layer: RadixAttention) -> int:
-    """Positions back from a query's own; negative for all."""
+    """Return how many positions back a query can attend, or a negative number for no limit."""
     return layer.sliding_window_size or -1
 
 
 def in_window_pool(pool: KVCache, layer: RadixAttention) -> bool:
+    """Whether the layer keeps its KV in a separate pool for sliding windows."""
     return isinstance(pool, SWAKVPool) and pool.layers_mapping[layer.layer_id][1]
 
 
 def to_window_pool(pool: SWAKVPool, slots: Tensor) -> Tensor:
-    """A negative slot stays so."""
+    """Translate slots of the full pool to the sliding-window pool. A negative slot becomes -1."""
     return pool.translate_loc_from_full_to_swa(slots.clamp(min=0)).where(slots >= 0, -1)
 
 
 def scales_of(layer: RadixAttention, sinks: Tensor | None = None) -> Scales:
-    keys, values = layer.k_scale_float or 1.0, layer.v_scale_float or 1.0
-    return Scales(layer.scaling * keys, values, layer.logit_cap, sinks)
+    """Return our kernel's scales for this layer, including those of a quantised KV cache."""
+    key_scale = layer.k_scale_float or 1.0
+    value_scale = layer.v_scale_float or 1.0
+    return Scales(layer.scaling * key_scale, value_scale, layer.logit_cap, sinks)
 
 
 def store_kv(
@@ -72,7 +84,10 @@ def store_kv(
     v: Tensor | None,
     window_slots: Tensor | None = None,
 ) -> None:
-    """A layer that shares another's KV has none. `window_slots` are in the sliding-window pool."""
+    """Write the new tokens' KV to the pool. `window_slots` are their sliding-window pool slots.
+
+    A layer that shares another layer's KV passes None for `k`, and writes nothing.
+    """
     if k is not None:
-        where = pools.where_to_write(forward_batch, layer, window_slots)
-        pool.set_kv_buffer(layer, where, k, v, layer.k_scale, layer.v_scale)
+        location = pools.where_to_write(forward_batch, layer, window_slots)
+        pool.set_kv_buffer(layer, location, k, v, layer.k_scale, layer.v_scale)

@@ -1,4 +1,8 @@
-"""The tree mask of a process, at one address for each layout that a layer reads."""
+"""Holds the process's tree masks, whose addresses stay fixed so that graphs can read them.
+
+There are two layouts, with one buffer each. In one, a node's row spans the request's prefix and
+then the tree. In the other it covers only the tree, which makes the mask [N, Q, Q].
+"""
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -18,7 +22,11 @@ from sglang_lilicorr.tree.layout import TreeMask
 
 
 def spans_prefix(backend: AttentionBackend) -> bool:
-    """The layout that a backend reads. Many ignore a mask without a word, and so may a subclass."""
+    """Whether `backend` reads the layout that spans the prefix. Fail if it reads neither.
+
+    Many backends silently ignore a mask, and so might a subclass of one that reads it. The layout
+    must therefore be declared by the backend's exact class.
+    """
     if isinstance(backend, HybridLinearAttnBackend):
         backend = backend.full_attn_backend
     if isinstance(backend, HybridAttnBackend):
@@ -26,13 +34,16 @@ def spans_prefix(backend: AttentionBackend) -> bool:
     layout = vars(type(backend)).get("tree_mask_spans_prefix")
     if layout is None:
         raise LiLiCorrError(
-            f"{type(backend).__name__} cannot verify a tree. Add --speculative-eagle-topk 1."
+            f"{type(backend).__name__} cannot verify a tree. "
+            "Add --speculative-eagle-topk 1 to verify a chain instead."
         )
     return bool(layout)
 
 
 def tree_mask(pool: ReqToTokenPool, spans_prefix: bool) -> TreeMask:
-    table, width = pool.req_to_token, process_config().shape.width
+    """Return the mask of this layout. The first call allocates it for the largest batch."""
+    table = pool.req_to_token
+    width = process_config().shape.width
     cells = width * (table.numel() if spans_prefix else len(table) * width)
     name = f"lilicorr_tree_mask_{spans_prefix}"
     buffer = get_buffer(name, lambda: table.new_ones(cells, dtype=torch.uint8))
@@ -40,17 +51,18 @@ def tree_mask(pool: ReqToTokenPool, spans_prefix: bool) -> TreeMask:
 
 
 def ancestors(pool: ReqToTokenPool, requests: int, width: int) -> Tensor:
-    """[N, Q, Q], for the layers that our own kernels verify, whatever the backend reads."""
-    return tree_mask(pool, False).buffer[: requests * width * width].view(requests, width, width)
+    """Return the [N, Q, Q] mask that our kernels read, whichever layout the backend reads."""
+    buffer = tree_mask(pool, spans_prefix=False).buffer
+    return buffer[: requests * width * width].view(requests, width, width)
 
 
 def mask_to_capture(graphs: DecodeCudaGraphRunner) -> Tensor | None:
-    if graphs.model_runner.is_draft_worker or not process_config().shape.is_tree:
+    """Return the mask that these graphs must read, or None for the drafter and for a chain."""
+    runner = graphs.model_runner
+    if runner.is_draft_worker or not process_config().shape.is_tree:
         return None
-    graphs.lilicorr_captured_mask = True
-    return tree_mask(
-        graphs.model_runner.req_to_token_pool, spans_prefix(graphs.attn_backend)
-    ).buffer
+    graphs.lilicorr_captured_mask = True  # `TargetRunner.capture` checks for this mark.
+    return tree_mask(runner.req_to_token_pool, spans_prefix(graphs.attn_backend)).buffer
 
 
 @patch(

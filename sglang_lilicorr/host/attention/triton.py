@@ -1,6 +1,7 @@
-"""SGLang's Triton attention, with one mask and one list of slots for all widths.
+"""Verifies a tree on SGLang's Triton attention.
 
-Its sliding windows go by a node's index, so our kernel verifies those layers.
+SGLang's kernel reads our tree mask as it is. But it measures a sliding window from a node's index,
+where a tree needs the node's depth, so our kernel verifies the layers that have a window.
 """
 
 import torch
@@ -18,13 +19,18 @@ from sglang_lilicorr.host.attention.mask import ancestors, tree_mask
 from sglang_lilicorr.kernels.near_attention import Near, attend_near
 from sglang_lilicorr.speculative.key_split import near_in_window
 
+_FULL_ATTENTION = (-1, False)
+
 
 class TreeTriton(TritonAttnBackend):
+    """SGLang's Triton backend, with one mask and one list of slots shared by all widths."""
+
     tree_mask_spans_prefix = True
 
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner)
-        self._windows = {self._kind_of(layer) for layer in layers.layers_of(runner)} - {(-1, False)}
+        kinds = {self._kind_of(layer) for layer in layers.layers_of(runner)}
+        self._window_kinds = kinds - {_FULL_ATTENTION}
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         table = self.req_to_token_pool.req_to_token
@@ -32,7 +38,8 @@ class TreeTriton(TritonAttnBackend):
             "lilicorr_triton_slots", lambda: table.new_zeros(table.numel(), dtype=torch.long)
         )
         super().init_cuda_graph_state(max_bs, max_num_tokens, kv_indices_buf=slots)
-        if self.topk > 1:  # SGLang copies a step's mask into this one, unless they are the same.
+        if self.topk > 1:
+            # SGLang copies each step's mask into `_verify_mask`, unless they are the same tensor.
             mask = tree_mask(self.req_to_token_pool, spans_prefix=True)
             self._verify_mask = VerifyMask(mask.buffer, TreeMaskMode.FULL_MASK, max_bs)
 
@@ -58,27 +65,36 @@ class TreeTriton(TritonAttnBackend):
             return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **extras)
         pool = self.token_to_kv_pool
         if save_kv_cache and k is not None and v is not None:
-            if layer.k_scale is not None:  # The pool scales them in place.
-                k, v = k.clone(), v.clone()
+            if layer.k_scale is not None:
+                # The pool scales its arguments in place.
+                k = k.clone()
+                v = v.clone()
             window_slots = self.forward_metadata.swa_out_cache_loc
             layers.store_kv(pool, layer, forward_batch, k, v, window_slots)
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        near, scales = self._near[self._kind_of(layer)], layers.scales_of(layer, **extras)
+        near = self._near[self._kind_of(layer)]
+        scales = layers.scales_of(layer, **extras)
         keys, values = pool.get_kv_buffer(layer.layer_id)
         return attend_near(q, keys, values, None, near, scales).flatten(1)
 
     def _kind_of(self, layer: RadixAttention) -> tuple[int, bool]:
+        """Return the layer's window, and whether its KV is in the sliding-window pool."""
         window = layers.window_of(layer)
         return window, window >= 0 and layers.in_window_pool(self.token_to_kv_pool, layer)
 
     def _prepare_windows(self, forward_batch: ForwardBatch) -> None:
+        """Find the keys that our kernel reads, once for each kind of sliding-window layer."""
         if not forward_batch.forward_mode.is_target_verify():
             return
-        pool, self._near = self.req_to_token_pool, dict[tuple[int, bool], Near]()
-        place = pool.req_to_token, forward_batch.req_pool_indices, forward_batch.seq_lens
-        for window, in_pool in self._windows:
-            own = ancestors(pool, forward_batch.batch_size, forward_batch.spec_info.draft_token_num)
-            slots, visible = near_in_window(*place, own, window, has_far=False)
-            if in_pool:
+        pool = self.req_to_token_pool
+        rows = forward_batch.req_pool_indices
+        width = forward_batch.spec_info.draft_token_num
+        self._near: dict[tuple[int, bool], Near] = {}
+        for window, in_window_pool in self._window_kinds:
+            mask = ancestors(pool, forward_batch.batch_size, width)
+            slots, visible = near_in_window(
+                pool.req_to_token, rows, forward_batch.seq_lens, mask, window, has_far=False
+            )
+            if in_window_pool:
                 slots = layers.to_window_pool(self.token_to_kv_pool, slots)
-            self._near[window, in_pool] = Near(slots, visible)
+            self._near[window, in_window_pool] = Near(slots, visible)
