@@ -7,7 +7,7 @@ from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Lattice, from_scores
 
 
 def offline_lattices(folder, target, case):
@@ -31,3 +31,13 @@ def assert_served(server, case, expected):
         torch.testing.assert_close(torch.tensor(log_probs), wanted[0], atol=2e-3, rtol=0)
         anchor += len(step["path"])
     return steps
+
+
+@torch.no_grad()
+def training_lattice(drafter, target, tokens, anchor):
+    """The lattice [1, S, K] of the block that starts at `tokens[anchor]`, as training sees it."""
+    ids = torch.tensor(tokens, device=target.device)
+    _, aux_hidden, _ = target.forward(ids[None], drafter.config.target_layer_ids)
+    at = torch.tensor([anchor], device=target.device)
+    draft = drafter([drafter.context(aux_hidden[0])], [at], ids[at], drafter.config.num_slots)
+    return from_scores(draft.tokens, draft.marginals, draft.scores)

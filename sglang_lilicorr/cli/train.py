@@ -1,10 +1,11 @@
-"""`lilicorr train`."""
+"""Declares the options of `lilicorr train`, and starts a local run or one through a server."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+from typer.models import OptionInfo
 
 from sglang_lilicorr.cli.options import AdminApiKey, ApiKey, Encoding, PromptField, TrustRemoteCode
 from sglang_lilicorr.training.online.client import Client
@@ -12,7 +13,7 @@ from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DEFAULT_MINUTES, Settings
 
 
-def _option(panel: str, text: str, *names: str) -> Any:
+def _option(panel: str, text: str, *names: str) -> OptionInfo:
     return typer.Option(*names, help=text, rich_help_panel=panel)
 
 
@@ -39,13 +40,17 @@ def train(
     max_new_tokens: Annotated[int, _option("Data", "The longest answer.")] = (
         Settings.max_new_tokens
     ),
-    temperature: Annotated[float, _option("Data", "Of the answers.")] = Settings.temperature,
-    batch_size: Annotated[int, _option("Data", "Answers written at once.")] = Settings.batch_size,
+    temperature: Annotated[
+        float, _option("Data", "The temperature at which answers are written.")
+    ] = Settings.temperature,
+    batch_size: Annotated[
+        int, _option("Data", "How many answers are written at once.")
+    ] = Settings.batch_size,
     minutes: Annotated[
         float | None,
-        _option("Budget", f"For answers and training. {DEFAULT_MINUTES:g} without --tokens."),
+        _option("Budget", f"The time for both stages. Without --tokens, {DEFAULT_MINUTES:g}."),
     ] = None,
-    tokens: Annotated[int | None, _option("Budget", "Answer tokens to write.")] = None,
+    tokens: Annotated[int | None, _option("Budget", "How many answer tokens to write.")] = None,
     epochs: Annotated[float, _option("Budget", "The most passes over the answers.")] = (
         Settings.epochs
     ),
@@ -56,16 +61,19 @@ def train(
         bool, _option("Drafter", "Add in-block convolutions.", "--convolutions")
     ] = False,
     block_size: Annotated[
-        int | None, _option("Drafter", "The seed and its slots. By default 8 or 16.")
+        int | None,
+        _option("Drafter", "The bonus token plus the drafted slots. By default 8 or 16."),
     ] = None,
     learning_rate: Annotated[
-        float | None, _option("Drafter", "The peak. By default it follows the target's width.")
+        float | None, _option("Drafter", "The peak rate. By default it follows the target's width.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Of prompts, weights and order.")] = Settings.seed,
+    seed: Annotated[
+        int, typer.Option(help="Seeds the prompts, the weights and the order.")
+    ] = Settings.seed,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Train a drafter on the target's own answers. Run the same command again to resume."""
-    options: dict[str, Any] = locals() | {"prompts": tuple(prompts or ())}
+    options = locals() | {"prompts": tuple(prompts or ())}
     keys = options.pop("api_key"), options.pop("admin_api_key")
     settings = Settings(**options)
     with Report(quiet=os.getenv("RANK", "0") != "0").talking() as report:

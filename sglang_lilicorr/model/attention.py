@@ -1,4 +1,7 @@
-"""The backbone's attention in plain torch: each block sees its own sequence before its start."""
+"""The backbone's attention, in which a block sees itself and the context before its start.
+
+`cos_sin` is RoPE's cosines and sines at each row's position, stacked along the first dimension.
+"""
 
 import math
 from abc import abstractmethod
@@ -13,84 +16,104 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig, LatentConfig
 
 
 class Context(NamedTuple):
-    """What blocks attend to in one sequence."""
+    """Holds what the blocks of one sequence attend to."""
 
-    rows: Tensor  # [T, H]
-    positions: Tensor  # [T], rising
-    keys: list[Tensor]  # [T, kv heads, D] for each layer
+    rows: Tensor
+    """[T, H]: the projected aux hidden states."""
+    positions: Tensor
+    """[T]: the rows' positions, which rise."""
+    keys: list[Tensor]
+    """[T, KV heads, D] for each layer."""
     values: list[Tensor]
 
 
 class _Attention(nn.Module):
-    """A subclass makes the queries, keys and values, and has `o_proj`."""
+    """Attends to the context and the block. A subclass supplies the projections."""
 
     o_proj: nn.Linear
 
     def __init__(self, config: DrafterConfig, index: int) -> None:
         super().__init__()
-        width, size = config.hidden_size, config.head_dim
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._index, self._kv_heads, self._size = index, kv_heads, size
-        self._is_neox, self._value_scale = config.rope_is_neox_style, config.attention_value_scale
+        width = config.hidden_size
+        self._index = index
+        self._kv_heads = config.num_key_value_heads
+        self._size = config.head_dim
+        self._is_neox = config.rope_is_neox_style
+        self._value_scale = config.attention_value_scale
         self._window = config.sliding_window if index in config.sliding_layers else None
+        # Unless the config says otherwise, only a sliding-window layer is causal within a block.
         self._causal = self._window is not None if config.is_causal is None else config.is_causal
         self.g_proj = nn.Linear(width, config.gate_size, bias=False) if config.gating else None
-        sinks = nn.Parameter(torch.zeros(heads)) if config.attention_sinks else None
-        self.attention_sink_bias = sinks
+        sinks = nn.Parameter(torch.zeros(config.num_attention_heads))
+        self.attention_sink_bias = sinks if config.attention_sinks else None
 
     @abstractmethod
-    def queries(self, x: Tensor, turns: Tensor) -> Tensor:
-        """[..., heads, D], with the softmax's scale."""
+    def queries(self, x: Tensor, cos_sin: Tensor) -> Tensor:
+        """Return the queries [..., heads, D], already multiplied by the softmax's scale."""
 
     @abstractmethod
-    def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]: ...
+    def keys_and_values(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the keys and the values, each [..., KV heads, D]."""
 
     def forward(
-        self, x: Tensor, turns: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
+        self, x: Tensor, cos_sin: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
     ) -> Tensor:
-        q = self.queries(x, turns).unflatten(2, (self._kv_heads, -1))
-        k, v = self.keys_and_values(x, turns)
-        # Indices: block a, rows b and c, key-value head h, its query head g, context row t.
+        q = self.queries(x, cos_sin).unflatten(2, (self._kv_heads, -1))
+        k, v = self.keys_and_values(x, cos_sin)
+        # The indices are: block a, its rows b and c, KV head h, query head g, context row t.
         row = torch.arange(x.shape[1], device=x.device)
-        back = row[:, None, None] - row
-        unseen = (back >= (self._window or len(row))) | ((back < 0) & self._causal)
-        inner = torch.einsum("abhgd,achd->habgc", q, k).masked_fill(unseen, -torch.inf)
+        distance = row[:, None, None] - row
+        is_masked = (distance >= (self._window or len(row))) | ((distance < 0) & self._causal)
+        block_scores = torch.einsum("abhgd,achd->habgc", q, k).masked_fill(is_masked, -torch.inf)
         if self.attention_sink_bias is not None:
             sinks = self.attention_sink_bias.view(self._kv_heads, 1, 1, -1, 1)
-            inner = torch.cat([inner, sinks.expand(*inner.shape[:-1], 1)], dim=-1)
+            block_scores = torch.cat([block_scores, sinks.expand(*block_scores.shape[:-1], 1)], -1)
+
+        # Each sequence has its own context, so its blocks take their softmax together.
         counts = [len(start) for start in starts]
-        from_context, inner_weights = [], []
-        for context, start, queries, own in zip(
-            contexts, starts, q.split(counts), inner.split(counts, dim=1), strict=True
+        from_context = []
+        block_weights = []
+        for context, start, queries, in_block in zip(
+            contexts, starts, q.split(counts), block_scores.split(counts, dim=1), strict=True
         ):
-            back = (start[:, None] - context.positions)[:, None, None]
-            unseen = back <= 0
+            distance = (start[:, None] - context.positions)[:, None, None]
+            is_masked = distance <= 0
             if self._window:
-                unseen = unseen | (back + row[:, None, None] >= self._window)
-            outer = torch.einsum("abhgd,thd->habgt", queries, context.keys[self._index])
-            weights = torch.cat([outer + torch.where(unseen, -torch.inf, 0.0), own], -1).softmax(-1)
-            outer, own = weights.split([outer.shape[-1], own.shape[-1]], dim=-1)
+                is_masked = is_masked | (distance + row[:, None, None] >= self._window)
+            in_context = torch.einsum("abhgd,thd->habgt", queries, context.keys[self._index])
+            in_context = in_context + torch.where(is_masked, -torch.inf, 0.0)
+            weights = torch.cat([in_context, in_block], dim=-1).softmax(-1)
+            on_context, on_block = weights.split([in_context.shape[-1], in_block.shape[-1]], -1)
             values = context.values[self._index]
-            from_context.append(torch.einsum("habgt,thd->abhgd", outer, values))
-            inner_weights.append(own[..., : len(row)])
-        from_block = torch.einsum("habgc,achd->abhgd", torch.cat(inner_weights, dim=1), v)
+            from_context.append(torch.einsum("habgt,thd->abhgd", on_context, values))
+            block_weights.append(on_block[..., : len(row)])  # A sink has a weight but no value.
+        from_block = torch.einsum("habgc,achd->abhgd", torch.cat(block_weights, dim=1), v)
         mixed = torch.cat(from_context) + from_block
         if self.g_proj is not None:
             mixed = mixed * F.softplus(self.g_proj(x)).view(*mixed.shape[:-1], -1)
         return self.o_proj(mixed.flatten(2))
 
-    def _rotate(self, x: Tensor, turns: Tensor) -> Tensor:
-        """The result has each pair's halves apart in either style, alike in queries and keys."""
-        (cos, sin), size = turns, 2 * turns.shape[-1]
-        turned, still = x[..., :size], x[..., size:]
-        low, high = turned.chunk(2, -1) if self._is_neox else (turned[..., ::2], turned[..., 1::2])
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
+    def _rotate(self, x: Tensor, cos_sin: Tensor) -> Tensor:
+        """Apply RoPE to the first channels of each head.
+
+        The result is in NeoX's channel order for either style. Queries and keys are reordered
+        alike, so their products do not change.
+        """
+        cos, sin = cos_sin
+        size = 2 * cos_sin.shape[-1]
+        rotary, rest = x[..., :size], x[..., size:]
+        low, high = rotary.chunk(2, -1) if self._is_neox else (rotary[..., ::2], rotary[..., 1::2])
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 class GroupedAttention(_Attention):
+    """Qwen3's grouped-query attention, which has a norm on each query and key."""
+
     def __init__(self, config: DrafterConfig, index: int) -> None:
         super().__init__(config, index)
-        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
+        width = config.hidden_size
+        size = config.head_dim
+        bias = config.attention_bias
         self.q_proj = nn.Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = nn.Linear(width, config.num_key_value_heads * size, bias)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * size, bias)
@@ -98,22 +121,32 @@ class GroupedAttention(_Attention):
         self.q_norm = nn.RMSNorm(size, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(size, config.rms_norm_eps)
 
-    def queries(self, x: Tensor, turns: Tensor) -> Tensor:
+    def queries(self, x: Tensor, cos_sin: Tensor) -> Tensor:
         q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self._size)).float())
-        return self._rotate(q, turns) * self._size**-0.5
+        return self._rotate(q, cos_sin) * self._size**-0.5
 
-    def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (p(x).unflatten(-1, (-1, self._size)) for p in (self.k_proj, self.v_proj))
-        return self._rotate(self.k_norm(keys.float()), turns), values * self._value_scale
+    def keys_and_values(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+        keys = self.k_proj(x).unflatten(-1, (-1, self._size))
+        values = self.v_proj(x).unflatten(-1, (-1, self._size))
+        return self._rotate(self.k_norm(keys.float()), cos_sin), values * self._value_scale
 
 
 class LatentAttention(_Attention):
-    """Each head's key and value are expanded from the latent vector, which serving never does."""
+    """DeepSeek's multi-head latent attention (MLA).
+
+    Each head's key and value are expanded from the latent vector here. A server attends to the
+    latent vector itself, which gives the same result.
+    """
 
     def __init__(self, config: DrafterConfig, latent: LatentConfig, index: int) -> None:
         super().__init__(config, index)
-        width, heads, eps = config.hidden_size, config.num_attention_heads, config.rms_norm_eps
-        self._latent, rank, yarn = latent, latent.kv_lora_rank, config.rope_scaling or {}
+        self._latent = latent
+        width = config.hidden_size
+        heads = config.num_attention_heads
+        eps = config.rms_norm_eps
+        rank = latent.kv_lora_rank
+        # Under YaRN, the softmax's scale grows with the factor by which the context is stretched.
+        yarn = config.rope_scaling or {}
         gain = 1 + 0.1 * yarn.get("mscale_all_dim", 0) * math.log(max(yarn.get("factor", 1), 1))
         self._scale = gain**2 * self._size**-0.5
         if latent.q_lora_rank is None:
@@ -128,21 +161,24 @@ class LatentAttention(_Attention):
         self.kv_b_proj = nn.Linear(rank, expanded, bias=False)
         self.o_proj = nn.Linear(heads * latent.v_head_dim, width, bias=False)
 
-    def queries(self, x: Tensor, turns: Tensor) -> Tensor:
+    def queries(self, x: Tensor, cos_sin: Tensor) -> Tensor:
         if self._latent.q_lora_rank is None:
             q = self.q_proj(x)
         else:
             q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x).float()))
+        # A checkpoint has a head's rotary channels last, and `_rotate` takes them first.
         q = q.unflatten(-1, (-1, self._size)).float().roll(self._latent.qk_rope_head_dim, -1)
-        return self._rotate(q, turns) * self._scale
+        return self._rotate(q, cos_sin) * self._scale
 
-    def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-        rank, still = self._latent.kv_lora_rank, self._latent.qk_nope_head_dim
-        both = self.kv_a_proj_with_mqa(x).float()
-        heads = self.kv_b_proj(self.kv_a_layernorm(both[..., :rank]))
+    def keys_and_values(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+        rank = self._latent.kv_lora_rank
+        nope_size = self._latent.qk_nope_head_dim
+        compressed = self.kv_a_proj_with_mqa(x).float()
+        heads = self.kv_b_proj(self.kv_a_layernorm(compressed[..., :rank]))
         heads = heads.unflatten(-1, (self._kv_heads, -1))
-        turned = both[..., None, rank:].expand(*heads.shape[:-1], -1)
-        return self._rotate(torch.cat([turned, heads[..., :still]], -1), turns), heads[..., still:]
+        shared_rotary = compressed[..., None, rank:].expand(*heads.shape[:-1], -1)
+        keys = torch.cat([shared_rotary, heads[..., :nope_size]], dim=-1)
+        return self._rotate(keys, cos_sin), heads[..., nope_size:]
 
 
 def attention_of(config: DrafterConfig, index: int) -> GroupedAttention | LatentAttention:

@@ -1,4 +1,4 @@
-"""The DFlash backbone in plain torch, for many blocks over each of several sequences."""
+"""The DFlash backbone, which drafts many blocks of each of several sequences in one forward."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ from sglang_lilicorr.model.attention import Context, attention_of
 
 
 class AuxNorms(nn.ModuleList):
-    """Laguna has a norm for each aux hidden state. Other drafters have none."""
+    """Normalises each aux hidden state apart for a Laguna drafter, and is empty for others."""
 
     def __init__(self, config: DrafterConfig) -> None:
-        count = len(config.target_layer_ids) * (config.family == LAGUNA)
+        count = len(config.target_layer_ids) if config.family == LAGUNA else 0
         super().__init__(nn.RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(count))
 
     def forward(self, aux_hidden: Tensor) -> Tensor:
@@ -25,21 +25,28 @@ class AuxNorms(nn.ModuleList):
 
 
 class _Convolution(nn.Module):
-    """Mixes each row with those before it in its block, on both sides of a sublayer."""
+    """Mixes each row with those before it in its block.
+
+    It runs twice for a sublayer: side 0 on the input, and side 1 on the output. Its kernel is a
+    learned base plus an offset that the sublayer's input decides.
+    """
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        width, taps = config.hidden_size, config.conv_kernel_size
-        self._shape = (2, taps, width // config.conv_group_size, -1)
+        width = config.hidden_size
+        taps = config.conv_kernel_size
+        groups = width // config.conv_group_size
+        self._shape = (2, taps, groups, -1)
         self.base_kernel = nn.Parameter(torch.eye(taps, 1).repeat(2, 1, width))
-        self.kernel_projection = nn.Linear(width, 2 * taps * self._shape[2], bias=False)
+        self.kernel_projection = nn.Linear(width, 2 * taps * groups, bias=False)
 
     def kernels(self, x: Tensor) -> Tensor:
         return self.kernel_projection(x).unflatten(-1, self._shape)
 
     def forward(self, x: Tensor, kernels: Tensor, side: int) -> Tensor:
         groups = x.unflatten(-1, self._shape[2:])
-        bases, offsets = self.base_kernel.view(self._shape)[side], kernels[:, :, side].unbind(2)
+        bases = self.base_kernel.view(self._shape)[side]
+        offsets = kernels[:, :, side].unbind(2)
         mixed = (bases[0] + offsets[0]) * groups
         for tap in range(1, min(len(offsets), x.shape[1])):
             mixed[:, tap:] += (bases[tap] + offsets[tap][:, tap:]) * groups[:, :-tap]
@@ -55,7 +62,8 @@ class _MLP(nn.Module):
         self.down_proj = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        gate = self.gate_proj(x)
+        up = self.up_proj(x)
         if self._swiglu is None:
             return self.down_proj(F.silu(gate) * up)
         slope, limit = self._swiglu
@@ -73,23 +81,30 @@ class _Layer(nn.Module):
         self.attention_conv = _Convolution(config) if config.conv_kernel_size else None
         self.mlp_conv = _Convolution(config) if config.conv_kernel_size else None
 
-    def forward(self, x: Tensor, *where: object) -> Tensor:
-        x = x + _wrapped(self.attention_conv, self.self_attn, self.input_layernorm(x), *where)
-        return x + _wrapped(self.mlp_conv, self.mlp, self.post_attention_layernorm(x))
+    def forward(
+        self, x: Tensor, cos_sin: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
+    ) -> Tensor:
+        normed = self.input_layernorm(x)
+        x = x + _convolved(self.attention_conv, self.self_attn, normed, cos_sin, contexts, starts)
+        return x + _convolved(self.mlp_conv, self.mlp, self.post_attention_layernorm(x))
 
 
 class Backbone(nn.Module):
-    """Its state dict is the public format's tensors outside `lilicorr.*`."""
+    """Turns the embeddings of masked blocks into hidden states, given the target's context.
+
+    Its state dict has the public format's names, and holds every tensor but the head's.
+    """
 
     _frequencies: Tensor
 
     def __init__(self, config: DrafterConfig, frequencies: Tensor, rope_gain: float = 1.0) -> None:
-        """`frequencies` [turned channels / 2] and `rope_gain` are RoPE's, after any scaling."""
+        """`frequencies` [rotary channels / 2] and `rope_gain` are RoPE's, after any scaling."""
         super().__init__()
         width = config.hidden_size
         self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
         self.aux_hidden_norms = AuxNorms(config)
         self.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
+        # The plain list keeps the layers' type, which a ModuleList hides from mypy.
         self._stack = [_Layer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(self._stack)
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
@@ -100,35 +115,38 @@ class Backbone(nn.Module):
         self.register_buffer("_frequencies", frequencies.float(), persistent=False)
 
     def context(self, aux_hidden: Tensor, positions: Tensor) -> Context:
-        """Project one sequence's aux hidden states [T, layers * H]."""
+        """Project one sequence's aux hidden states [T, layers * H] to keys and values."""
         rows = self.hidden_norm(self.fc(self.aux_hidden_norms(aux_hidden)).float())
-        turns, pairs = self._turns(positions), []
+        cos_sin = self._cos_sin(positions)
+        pairs = []
         for layer in self._stack:
-            own = layer.input_layernorm(rows) if self.aux_hidden_norms else rows
-            pairs.append(layer.self_attn.keys_and_values(own, turns))
+            # A Laguna drafter also passes the context through each layer's input norm.
+            inputs = layer.input_layernorm(rows) if self.aux_hidden_norms else rows
+            pairs.append(layer.self_attn.keys_and_values(inputs, cos_sin))
         return Context(rows, positions, [k for k, _ in pairs], [v for _, v in pairs])
 
     def forward(
         self, embeds: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
     ) -> Tensor:
-        """Hidden states [N, B, H] of blocks that see only the context before their start.
+        """Return the hidden states [N, B, H] of blocks, which see the context before their start.
 
         `starts[i]` holds the positions of the blocks in `contexts[i]`; `embeds` [N, B, H] has the
         blocks in that order. B may be less than the trained block size.
         """
         rows = torch.arange(embeds.shape[1], device=embeds.device)
-        turns = self._turns(torch.cat(list(starts))[:, None] + rows)
+        cos_sin = self._cos_sin(torch.cat(list(starts))[:, None] + rows)
         for layer in self._stack:
-            embeds = layer(embeds, turns, contexts, starts)
+            embeds = layer(embeds, cos_sin, contexts, starts)
         return self.norm(embeds)
 
-    def _turns(self, positions: Tensor) -> Tensor:
+    def _cos_sin(self, positions: Tensor) -> Tensor:
         angles = positions[..., None, None] * self._frequencies
         return torch.stack([angles.cos(), angles.sin()]) * self._rope_gain
 
 
-def _wrapped(conv: _Convolution | None, sublayer: nn.Module, x: Tensor, *where: object) -> Tensor:
+def _convolved(conv: _Convolution | None, sublayer: nn.Module, x: Tensor, *args: object) -> Tensor:
+    """Run a sublayer between the two sides of its convolution, if it has one."""
     if conv is None:
-        return sublayer(x, *where)
+        return sublayer(x, *args)
     kernels = conv.kernels(x)
-    return conv(sublayer(conv(x, kernels, 0), *where), kernels, 1)
+    return conv(sublayer(conv(x, kernels, 0), *args), kernels, 1)

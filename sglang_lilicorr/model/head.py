@@ -1,4 +1,4 @@
-"""The LiLiCorr head: scores each step from one slot's candidates to the next slot's."""
+"""The LiLiCorr head of arXiv 2608.20530, which scores transitions between neighbouring slots."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from sglang_lilicorr.checkpoint.config import DrafterConfig, HeadConfig
 
 _FEATURES = 5
+"""A candidate's log-probability, probability, gap to the best, rank, and whether it is the best."""
 
 
 class Places(NamedTuple):
-    """What depends only on a candidate's slot and rank."""
+    """Holds the head's inputs that depend only on a candidate's slot and rank."""
 
     embeds: Tensor
     features: Tensor
@@ -59,7 +60,11 @@ class _Layer(nn.Module):
 
 
 class LiLiCorrHead(nn.Module):
-    """Its state dict is the public format's `lilicorr.*` tensors."""
+    """A small transformer in which the candidates of all slots attend to each other.
+
+    Each candidate gets a vector for entering it and one for leaving it. A transition's score is
+    the cosine between the two. The state dict is the public format's `lilicorr.*` tensors.
+    """
 
     _ranks: Tensor
     _offsets: Tensor
@@ -69,7 +74,9 @@ class LiLiCorrHead(nn.Module):
         if config.head is None:
             raise ValueError("This configuration has no LiLiCorr head.")
         self.config = head = config.head
-        outer, width, topk = config.hidden_size, head.hidden_size, head.candidate_topk
+        outer = config.hidden_size
+        width = head.hidden_size
+        topk = head.candidate_topk
         self._zero_offset = config.block_size - 1
 
         self.token_proj = nn.Identity() if outer == width else nn.Linear(outer, width)
@@ -100,12 +107,15 @@ class LiLiCorrHead(nn.Module):
     def forward(
         self, token_embeds: Tensor, log_probs: Tensor, slot_hidden: Tensor, last_hidden: Tensor
     ) -> Tensor:
-        """Float32 scores [N, S, K, K] of candidate j at slot s after candidate i at slot s-1.
+        """Return float32 scores [N, S, K, K] of candidate j at slot s after i at slot s-1.
 
-        token_embeds [N, S, K, H] are the target's embeddings of the candidates, log_probs
-        [N, S, K] their full-vocabulary log-probabilities, slot_hidden [N, S, H] the backbone's
-        output, and last_hidden [N, H] the context row before the block. Slot 0 follows that, so
-        its rows are equal. S may be less than the trained number of slots.
+        `token_embeds` [N, S, K, H] are the target's embeddings of the candidates.
+        `log_probs` [N, S, K] are their log-probabilities over the whole vocabulary.
+        `slot_hidden` [N, S, H] is the backbone's output.
+        `last_hidden` [N, H] is the context row before the block.
+
+        Slot 0 has no candidates before it, so its K rows are equal.
+        S may be less than the trained number of slots.
         """
         places = self.places(log_probs.shape[1])
         return self.score(
@@ -113,6 +123,7 @@ class LiLiCorrHead(nn.Module):
         )
 
     def places(self, slots: int) -> Places:
+        """Compute the inputs that are the same for every block of so many slots."""
         embeds = self.slot_embedding[0, :, :slots] + self.rank_embedding[0]
         ranks = self._ranks.float()
         features = [ranks / max(self.config.candidate_topk - 1, 1), (ranks == 0).float()]
@@ -127,7 +138,7 @@ class LiLiCorrHead(nn.Module):
         last_hidden: Tensor,
         places: Places,
     ) -> Tensor:
-        """`forward` without what a server computes once: `token_proj` and `places`."""
+        """Do `forward` without `token_proj` and `places`, which a server computes only once."""
         slots, topk = log_probs.shape[1:]
         features = self._features(log_probs, places).to(slot_hidden.dtype)
         nodes = (
@@ -138,19 +149,23 @@ class LiLiCorrHead(nn.Module):
         ).flatten(1, 2)
         for layer in self.layers:
             nodes = layer(nodes, places.attention_bias)
-        h = self.output_norm(nodes).unflatten(1, (slots, topk))
+        nodes = self.output_norm(nodes).unflatten(1, (slots, topk))
 
-        u = self.anchor_norm(self.context_proj(last_hidden).to(last_hidden.dtype))[:, None, None]
-        g = F.silu(self.factor_input_proj(torch.cat([h, u.expand_as(h), h * u], dim=-1)))
-        start = self._unit(self.anchor_out_head(u)).expand(-1, -1, topk, -1)
-        leaving = torch.cat([start, self._unit(self.out_head(g[:, :-1]))], dim=1)
-        cosines = leaving @ self._unit(self.in_head(g)).transpose(-1, -2)
+        anchor = self.context_proj(last_hidden).to(last_hidden.dtype)
+        anchor = self.anchor_norm(anchor)[:, None, None]
+        joined = torch.cat([nodes, anchor.expand_as(nodes), nodes * anchor], dim=-1)
+        factors = F.silu(self.factor_input_proj(joined))
+        start = self._unit(self.anchor_out_head(anchor)).expand(-1, -1, topk, -1)
+        leaving = torch.cat([start, self._unit(self.out_head(factors[:, :-1]))], dim=1)
+        entering = self._unit(self.in_head(factors))
+        cosines = leaving @ entering.transpose(-1, -2)
         return self.config.logit_scale * cosines.float()
 
     def _features(self, log_probs: Tensor, places: Places) -> Tensor:
-        lp = log_probs.float().unsqueeze(-1)
-        gap = lp - lp.amax(dim=2, keepdim=True)
-        return torch.cat([lp, lp.exp(), gap, places.features.expand(*lp.shape[:3], 2)], dim=-1)
+        logs = log_probs.float().unsqueeze(-1)
+        gap = logs - logs.amax(dim=2, keepdim=True)
+        ranks = places.features.expand(*logs.shape[:3], 2)
+        return torch.cat([logs, logs.exp(), gap, ranks], dim=-1)
 
     def _attention_bias(self, nodes: int) -> Tensor:
         offsets = self._offsets[:nodes, :nodes]

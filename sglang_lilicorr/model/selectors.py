@@ -1,6 +1,7 @@
-"""DFlash2's and DSpark's heads: a low-rank bonus for a candidate, given the token before it.
+"""DFlash2's and DSpark's heads add a low-rank term to a candidate, given the token before it.
 
-Both give [N, S, K, K] for `before` and `candidates` [N, S, K], and have their public tensor names.
+Both take `before` and `candidates` [N, S, K], and return the terms [N, S, K, K].
+Their tensors have the public names.
 """
 
 import torch
@@ -10,6 +11,8 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 
 
 class CandidateSelector(nn.Module):
+    """DFlash2's head, whose term also depends on the slot's hidden state."""
+
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         table = (config.vocab_size, config.selector_rank)
@@ -23,6 +26,8 @@ class CandidateSelector(nn.Module):
 
 
 class MarkovHead(nn.Module):
+    """DSpark's head, which is a bigram table in two factors."""
+
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.markov_w1 = nn.Embedding(config.vocab_size, config.markov_rank)
@@ -34,4 +39,5 @@ class MarkovHead(nn.Module):
 
 
 def tokens_before(tokens: Tensor, bonus_tokens: Tensor) -> Tensor:
+    """Return the candidates [N, S, K] of the slot before. Slot 0 follows the bonus token."""
     return torch.cat([bonus_tokens[:, None, None].expand_as(tokens[:, :1]), tokens[:, :-1]], dim=1)

@@ -1,7 +1,8 @@
-"""From stored answers to training blocks. An epoch starts a block at every answer token once."""
+"""Cuts stored answers into training blocks. An epoch starts a block at every answer token once."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,56 +16,76 @@ from sglang_lilicorr.training.objective import Labels
 from sglang_lilicorr.training.shards import Entry
 
 ANCHORS = 32
-"""Blocks that are drafted over one projection of an answer's context."""
+"""The most blocks in a sample. They share one projection of their answer's context."""
 HELD_OUT_PROMPTS = 32
-_GAP_CHANCE, _GAP_OCTAVES = 0.3, (4, 12)
+_GAP_CHANCE = 0.3
+_GAP_OCTAVES = (4, 12)
+"""A gap in the positions is from 2^4 to 2^12 tokens long."""
 
 
 class Sample(NamedTuple):
+    """Holds some blocks of one answer."""
+
     answer: Answer
-    anchors: Tensor  # [A]: the anchor positions, at which the blocks start
-    positions: Tensor  # [T]: of the context rows that some block sees
+    anchors: Tensor
+    """[A]: the anchor positions, at which the blocks start."""
+    positions: Tensor
+    """[T]: RoPE's positions for the context rows that some block sees."""
 
 
 def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Training and held-out answers. No prompt is in both."""
+    """Split the answers into training and held-out ones. No prompt is in both."""
     by_prompt = {entry.key: entry for entry in entries}
     if len(by_prompt) < 2:
         raise LiLiCorrError(
             f"Training needs answers to two different prompts or more, and there are "
             f"{len(by_prompt)}. Give more prompts, or raise --minutes or --tokens."
         )
-    keys = sorted(by_prompt)[: max(1, min(HELD_OUT_PROMPTS, len(by_prompt) // 10))]
+    # A key is a hash of the prompt, so the lowest keys are a random choice that never changes.
+    count = max(1, min(HELD_OUT_PROMPTS, len(by_prompt) // 10))
+    keys = sorted(by_prompt)[:count]
     return [entry for entry in entries if entry.key > keys[-1]], [by_prompt[key] for key in keys]
 
 
 class Samples:
-    """An endless sequence that depends on the seed alone, so a run resumes from a number."""
+    """An endless sequence of samples, in shuffled epochs.
+
+    A sample depends only on the seed and its number, so a run can resume from that number.
+    """
 
     def __init__(self, entries: Sequence[Entry], seed: int) -> None:
-        self._entries, self._seed = entries, seed
-        self._parts = np.array([-(-(e.length - 1 - e.start) // ANCHORS) for e in entries])
-        self._ends = self._parts.cumsum()
+        self._entries = entries
+        self._seed = seed
+        counts = [math.ceil((entry.length - 1 - entry.start) / ANCHORS) for entry in entries]
+        self._ends = np.cumsum(counts)
+        """For each answer, the number of samples in it and all answers before it."""
         self.per_epoch = int(self._ends[-1])
-        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+        self._epoch = -1
+        self._order = np.empty(0, dtype=np.int64)
 
     def __getitem__(self, number: int) -> Sample:
         epoch, place = divmod(number, self.per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._random(0, epoch).permutation(self.per_epoch)
+            self._epoch = epoch
+            self._order = self._random(0, epoch).permutation(self.per_epoch)
         index = int(self._ends.searchsorted(self._order[place], side="right"))
-        entry, part = self._entries[index], self._ends[index] - 1 - self._order[place]
-        answer = entry.read()  # Another's, if a recording's cap has taken the entry's own.
-        every = np.arange(answer.start, len(answer.tokens) - 1)
-        parts = -(-len(every) // ANCHORS)
-        every = self._random(1, epoch, index).permutation(every)
-        anchors = torch.from_numpy(every[part % parts :: parts].copy())
+        part = self._ends[index] - 1 - self._order[place]
+
+        # If a recording has deleted this answer to stay under its cap, `read` returns another one.
+        # So the parts are counted again from the answer itself.
+        answer = self._entries[index].read()
+        all_anchors = np.arange(answer.start, len(answer.tokens) - 1)
+        parts = math.ceil(len(all_anchors) / ANCHORS)
+        all_anchors = self._random(1, epoch, index).permutation(all_anchors)
+        anchors = torch.from_numpy(all_anchors[part % parts :: parts].copy())
         positions = torch.arange(int(anchors.max()))
         if answer.positions is not None:
             positions = answer.positions[positions]
 
-        # Now and then a gap opens inside the prompt, to show distances that short data lacks.
-        if (random := self._random(2, number)).random() < _GAP_CHANCE:
+        # Some samples get a gap in the prompt's positions, so that the drafter meets longer
+        # distances than short texts have.
+        random = self._random(2, number)
+        if random.random() < _GAP_CHANCE:
             positions[random.integers(answer.start) :] += int(2 ** random.uniform(*_GAP_OCTAVES))
         return Sample(answer, anchors, positions)
 
@@ -73,10 +94,12 @@ class Samples:
 
 
 def block_labels(samples: Sequence[Sample], slots: int) -> Labels:
+    """Return what the target wrote, and found likely, at each slot of the samples' blocks."""
     parts = []
     for answer, anchors, _ in samples:
         wanted = anchors[:, None] + torch.arange(1, slots + 1)
         at = wanted.clamp(max=len(answer.tokens) - 1)
-        top_ids, top_log_probs = answer.top_ids[at].long(), answer.top_log_probs[at].float()
+        top_ids = answer.top_ids[at].long()
+        top_log_probs = answer.top_log_probs[at].float()
         parts.append((answer.tokens[at], at == wanted, top_ids, top_log_probs))
     return Labels(*(torch.cat(field) for field in zip(*parts, strict=True)))

@@ -13,6 +13,7 @@ _MESSAGES = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 @contextmanager
 def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    """Turn any library's error for a full disk into a message that says what to do."""
     try:
         yield
     except Exception as error:
@@ -25,7 +26,10 @@ def explaining_a_full_disk(folder: Path) -> Iterator[None]:
 
 
 def _is_full_disk(error: BaseException | None) -> bool:
-    """safetensors quotes the system's message, and torch raises an error of its own over it."""
+    """Search the chain of errors for the system's message.
+
+    An errno is not enough: safetensors only quotes the message, and torch wraps the error.
+    """
     while error is not None:
         if any(message in str(error) for message in _MESSAGES):
             return True

@@ -1,4 +1,4 @@
-"""The trainable drafter: backbone and head over the target's frozen embedding and LM head."""
+"""The drafter that trains: a backbone and a head, over the target's embedding and LM head."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX, MASK_VECTOR
-from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 from sglang_lilicorr.model.attention import Context
 from sglang_lilicorr.model.backbone import Backbone
@@ -22,29 +21,39 @@ from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of, sl
 from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead, tokens_before
 from sglang_lilicorr.training.shortlist import Shortlist
-from sglang_lilicorr.tree.lattice import Lattice, from_scores
 
-_OWN_EMBEDDING, _OWN_LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
+_LM_HEAD = "lm_head.weight"
 _HEADS: dict[str, tuple[str, Callable[[DrafterConfig], nn.Module]]] = {
     "LiLiCorr": (HEAD_PREFIX, LiLiCorrHead),
     "DFlash2": ("candidate_selector.", CandidateSelector),
     "DSpark": ("markov_head.", MarkovHead),
     "Domino": ("", DominoHead),
 }
+"""Each kind of drafter, with the prefix of its head's tensors and the head's class."""
 
 
 class Draft(NamedTuple):
-    log_probs: Tensor  # [N, S, V], or [N, S, V'] over a shortlist
-    tokens: Tensor  # [N, S, K]: the candidates
-    marginals: Tensor  # [N, S, K]: their log-probabilities
-    scores: Tensor  # [N, S, K, K]
+    """Holds what the drafter predicts for N blocks."""
+
+    log_probs: Tensor
+    """[N, S, V]: the backbone's distribution, over the vocabulary or over a shortlist."""
+    tokens: Tensor
+    """[N, S, K]: the candidates."""
+    marginals: Tensor
+    """[N, S, K]: the candidates' log-probabilities under the backbone."""
+    scores: Tensor
+    """[N, S, K, K]: the head's score of each candidate after each one of the slot before."""
 
 
 class Drafter(nn.Module):
-    """Of any kind that we serve."""
+    """A drafter of any kind that we serve, in a form that gradients pass through."""
 
     tap_scale: Tensor
-    """Evens out the aux hidden states' channels. Stored by this name, and exported inside `fc`."""
+    """Brings the channels of the aux hidden states to one size.
+
+    A run's saved state has it under this name. An exported drafter has it folded into `fc`.
+    """
 
     def __init__(
         self,
@@ -53,33 +62,35 @@ class Drafter(nn.Module):
         tensors: Mapping[str, Tensor] | None = None,
         rotation: Tensor | None = None,
     ) -> None:
-        """`tensors`, under their public names, may lack the head and the convolutions."""
+        """`tensors` have the public names. A head or convolutions that they lack start afresh."""
         super().__init__()
         self.config = config
         self.backbone = Backbone(config, *rope_of(config))
-        self._prefix, kind = _HEADS.get(config.kind, ("", nn.Identity))
-        self.head = kind(config)
+        self._prefix, head_class = _HEADS.get(config.kind, ("", nn.Identity))
+        self.head = head_class(config)
         self.register_buffer("tap_scale", torch.ones(self.backbone.fc.in_features))
+        # A convolution starts as the identity, so adding one to a trained drafter does no harm.
         for name, parameter in self.backbone.named_parameters():
-            if name.endswith("kernel_projection.weight"):  # New convolutions change nothing.
+            if name.endswith("kernel_projection.weight"):
                 nn.init.zeros_(parameter)
         tensors = tensors or {}
         with torch.no_grad():
             for name, parameter in self.public_parameters().items():
                 parameter.copy_(tensors.get(name, parameter))
         self.to(target.device)
-        # Frozen, so they are kept out of the module's parameters and its state.
-        self._own = {
+        # A plain dict keeps the frozen tensors out of the module's parameters and saved state.
+        self._frozen = {
             name: tensor.to(target.lm_head) if tensor.is_floating_point() else tensor
             for name, tensor in tensors.items()
             if is_frozen(name)
         }
-        self._embedder = embedder_of(config, target, self._own, rotation)
-        self._lm_head: Tensor = self._own.get(_OWN_LM_HEAD, target.lm_head).detach()
+        self._embedder = embedder_of(config, target, self._frozen, rotation)
+        self._lm_head: Tensor = self._frozen.get(_LM_HEAD, target.lm_head).detach()
+        # In a reduced vocabulary, `d2t` is the offset from a row of the LM head to its token.
         rows = torch.arange(config.logits_size)
         self._tokens = (rows + tensors.get("d2t", 0)).to(target.device)
         self.columns = torch.full((config.vocab_size,), -1, device=target.device)
-        """Each token's row of the LM head, or -1."""
+        """Each token's row of the LM head, or -1 if it has none."""
         self.columns[self._tokens] = rows.to(target.device)
 
     def public_parameters(self) -> dict[str, nn.Parameter]:
@@ -87,8 +98,9 @@ class Drafter(nn.Module):
         return dict(self.backbone.named_parameters()) | head
 
     def public_tensors(self) -> dict[str, Tensor]:
+        """Return all that an exported drafter holds, under the public names."""
         folded = {"fc.weight": self.backbone.fc.weight * self.tap_scale}
-        return {**self.public_parameters(), **self._own, **folded}
+        return {**self.public_parameters(), **self._frozen, **folded}
 
     def context(self, aux_hidden: Tensor, positions: Tensor | None = None) -> Context:
         device = self.tap_scale.device
@@ -112,17 +124,7 @@ class Drafter(nn.Module):
         starts = [context.positions[at - 1] + 1 for context, at in pairs]
         hidden = slot_rows(self.backbone(embeds.float(), contexts, starts), config).contiguous()
 
-        if shortlist is None:
-            logits = scale_logits(F.linear(hidden.to(self._lm_head.dtype), self._lm_head), config)
-            log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            marginals, rows = log_probs.topk(config.pool)
-        else:
-            weights, words = shortlist.log_weights, self._lm_head[shortlist.tokens].float()
-            logits = scale_logits(F.linear(hidden, words), config) + weights
-            log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            places = (log_probs.detach() - weights).topk(min(config.pool, len(weights))).indices
-            marginals = log_probs.gather(-1, places) - weights[places]
-            rows = shortlist.tokens[places]
+        log_probs, marginals, rows = self._likeliest(hidden, shortlist)
         tokens = self._tokens[rows]
         scores = marginals.unsqueeze(2).expand(-1, -1, config.topk, -1)
         if isinstance(self.head, LiLiCorrHead):
@@ -135,27 +137,36 @@ class Drafter(nn.Module):
             scores = scores + self.head(tokens_before(tokens, bonus_tokens), rows)
         elif isinstance(self.head, DominoHead):
             embed = self._embedder.candidates
-            places, scores = self.head(tokens, marginals, hidden, bonus_tokens, embed)
-            tokens, marginals = tokens.gather(2, places), marginals.gather(2, places)
+            chosen, scores = self.head(tokens, marginals, hidden, bonus_tokens, embed)
+            tokens = tokens.gather(2, chosen)
+            marginals = marginals.gather(2, chosen)
         return Draft(log_probs, tokens, marginals, scores)
+
+    def _likeliest(
+        self, hidden: Tensor, shortlist: Shortlist | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return all log-probabilities, the candidates', and the candidates' LM-head rows."""
+        config = self.config
+        if shortlist is None:
+            logits = scale_logits(F.linear(hidden.to(self._lm_head.dtype), self._lm_head), config)
+            log_probs = logits.log_softmax(-1, dtype=torch.float32)
+            marginals, rows = log_probs.topk(config.pool)
+            return log_probs, marginals, rows
+
+        # A sampled token also stands for those that were not drawn. Its weight counts in the
+        # softmax, and is taken out again where the token itself is ranked.
+        weights = shortlist.log_weights
+        lm_head = self._lm_head[shortlist.tokens].float()
+        logits = scale_logits(F.linear(hidden, lm_head), config) + weights
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
+        best = (log_probs.detach() - weights).topk(min(config.pool, len(weights))).indices
+        return log_probs, log_probs.gather(-1, best) - weights[best], shortlist.tokens[best]
 
 
 def is_frozen(name: str) -> bool:
-    """Whether no training changes this tensor."""
-    own = (_OWN_EMBEDDING, _OWN_LM_HEAD, MASK_VECTOR, "d2t")
-    return name in own or name.startswith("confidence_head.")
-
-
-@torch.no_grad()
-def training_lattice(
-    drafter: Drafter, target: Target, tokens: Sequence[int], anchor: int
-) -> Lattice:
-    """The lattice [1, S, K] of the block that starts at `tokens[anchor]`, as training sees it."""
-    ids = torch.tensor(tokens, device=target.device)
-    _, aux_hidden, _ = target.forward(ids[None], drafter.config.target_layer_ids)
-    at = torch.tensor([anchor], device=target.device)
-    draft = drafter([drafter.context(aux_hidden[0])], [at], ids[at], drafter.config.num_slots)
-    return from_scores(draft.tokens, draft.marginals, draft.scores)
+    """Tell whether training leaves a drafter's tensor as it is."""
+    frozen = (_EMBEDDING, _LM_HEAD, MASK_VECTOR, "d2t")
+    return name in frozen or name.startswith("confidence_head.")
 
 
 def embedder_of(
@@ -164,16 +175,18 @@ def embedder_of(
     tensors: Mapping[str, Tensor],
     rotation: Tensor | None = None,
 ) -> Embedder:
+    """Build the embedder from the target's table and whatever the drafter's `tensors` replace."""
     shared = target.embedding
     table, mask_vector, rotation = (
         None if tensor is None else tensor.to(target.lm_head)
-        for tensor in (tensors.get(_OWN_EMBEDDING), tensors.get(MASK_VECTOR), rotation)
+        for tensor in (tensors.get(_EMBEDDING), tensors.get(MASK_VECTOR), rotation)
     )
-    own = None if table is None else nn.Embedding.from_pretrained(table)
-    return Embedder(config, shared, scale_of(shared), own, mask_vector, rotation)
+    drafter_table = None if table is None else nn.Embedding.from_pretrained(table)
+    return Embedder(config, shared, scale_of(shared), drafter_table, mask_vector, rotation)
 
 
 def rope_of(config: DrafterConfig) -> tuple[Tensor, float]:
+    """Return RoPE's frequencies and gain, as transformers scales them."""
     scaling = config.rope_scaling or {"rope_type": "default"}
     rotary = Qwen3RotaryEmbedding(
         Qwen3Config(

@@ -1,4 +1,4 @@
-"""Tokens per verify of the greedy chain, replayed against answers that the target has written."""
+"""Measures the greedy chain's tokens per verify on stored answers, without a server."""
 
 from __future__ import annotations
 
@@ -13,14 +13,18 @@ from sglang_lilicorr.training.drafter import Draft, Drafter
 
 @torch.no_grad()
 def replay(drafter: Drafter, answers: Iterable[Answer]) -> tuple[int, int]:
-    """The tokens after each answer's first, and the verify steps that a server needs for them."""
+    """Count the tokens after each answer's first, and the verifies that a server would need."""
     device = drafter.tap_scale.device
-    contexts, texts, anchors = [], [], []
-    for answer in answers:  # One at a time, as the aux hidden states of all may be large.
+    contexts = []
+    texts = []
+    anchors = []
+    # Each answer is projected as it is read, since all their aux hidden states may not fit memory.
+    for answer in answers:
         contexts.append(drafter.context(answer.aux_hidden, answer.positions))
         texts.append(answer.tokens.tolist())
         anchors.append(answer.start)
-    tokens, steps = sum(map(len, texts)) - sum(anchors) - len(texts), 0
+    tokens = sum(map(len, texts)) - sum(anchors) - len(texts)
+    steps = 0
     while live := [i for i, text in enumerate(texts) if anchors[i] < len(text) - 1]:
         draft = drafter(
             [contexts[i] for i in live],
@@ -30,7 +34,7 @@ def replay(drafter: Drafter, answers: Iterable[Answer]) -> tuple[int, int]:
         )
         steps += len(live)
         for i, chain in zip(live, _greedy_chain(draft).tolist(), strict=True):
-            anchors[i] += 1
+            anchors[i] += 1  # Every verify gives the bonus token.
             for drafted, true in zip(chain, texts[i][anchors[i] :], strict=False):
                 if drafted != true:
                     break
@@ -39,6 +43,7 @@ def replay(drafter: Drafter, answers: Iterable[Answer]) -> tuple[int, int]:
 
 
 def _greedy_chain(draft: Draft) -> Tensor:
+    """Follow the best-scored transition from slot to slot, and return the tokens [N, S]."""
     successors = draft.scores.argmax(-1)
     picks = [successors[:, 0, :1]]
     for slot in range(1, successors.shape[1]):

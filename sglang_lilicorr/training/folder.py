@@ -1,4 +1,4 @@
-"""The output folder: whose it is, and whether a command continues the run that is in it."""
+"""Lays out a run's output folder, and decides whether a command may resume the run in it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import hashlib
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.public import public_config
@@ -15,23 +14,25 @@ from sglang_lilicorr.training.marked import MarkedFolder
 from sglang_lilicorr.training.settings import Settings, option
 
 FORMAT = 1
-"""Of everything under run/. Raise it when an older run could not be resumed correctly."""
+"""The format of everything under run/. Raise it if an older run could not be resumed as it is."""
 _MARKER = "lilicorr-run.json"
 _WEIGHTS = "model.safetensors"
 _MAY_CHANGE = ("output", "minutes", "tokens", "epochs", "learning_rate", "trust_remote_code")
 
 
 class RunFolder(MarkedFolder):
+    """The folder that `lilicorr train` writes its work and its drafter to."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, "train", _MARKER, FORMAT)
         self.spool = self.work / "prompts.jsonl"
         self.shards = self.work / "shards"
         self.state = self.work / "state.pt"
         self.asked = self.work / "asked.json"
-        """How far a server has answered."""
+        """Under `--server`, this file says which prompts the server has answered."""
 
     def continues(self, settings: Settings) -> bool:
-        """Whether there is work to resume. Refuses settings under which it would be wrong."""
+        """Tell whether there is work to resume, and refuse settings that would not fit it."""
         if not any(self.shards.glob("*.safetensors")) and not self.asked.exists():
             if (self.path / _WEIGHTS).exists():
                 raise LiLiCorrError(
@@ -57,7 +58,9 @@ class RunFolder(MarkedFolder):
         self.staging.rmdir()
 
     def bind_models(self, config: DrafterConfig, target_fingerprint: str) -> None:
-        marker, public = self._read_marker(), public_config(config)
+        """Record the target and the drafter's shape, and refuse to resume with others."""
+        marker = self._read_marker()
+        public = public_config(config)
         if marker.setdefault("target", target_fingerprint) != target_fingerprint:
             raise LiLiCorrError(
                 f"The target's weights have changed since the run in {self.path} began, so its "
@@ -71,9 +74,11 @@ class RunFolder(MarkedFolder):
         self._write_marker(marker)
 
 
-def _binding(settings: Settings) -> dict[str, Any]:
+def _binding(settings: Settings) -> dict[str, object]:
+    """Return the settings that must stay the same when a run is resumed."""
     facts = {name: value for name, value in asdict(settings).items() if name not in _MAY_CHANGE}
-    facts["server"] = settings.server and "URL"  # It may have moved.
+    # A server may come back at another address, so only its use is recorded.
+    facts["server"] = settings.server and "URL"
     return facts | {"prompts": [_fingerprint(source) for source in settings.prompts]}
 
 
@@ -82,5 +87,6 @@ def _fingerprint(source: str) -> str:
     try:
         with path.open("rb") as file:
             return f"{path.name} (SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:12]})"
-    except OSError:  # A data set, or a file whose reader will say what is wrong.
+    except OSError:
+        # This is a data set's name, or a file whose reader will say what is wrong with it.
         return source

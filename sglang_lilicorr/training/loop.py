@@ -1,4 +1,4 @@
-"""The training stage: steps until the budget is spent, measuring and saving on the way."""
+"""The training stage takes steps until the budget is spent, and measures and saves on the way."""
 
 from __future__ import annotations
 
@@ -20,27 +20,40 @@ from sglang_lilicorr.training.state import History, load_state, save_state
 from sglang_lilicorr.training.step import Stepper
 
 MEASUREMENTS = 6
-_STEPPING_PER_SAVING = 5  # A large drafter's state takes long to write.
-_STEPPING_PER_MEASURING = 20  # On a CPU, a measurement runs the whole LM head and steps do not.
+"""How often a run measures acceptance, unless that would take too much of its time."""
+_STEPPING_PER_SAVING = 5
+"""Steps get at least this many times a save's seconds. A large state takes long to write."""
+_STEPPING_PER_MEASURING = 20
+"""The same for a measurement, which is slow on a CPU because it runs the whole LM head."""
 _QUICK_SECONDS = 5.0
+"""A measurement that takes less than this never delays the next one."""
 
 
 class Trainer:
+    """Runs the training stage, from the saved state if there is one."""
+
     def __init__(
         self, stepper: Stepper, held_out: Sequence[Entry], state_path: Path, report: Report
     ) -> None:
-        self._stepper, self._held_out, self._path = stepper, held_out, state_path
-        self._report, self._group = report, PartialState()
-        self.history, self._measure_at = History(), 0.0
+        self._stepper = stepper
+        self._held_out = held_out
+        self._path = state_path
+        self._report = report
+        self._group = PartialState()
+        self._measure_at = 0.0
+        self.history = History()
         if state_path.exists():
             self.history, weights, optimizer = load_state(state_path)
             stepper.drafter.load_state_dict(weights)
             stepper.load_optimizer_state(optimizer)
             report.say(f"Resuming from step {self.history.steps}.")
-        self._clocks = (time.monotonic(), time.process_time())
+        self._wall_clock = time.monotonic()
+        self._cpu_clock = time.process_time()
 
     def run(self, seconds: float, epochs: float, measure_first: bool) -> None:
-        history, stepper = self.history, self._stepper
+        """Train until either `seconds` or `epochs` is used up, counting earlier runs' share."""
+        history = self.history
+        stepper = self._stepper
         samples = epochs * stepper.samples.per_epoch
         if measure_first and not history.acceptance:
             self._measure()
@@ -58,41 +71,52 @@ class Trainer:
                 history.losses.append(loss)
                 history.samples += stepper.samples_per_step
                 self._tick()
-                mark = int(progress * MEASUREMENTS)
+                part_before = int(progress * MEASUREMENTS)
                 progress = max(history.seconds / seconds, history.samples / samples)
                 update(progress, f"step {history.steps}, loss {loss:.3f}")
-                due = int(progress * MEASUREMENTS) > mark and history.seconds >= self._measure_at
-                if measuring := progress >= 1 or due:
+                has_ended_part = int(progress * MEASUREMENTS) > part_before
+                is_due = progress >= 1 or (has_ended_part and history.seconds >= self._measure_at)
+                if is_due:
                     self._measure()
-                if measuring or history.seconds > save_at:
+                if is_due or history.seconds > save_at:
                     pause = max(SAVE_SECONDS, _STEPPING_PER_SAVING * self._save())
                     save_at = history.seconds + pause
+        # A resumed run takes no step if its budget was lowered below what it had already spent.
         if not history.acceptance or history.acceptance[-1][0] != history.steps:
-            self._measure()  # The budget was lowered to less than what was already spent.
+            self._measure()
 
     def _tick(self, counts: bool = True) -> None:
-        """Advance the clocks, to the same values in every process."""
-        (wall, cpu), self._clocks = self._clocks, (time.monotonic(), time.process_time())
-        wall, cpu = self._sum(self._clocks[0] - wall, self._clocks[1] - cpu)
+        """Add the time since the last tick to the history, and to the budget if it `counts`.
+
+        Every process gets the same values, so all of them stop at the same step.
+        """
+        wall_before = self._wall_clock
+        cpu_before = self._cpu_clock
+        self._wall_clock = time.monotonic()
+        self._cpu_clock = time.process_time()
+        wall, cpu = self._sum(self._wall_clock - wall_before, self._cpu_clock - cpu_before)
         self.history.seconds += counts * wall / self._group.num_processes
         self.history.cpu_seconds += cpu
 
     def _measure(self) -> None:
-        world, start = self._group.num_processes, time.monotonic()
+        world = self._group.num_processes
+        start = time.monotonic()
         mine = self._held_out[self._group.process_index :: world]
         self._report.doing("Measuring on held-out answers")
         counts = replay(self._stepper.drafter, (entry.read() for entry in mine))
         tokens, verifies, seconds = self._sum(*counts, (time.monotonic() - start) / world)
         if seconds > _QUICK_SECONDS:
             self._measure_at = self.history.seconds + _STEPPING_PER_MEASURING * seconds
-        steps, accepted = self.history.steps, tokens / verifies
+        steps = self.history.steps
+        accepted = tokens / verifies
         self.history.acceptance.append((steps, accepted))
         self._report.say(f"Step {steps}: {accepted:.3f} tokens per verify on held-out answers.")
 
     def _save(self) -> float:
-        """Returns the seconds that it took."""
+        """Save the state, and return the seconds that this took."""
         self._tick()
-        start, optimizer = self.history.seconds, self._stepper.optimizer_state()
+        start = self.history.seconds
+        optimizer = self._stepper.optimizer_state()
         if self._group.is_main_process:
             save_state(self._path, self.history, self._stepper.drafter.state_dict(), optimizer)
         self._group.wait_for_everyone()
@@ -100,6 +124,7 @@ class Trainer:
         return self.history.seconds - start
 
     def _sum(self, *values: float) -> list[float]:
+        """Add up each value over all processes."""
         total = torch.tensor(values, dtype=torch.float32, device=self._group.device)
         if self._group.num_processes > 1:
             dist.all_reduce(total)

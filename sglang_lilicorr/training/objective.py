@@ -1,4 +1,8 @@
-"""The loss of arXiv 2608.20530, with a share of each cross-entropy taken against the target."""
+"""The training loss, which follows the LiLiCorr paper (arXiv 2608.20530).
+
+We add distillation: a share of each cross-entropy is taken against the target's probabilities
+instead of the token that it wrote.
+"""
 
 from __future__ import annotations
 
@@ -15,22 +19,33 @@ PENALTY_WEIGHT = 0.25
 
 
 class Labels(NamedTuple):
-    tokens: Tensor  # [N, S]: what the target wrote
-    present: Tensor  # [N, S]: false past the answer's end
-    top_ids: Tensor  # [N, S, k]: the target's likeliest tokens there, best first
-    top_log_probs: Tensor  # [N, S, k]
+    """Holds what the target did at each slot of N blocks."""
+
+    tokens: Tensor
+    """[N, S]: the tokens that it wrote."""
+    present: Tensor
+    """[N, S]: false past the answer's end."""
+    top_ids: Tensor
+    """[N, S, k]: its likeliest tokens, best first."""
+    top_log_probs: Tensor
+    """[N, S, k]: their log-probabilities."""
 
 
 def slot_decay(block_size: int) -> float:
-    """The line through the paper's 4 at a block of 8 and 7 at 16."""
+    """Return the number of slots over which a slot's weight falls by a factor of e.
+
+    The paper uses 4 for a block of 8 and 7 for a block of 16. This is the line through both.
+    """
     return 1 + 3 * block_size / 8
 
 
 def drafter_loss(
     draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None = None
 ) -> Tensor:
-    """`distill` 0 is the paper's loss. `columns` maps tokens into `log_probs`, or to -1.
+    """Return the sum of the backbone's loss and the head's.
 
+    `distill` is the share that is taken against the target's probabilities. 0 is the paper's loss.
+    `columns` gives each token's column in `draft.log_probs`, or -1 if it has none.
     With no `decay`, a slot weighs what it adds to the accepted length (D-PACE, arXiv 2605.18810).
     """
     backbone = _backbone_loss(draft, labels, decay, distill, columns)
@@ -40,14 +55,18 @@ def drafter_loss(
 def _backbone_loss(
     draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None
 ) -> Tensor:
+    # The written token comes first, and then the target's likeliest ones.
     ids = torch.cat([labels.tokens[..., None], labels.top_ids], dim=-1)
-    places = ids if columns is None else columns[ids]
-    soft = labels.top_log_probs.masked_fill(places[..., 1:] < 0, -1e4).softmax(-1)
-    wanted = F.pad(distill * soft, (1, 0), value=1 - distill) * (places >= 0)
-    log_probs = draft.log_probs.gather(-1, places.clamp(min=0))
+    indices = ids if columns is None else columns[ids]
+    teacher = labels.top_log_probs.masked_fill(indices[..., 1:] < 0, -1e4).softmax(-1)
+    wanted = F.pad(distill * teacher, (1, 0), value=1 - distill) * (indices >= 0)
+    log_probs = draft.log_probs.gather(-1, indices.clamp(min=0))
     losses = -(wanted * log_probs).sum(-1)
     if decay is None:
-        reached = ((1 + log_probs[..., 0].detach().exp()) / 2 * labels.present).cumprod(-1)
+        # A slot's weight is the sum of the chances to reach it and each slot after it.
+        # Each chance is moved halfway to 1, so that a weak drafter's late slots still learn.
+        accepted = (1 + log_probs[..., 0].detach().exp()) / 2
+        reached = (accepted * labels.present).cumprod(-1)
         return _mean(losses, reached.flip(-1).cumsum(-1).flip(-1))
     slots = torch.arange(losses.shape[1], device=losses.device)
     return _mean(losses, labels.present * torch.exp(-slots / decay))
@@ -56,7 +75,7 @@ def _backbone_loss(
 def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
     hits = draft.tokens == labels.tokens[..., None]
     true = hits.long().argmax(-1, keepdim=True)
-    # Teacher forcing: at each slot, the row that leaves the true token of the slot before.
+    # The head is teacher-forced: a slot is scored as following the true token of the slot before.
     rows = F.pad(true[:, :-1], (0, 0, 1, 0))[..., None].expand(-1, -1, -1, hits.shape[-1])
     log_probs = draft.scores.gather(2, rows)[:, :, 0].log_softmax(-1)
 
@@ -67,8 +86,10 @@ def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
 
     cross_entropy = -log_probs.gather(-1, true)[..., 0]
     divergence = (teacher.softmax(-1) * (teacher.log_softmax(-1) - log_probs)).sum(-1)
+    # The penalty is the expected amount by which the target ranks a candidate below the true one.
     penalty = (log_probs.exp() * (teacher.gather(-1, true) - teacher).relu()).sum(-1)
     losses = HEAD_WEIGHT * cross_entropy.lerp(divergence, distill) + PENALTY_WEIGHT * penalty
+    # Once the true token is not among the candidates, no later slot can be accepted.
     reachable = hits.any(-1).long().cumprod(-1)
     return _mean(losses, reachable * labels.present.all(-1, keepdim=True))
 

@@ -1,4 +1,4 @@
-"""A run's loss and acceptance, as a picture."""
+"""Draws a run's loss and acceptance."""
 
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from sglang_lilicorr.training.state import History
 
 def plot(history: History, path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
-    loss, acceptance = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
-    span = 8 * (history.steps // 800 + 1)  # Whole cycles of short and full blocks.
+    loss = figure.add_subplot(1, 2, 1)
+    acceptance = figure.add_subplot(1, 2, 2)
+    # On a CPU every eighth step trains whole blocks and has a higher loss, so average over eights.
+    span = 8 * (history.steps // 800 + 1)
     ends = range(min(span, history.steps), history.steps + 1, span)
     chunks = [history.losses[max(0, end - span) : end] for end in ends]
     loss.plot(ends, [sum(chunk) / len(chunk) for chunk in chunks])

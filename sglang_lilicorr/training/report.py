@@ -1,4 +1,4 @@
-"""What the user sees: a progress bar on a terminal, and plain lines in a log."""
+"""Reports a run's progress, as a bar on a terminal and as plain lines in a log."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 Update = Callable[[float, str], None]
 LONGEST_SILENCE = 7.0
+"""After so many seconds without output, the current stage is printed."""
 _SHOWN = 600
+"""The most characters of a prompt that are shown."""
 
 
 class Report:
-    """It imports little, so that it can speak while torch loads."""
+    """Prints for a long command. This module imports little, so it works while torch loads."""
 
     def __init__(self, quiet: bool) -> None:
         self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
-        self._stage, self._has_bar = "Starting", False
+        self._stage = "Starting"
+        self._has_bar = False
         self._began = self._spoke = time.monotonic()
 
     @property
@@ -32,16 +35,18 @@ class Report:
         self._console.print(text)
 
     def doing(self, stage: str) -> None:
-        """What `talking` says if nothing else does."""
+        """Name the current stage, which `talking` prints during a silence."""
         self._stage = stage
 
     def show_prompt(self, text: str) -> None:
         if len(text) > _SHOWN:
             text = f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"
-        self.say(f"One prompt as the model sees it: {text!r}")  # No control character acts.
+        # `repr` keeps a prompt's control characters from acting on the terminal.
+        self.say(f"One prompt as the model sees it: {text!r}")
 
     @contextmanager
     def talking(self) -> Iterator[Report]:
+        """Within this context, a thread ends every long silence by printing the stage."""
         done = threading.Event()
 
         def talk() -> None:
@@ -57,8 +62,9 @@ class Report:
 
     @contextmanager
     def bar(self, title: str) -> Iterator[Update]:
-        """Yields a function that takes the share done and a note."""
-        self._stage, self._has_bar = title, self._console.is_terminal
+        """Show a progress bar. The function that is yielded takes the share done and a note."""
+        self._stage = title
+        self._has_bar = self._console.is_terminal
         note = TextColumn("{task.fields[note]}")
         columns = (*Progress.get_default_columns(), TimeElapsedColumn(), note)
         with Progress(*columns, console=self._console, disable=not self._has_bar) as progress:

@@ -1,4 +1,4 @@
-"""A whole run: the target writes answers, the drafter trains on them and is exported."""
+"""Runs `lilicorr train`: the target writes answers, and a drafter is trained on them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ def train(settings: Settings, report: Report | None = None) -> History:
     """Run or resume. Under torchrun or `accelerate launch`, every process calls this."""
     assert settings.model_path is not None
     group = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
-    report, folder = report or Report(quiet=not group.is_main_process), RunFolder(settings.output)
+    report = report or Report(quiet=not group.is_main_process)
+    folder = RunFolder(settings.output)
     with folder.claimed() if group.is_main_process else explaining_a_full_disk(folder.path):
         if group.is_main_process:
             spool_prompts(settings, folder, report)
@@ -62,7 +63,8 @@ def train(settings: Settings, report: Report | None = None) -> History:
 
         spool = Spool(folder.spool, settings.seed)
         show_first_prompt(spool, target.tokenizer, report)
-        if not folder.state.exists():  # The data is closed once training has been saved.
+        # More answers would change the order of the samples that a saved state has counted.
+        if not folder.state.exists():
             _write_answers(settings, target, spool, config.target_layer_ids, folder, report)
         group.wait_for_everyone()
         data = stage_cost(folder.work)
@@ -71,13 +73,15 @@ def train(settings: Settings, report: Report | None = None) -> History:
             report.say(f"{skipped:,} prompts were too long and were left out.")
         report.doing("Preparing the drafter")
         entries, held_out = hold_out(list_entries(folder.shards))
-        if not len(spool):  # The target wrote these prompts, so they are no user's.
+        # A prompt that the target wrote itself is no user's text, so a log may show it.
+        if not len(spool):
             answer = entries[0].read()
             report.show_prompt(target.tokenizer.decode(answer.tokens[: answer.start]))
 
         torch.manual_seed(settings.seed)
         drafter = Drafter(config, target, tensors)
-        initialise(drafter, target, entries[:: len(entries) // 64 + 1], fresh=init_config is None)
+        some_entries = entries[:: len(entries) // 64 + 1]
+        initialise(drafter, target, some_entries, fresh=init_config is None)
         del target, tensors  # The drafter keeps only the embedding and the LM head.
         was_trained = bool(init_config and init_config.head)
         history = fit(drafter, (entries, held_out), data, settings, report, was_trained)
@@ -88,6 +92,7 @@ def train(settings: Settings, report: Report | None = None) -> History:
 
 
 def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None:
+    """Copy the prompts into the run's folder, unless a run that is being resumed has them."""
     report.doing("Reading the prompts")
     if not folder.continues(settings):
         reading = ReadOptions(settings.prompt_field, settings.encoding, report.say)
@@ -98,7 +103,10 @@ def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None
 
 
 def show_first_prompt(spool: Spool, tokenizer: PreTrainedTokenizerBase, report: Report) -> None:
-    """A log gets only the chat template, and so does a prompt from a server's request log."""
+    """Show one prompt as the model sees it, so that a wrong template or field is noticed early.
+
+    Users' text is private. It is left out if the output is a log, or if it came from a server's.
+    """
     for prompt in spool.read(0, 1):
         is_shown = report.is_terminal and prompt[0]["role"] != RAW
         report.show_prompt(tokenizer.decode(chat.encode(tokenizer, prompt if is_shown else _BLANK)))
@@ -112,8 +120,13 @@ def fit(
     report: Report,
     was_trained: bool,
 ) -> History:
-    """Train on the first of `answers` with what `data` has left of the budget, and export."""
-    (entries, held_out), folder, config = answers, RunFolder(settings.output), drafter.config
+    """Train the drafter for the rest of the budget, and export it.
+
+    `answers` are the training and the held-out ones, and `data` is what writing them has cost.
+    """
+    entries, held_out = answers
+    folder = RunFolder(settings.output)
+    config = drafter.config
     rate = settings.learning_rate or learning_rate(config.hidden_size, bool(settings.init))
     stepper = Stepper(drafter, entries, rate, settings.seed)
     trainer = Trainer(stepper, held_out, folder.state, report)
@@ -152,8 +165,10 @@ def _write_answers(
     report: Report,
 ) -> None:
     group = PartialState()
-    rank, world = group.process_index, group.num_processes
-    seconds, tokens = DATA_SHARE * settings.seconds, settings.tokens or math.inf
+    rank = group.process_index
+    world = group.num_processes
+    seconds = DATA_SHARE * settings.seconds
+    tokens = settings.tokens or math.inf
     with report.bar("Writing answers") as update:
 
         def keep_going(cost: Cost) -> bool:

@@ -1,4 +1,4 @@
-"""Prompts that the target writes itself, by continuing its chat template's empty user turn."""
+"""Has the target write prompts, by continuing an empty user turn of its chat template."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def write_prompts(target: Target, count: int, generator: torch.Generator) -> lis
     opening = opening_of(target.tokenizer)
     logits, _, _ = target.forward(torch.tensor([opening], device=target.device), ())
     top = logits[0].cpu().topk(min(FIRST_TOP_K, logits.shape[-1]))
-    odds = (top.values / FIRST_TEMPERATURE).softmax(-1)
-    firsts = top.indices[torch.multinomial(odds, count, replacement=True, generator=generator)]
-    openings = [[*opening, first] for first in firsts.tolist()]
+    probabilities = (top.values / FIRST_TEMPERATURE).softmax(-1)
+    draws = torch.multinomial(probabilities, count, replacement=True, generator=generator)
+    openings = [[*opening, first] for first in top.indices[draws].tolist()]
     limit = min(MAX_TOKENS, target.max_length // 4)
     prompts = []
     for turn in generate(
@@ -40,11 +40,13 @@ def write_prompts(target: Target, count: int, generator: torch.Generator) -> lis
 
 
 def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], is_whole: bool) -> str:
+    """Decode a written prompt. One that was cut off loses its unfinished sentence."""
     text = tokenizer.decode(tokens, skip_special_tokens=True).strip()
     return text if is_whole else _whole_sentences(text)
 
 
 def opening_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the tokens that stand before a user's first words."""
     if tokenizer.chat_template:
         before = chat.render(tokenizer, [{"role": "user", "content": _MARK}]).partition(_MARK)[0]
         if tokens := tokenizer.encode(before, add_special_tokens=False):

@@ -1,4 +1,4 @@
-"""What a run is asked to do. Each field is the `lilicorr train` option of the same name."""
+"""Holds and checks the options of `lilicorr train` and `lilicorr adapt`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ DATA_SHARE = 0.45
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Says what a run is to do. Each field is the `lilicorr train` option of the same name."""
+
     model_path: str | None = None
     server: str | None = None
     output: Path
@@ -59,16 +61,18 @@ class Settings:
 
     @property
     def written_share(self) -> float:
+        """The share of the prompts that the target writes itself."""
         return float(not self.prompts) if self.self_written is None else self.self_written
 
     @property
     def seconds(self) -> float:
+        """The time budget. With only `--tokens`, there is none."""
         return 60 * (self.minutes or (math.inf if self.tokens else DEFAULT_MINUTES))
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptSettings:
-    """Each field is the `lilicorr adapt` option of the same name."""
+    """Says what `lilicorr adapt` is to do. Each field is its option of the same name."""
 
     server: str
     output: Path
@@ -92,4 +96,5 @@ def check_positive(settings: object, *names: str) -> None:
 
 
 def option(field: str) -> str:
+    """Return a field's name on the command line."""
     return "--" + field.replace("_", "-")

@@ -1,4 +1,4 @@
-"""The target's answers on disk: a safetensors file for each batch, read one answer at a time."""
+"""Stores the target's answers in shards: one safetensors file for each batch."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from sglang_lilicorr.hf_target.generate import Answer
 
 _FIELDS = ("tokens", "aux_hidden", "top_ids", "top_log_probs")
 _STORED_AS = {name: name for name in _FIELDS} | {"aux_hidden": "taps"}
-"""The names in a shard of format 1."""
+"""Each field of an answer, with its tensor's name in a shard of format 1."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Work done. `seconds` is a share of the wall clock, so it adds up over processes."""
+    """Counts the work that went into some answers.
+
+    `seconds` is the wall clock divided by the processes at work, so that it adds up over them.
+    """
 
     tokens: int = 0
     seconds: float = 0.0
@@ -39,27 +42,30 @@ class Cost:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Where one answer lies. `key` is a hash of its prompt."""
+    """Says where one answer lies, so that it can be read when it is needed."""
 
     path: Path
     offset: int
+    """The shard's row that holds the first token of the prompt."""
     length: int
+    """The tokens of the prompt and the answer together."""
     start: int
+    """The tokens of the prompt."""
     key: int
+    """A hash of the prompt."""
 
     def read(self) -> Answer:
         tokens, aux_hidden, top_ids, top_log_probs = map(self.field, _FIELDS)
         return Answer(tokens.long(), self.start, aux_hidden, top_ids, top_log_probs)
 
     def teacher(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The answer's own rows of `top_ids` and `top_log_probs`."""
+        """Return `top_ids` and `top_log_probs` without the prompt's rows."""
         return self.field("top_ids")[self.start :], self.field("top_log_probs")[self.start :]
 
     def field(self, name: str) -> torch.Tensor:
+        end = self.offset + self.length
         with safe_open(self.path, "pt") as shard:
-            rows: torch.Tensor = shard.get_slice(_STORED_AS[name])[
-                self.offset : self.offset + self.length
-            ]
+            rows: torch.Tensor = shard.get_slice(_STORED_AS[name])[self.offset : end]
             return rows.clone()
 
 
@@ -68,11 +74,13 @@ def write_shard(path: Path, answers: Sequence[Answer], cost: Cost) -> None:
         stored: torch.cat([getattr(answer, name) for answer in answers])
         for name, stored in _STORED_AS.items()
     }
-    index = [
-        (len(a.tokens), a.start, zlib.crc32(a.tokens[: a.start].numpy().tobytes())) for a in answers
-    ]
+    index = [(len(answer.tokens), answer.start, _key_of(answer)) for answer in answers]
     with replacing(path, is_private=True) as scratch:
         save_file(tensors, scratch, {"index": json.dumps(index), "cost": json.dumps(asdict(cost))})
+
+
+def _key_of(answer: Answer) -> int:
+    return zlib.crc32(answer.tokens[: answer.start].numpy().tobytes())
 
 
 def shard_cost(path: Path) -> Cost:
@@ -81,7 +89,7 @@ def shard_cost(path: Path) -> Cost:
 
 
 def list_entries(folder: Path) -> list[Entry]:
-    """Every answer in the folder's shards that has a token to draft after its first."""
+    """List every answer in the folder's shards that has a token to draft after its first."""
     entries = []
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as shard:

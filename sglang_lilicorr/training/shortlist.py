@@ -1,4 +1,7 @@
-"""A sampled softmax. On a CPU the full LM head would cost more than the rest of the drafter."""
+"""Samples the tokens that a training step's softmax runs over.
+
+On a CPU, the whole LM head would cost more than the rest of the drafter.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,14 @@ from sglang_lilicorr.training.shards import Entry
 
 
 class Shortlist(NamedTuple):
+    """Holds the sample of the vocabulary for one forward."""
+
     tokens: Tensor
     """[V']: the tokens whose logits are computed."""
     log_weights: Tensor
-    """[V']: minus the log of each one's chance to be listed, which makes the partition unbiased."""
+    """[V']: minus the log of each token's chance to be listed. It unbiases the softmax's sum."""
     columns: Tensor
-    """[V]: the place of each token that was certain to be listed, and -1 for the others."""
+    """[V]: the index in `tokens` of each token that was certain to be listed, or else -1."""
 
 
 class ShortlistSampler:
@@ -29,7 +34,8 @@ class ShortlistSampler:
             ids, log_probs = entry.teacher()
             counts.index_add_(0, ids.flatten(), log_probs.double().exp().flatten())
         chances = counts.pow(0.75)
-        for _ in range(20):  # Those that reach 1 leave their excess to the rest.
+        # Scale the chances until they add up to `size`. Capping some at 1 leaves more for the rest.
+        for _ in range(20):
             chances = (chances * size / chances.sum()).clamp(max=1)
         self._chances = chances.float()
 

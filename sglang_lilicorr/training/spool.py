@@ -1,4 +1,4 @@
-"""The user's prompts, copied to disk once and then read in a shuffled order."""
+"""Copies the user's prompts to disk once, and reads them back in a shuffled order."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sglang_lilicorr.data import Conversation
 
 
 class Spool:
-    """Holds eight bytes of each prompt in memory: where its line starts."""
+    """A file of prompts, one a line. Only the lines' offsets are held in memory."""
 
     def __init__(self, path: Path, seed: int) -> None:
         self._path = path

@@ -1,41 +1,47 @@
-"""Where the training stage stands, and the file that it resumes from."""
+"""Saves and loads the state from which the training stage resumes."""
 
 from __future__ import annotations
 
 import pickle
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.folder import FORMAT
+from sglang_lilicorr.training.optimizer import SoapState
+
+Weights = dict[str, Tensor]
+OptimizerState = dict[int, SoapState]
 
 
 @dataclass
 class History:
+    """Holds what the training stage has spent and measured so far."""
+
     samples: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
     acceptance: list[tuple[int, float]] = field(default_factory=list)
-    """The step, and the held-out tokens per verify after it."""
+    """Each measurement's step, and the tokens per verify on held-out answers after that step."""
 
     @property
     def steps(self) -> int:
         return len(self.losses)
 
 
-def save_state(path: Path, history: History, weights: Any, optimizer: Any) -> None:
+def save_state(path: Path, history: History, weights: Weights, optimizer: OptimizerState) -> None:
     state = {"history": asdict(history), "weights": weights, "optimizer": optimizer}
-    # Given a path, torch would not say why a write has failed.
+    # We open the file ourselves, because torch's own writer does not say why a write has failed.
     with replacing(path, is_private=True) as scratch, scratch.open("wb") as file:
         torch.save({"format": FORMAT} | state, file)
 
 
-def load_state(path: Path) -> tuple[History, Any, Any]:
+def load_state(path: Path) -> tuple[History, Weights, OptimizerState]:
     fix = "Delete that file to train afresh on the answers that are already written."
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)

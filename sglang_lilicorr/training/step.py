@@ -1,10 +1,9 @@
-"""One optimiser step, shared out among the processes."""
+"""Takes one optimiser step, with the work shared among the processes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,20 +14,22 @@ from sglang_lilicorr.training.batches import Sample, Samples, block_labels
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.initialise import STREAM_WRITERS
 from sglang_lilicorr.training.objective import Labels, drafter_loss, slot_decay
-from sglang_lilicorr.training.optimizer import Soap
+from sglang_lilicorr.training.optimizer import Soap, SoapState
 from sglang_lilicorr.training.shards import Entry
 from sglang_lilicorr.training.shortlist import Shortlist, ShortlistSampler
+from sglang_lilicorr.training.state import OptimizerState
 
 SAMPLES_PER_STEP = 16
 SAMPLES_PER_FORWARD = 4
 DISTILL = 0.5
+"""The share of each cross-entropy that is taken against the target's probabilities."""
 WEIGHT_DECAY = 0.1
 WARM_UP_STEPS = 30
 DECAY_FROM = 0.3
 """The learning rate falls to zero in a straight line from this share of the budget."""
 SHORTLIST_SIZE = 3000
 TEACHER_FLOOR = math.log(0.005)
-"""A token that the target gives this much is always on the shortlist."""
+"""A token to which the target gives this log-probability is always on the shortlist."""
 POLISH_FROM = 0.8
 """A CPU trains on whole blocks one step in eight, and from this share of the budget one in two.
 
@@ -37,85 +38,114 @@ Its other steps take the first half of a block, where nearly all accepted tokens
 
 
 class Stepper:
+    """Takes optimiser steps. Each process computes a share of the samples and of the update."""
+
     def __init__(
         self, drafter: Drafter, entries: Sequence[Entry], learning_rate: float, seed: int
     ) -> None:
-        self.drafter, self.samples = drafter, Samples(entries, seed)
-        self._peak, self._seed = learning_rate, seed
+        self.drafter = drafter
+        self.samples = Samples(entries, seed)
+        self._peak_rate = learning_rate
+        self._seed = seed
         self._device = drafter.tap_scale.device
         kind = self._device.type
-        self._mixed = kind == "cuda" or (kind == "cpu" and has_fast_bfloat16())
-        shared = dist.is_initialized()
-        self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
-        # NCCL would stage the whole optimiser state on a GPU.
-        self._hosts: Any = dist.new_group(backend="gloo") if self._world > 1 else None
+        self._uses_bfloat16 = kind == "cuda" or (kind == "cpu" and has_fast_bfloat16())
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._world = dist.get_world_size() if dist.is_initialized() else 1
+        # Saving gathers the optimiser's state through gloo, since NCCL would put it all on one GPU.
+        self._cpu_group = dist.new_group(backend="gloo") if self._world > 1 else None
         self.samples_per_step = self._world * math.ceil(SAMPLES_PER_STEP / self._world)
+
         config = drafter.config
         self._sampler = None
         is_large = config.vocab_size > 2 * SHORTLIST_SIZE and not config.draft_vocab_size
-        if self._device.type == "cpu" and is_large:
-            some = entries[:: len(entries) // 4096 + 1]
-            self._sampler = ShortlistSampler(some, config.vocab_size, SHORTLIST_SIZE)
+        if kind == "cpu" and is_large:
+            some_entries = entries[:: len(entries) // 4096 + 1]
+            self._sampler = ShortlistSampler(some_entries, config.vocab_size, SHORTLIST_SIZE)
+
         # Each process keeps the optimiser's state for a share of the tensors.
-        self._parameters = sorted(drafter.parameters(), key=lambda p: -p.numel())
-        own = self._parameters[self._rank :: self._world]
-        paces = _paces(drafter)
-        groups = [{"params": [p], "pace": paces.get(p, 1.0)} for p in own]
+        self._parameters = sorted(drafter.parameters(), key=lambda tensor: -tensor.numel())
+        share = self._parameters[self._rank :: self._world]
+        scales = _rate_scales(drafter)
+        groups = [{"params": [tensor], "rate_scale": scales.get(tensor, 1.0)} for tensor in share]
         self._optimizer = Soap(groups, learning_rate, WEIGHT_DECAY, config.hidden_size)
 
     def step(self, number: int, first_sample: int, progress: float) -> float:
         """Train on the samples from `first_sample`, and return their mean loss."""
-        slots = self.drafter.config.num_slots
-        if self._device.type == "cpu" and number % (8 if progress < POLISH_FROM else 2):
-            slots = max(1, slots // 2)
-        # In runs, so that 1, 2 or 4 processes put the same samples into one forward.
-        count = self.samples_per_step // self._world
-        mine = range(first_sample + self._rank * count, first_sample + (self._rank + 1) * count)
-        total = torch.zeros((), device=self._device)
-        for at in range(0, len(mine), SAMPLES_PER_FORWARD):
-            chunk = mine[at : at + SAMPLES_PER_FORWARD]
-            loss = self._loss([self.samples[n] for n in chunk], slots, chunk[0])
-            loss = loss * len(chunk) / self.samples_per_step
-            loss.backward()
-            total += loss.detach()
-        if self._world > 1:
-            for tensor in (total, *(p.grad for p in self._parameters if p.grad is not None)):
-                dist.all_reduce(tensor)
+        loss = self._backward(first_sample, self._slots(number, progress))
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
-        share = min((number + 1) / WARM_UP_STEPS, 1.0) * min((1 - progress) / (1 - DECAY_FROM), 1.0)
+        warm_up = min((number + 1) / WARM_UP_STEPS, 1.0)
+        decay = min((1 - progress) / (1 - DECAY_FROM), 1.0)
         for group in self._optimizer.param_groups:
-            group["lr"] = self._peak * share * group["pace"]
+            group["lr"] = self._peak_rate * (warm_up * decay) * group["rate_scale"]
         self._optimizer.step()
         self.drafter.zero_grad()
         if self._world > 1:
             for index, parameter in enumerate(self._parameters):
                 dist.broadcast(parameter.detach(), index % self._world)
-        return float(total)
+        return float(loss)
 
-    def optimizer_state(self) -> dict[int, Any]:
-        """In the first process: all shares, by tensor, so that other devices may resume."""
+    def optimizer_state(self) -> OptimizerState:
+        """Gather all processes' shares in the first process.
+
+        The state is kept by tensor and on the CPU, so a run can resume on other devices.
+        """
         state = self._optimizer.state
-        own = {i: _moved(state[p], "cpu") for i, p in enumerate(self._parameters) if p in state}
-        shares = [own] * self._world
+        this_share = {
+            index: _moved(state[parameter], "cpu")
+            for index, parameter in enumerate(self._parameters)
+            if parameter in state
+        }
+        shares = [this_share] * self._world
         if self._world > 1:
-            dist.gather_object(own, None if self._rank else shares, 0, self._hosts)
+            dist.gather_object(this_share, None if self._rank else shares, 0, self._cpu_group)
         return {index: value for share in shares for index, value in share.items()}
 
-    def load_optimizer_state(self, saved: dict[int, Any]) -> None:
+    def load_optimizer_state(self, saved: OptimizerState) -> None:
         for index, value in saved.items():
             if index % self._world == self._rank:
                 self._optimizer.state[self._parameters[index]] = _moved(value, self._device)
 
+    def _slots(self, number: int, progress: float) -> int:
+        """Return how many slots of each block this step trains. See `POLISH_FROM`."""
+        slots = self.drafter.config.num_slots
+        period = 8 if progress < POLISH_FROM else 2
+        if self._device.type == "cpu" and number % period:
+            return max(1, slots // 2)
+        return slots
+
+    def _backward(self, first_sample: int, slots: int) -> Tensor:
+        """Leave the step's gradients in every process, and return its mean loss."""
+        # A process takes neighbouring samples, so 1, 2 or 4 processes make the same forwards.
+        count = self.samples_per_step // self._world
+        start = first_sample + self._rank * count
+        numbers = range(start, start + count)
+        total = torch.zeros((), device=self._device)
+        for at in range(0, count, SAMPLES_PER_FORWARD):
+            chunk = numbers[at : at + SAMPLES_PER_FORWARD]
+            loss = self._loss([self.samples[number] for number in chunk], slots, chunk[0])
+            loss = loss * len(chunk) / self.samples_per_step
+            loss.backward()
+            total += loss.detach()
+        if self._world > 1:
+            dist.all_reduce(total)
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    dist.all_reduce(parameter.grad)
+        return total
+
     def _loss(self, samples: Sequence[Sample], slots: int, stream: int) -> Tensor:
-        labels, device = block_labels(samples, slots), self._device
+        device = self._device
+        labels = block_labels(samples, slots)
         shortlist = self._shortlist(labels, stream)
-        bonus_tokens = torch.cat([answer.tokens[anchors] for answer, anchors, _ in samples]).to(
-            device
-        )
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._mixed):
-            contexts = [self.drafter.context(a.aux_hidden[: len(at)], at) for a, _, at in samples]
+        bonus_tokens = torch.cat([sample.answer.tokens[sample.anchors] for sample in samples])
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._uses_bfloat16):
+            contexts = [
+                self.drafter.context(answer.aux_hidden[: len(positions)], positions)
+                for answer, _, positions in samples
+            ]
             anchors = [sample.anchors.to(device) for sample in samples]
-            draft = self.drafter(contexts, anchors, bonus_tokens, slots, shortlist)
+            draft = self.drafter(contexts, anchors, bonus_tokens.to(device), slots, shortlist)
         labels = Labels(*(field.to(device) for field in labels))
         config = self.drafter.config
         decay = slot_decay(config.block_size) if slots == config.num_slots else None
@@ -130,12 +160,12 @@ class Stepper:
 
 
 def learning_rate(width: int, adapting: bool) -> float:
-    """2e-3 at a width of 576, falling with the width; less for weights that are already good."""
+    """Return the default peak rate. It falls with the width, and is halved for trained weights."""
     return min(2e-3 * (576 / width) ** 0.75, 5e-3) * (0.5 if adapting else 1)
 
 
-def _paces(drafter: Drafter) -> dict[Tensor, float]:
-    """Matrices that write into the stream move in proportion to their starting size."""
+def _rate_scales(drafter: Drafter) -> dict[Tensor, float]:
+    """Scale the rate of each matrix that writes into the residual stream by its starting size."""
     return {
         weight: float((weight.detach().std() * math.sqrt(3 * weight.shape[1])).clamp(0.01, 1))
         for name, weight in drafter.backbone.named_parameters()
@@ -143,7 +173,11 @@ def _paces(drafter: Drafter) -> dict[Tensor, float]:
     }
 
 
-def _moved(value: Any, device: torch.device | str) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
-    return value.to(device) if isinstance(value, Tensor) else value
+def _moved(state: SoapState, device: torch.device | str) -> SoapState:
+    return {
+        "step": state["step"],
+        "mean": state["mean"].to(device),
+        "square": state["square"].to(device),
+        "statistics": {side: value.to(device) for side, value in state["statistics"].items()},
+        "bases": {side: value.to(device) for side, value in state["bases"].items()},
+    }

@@ -1,9 +1,9 @@
 """What training and `lilicorr check` see is what the server computes."""
 
-from harness.oracles.lattices import assert_served, offline_lattices
+from harness.oracles.lattices import assert_served, offline_lattices, training_lattice
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.hf_target.model import Target
-from sglang_lilicorr.training.drafter import Drafter, training_lattice
+from sglang_lilicorr.training.drafter import Drafter
 
 
 def test_the_training_forward_gives_the_served_lattice(

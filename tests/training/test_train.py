@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from harness.oracles.lattices import training_lattice
 from sglang_lilicorr.checkpoint.export import export_drafter
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training import answers, loop, step
 from sglang_lilicorr.training.answers import stage_cost
 from sglang_lilicorr.training.batches import Samples, hold_out
-from sglang_lilicorr.training.drafter import Drafter, training_lattice
+from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.evaluate import replay
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.run import train

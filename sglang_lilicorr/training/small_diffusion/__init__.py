@@ -1,1 +1,1 @@
-"""A small block-diffusion model, trained in minutes, for the demo, the tests and benchmarks."""
+"""Trains a small block-diffusion model in minutes, for the demo, the tests and the benchmarks."""

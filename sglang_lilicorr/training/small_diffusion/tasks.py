@@ -1,4 +1,4 @@
-"""Two tasks whose answers can be checked, and in which each token depends on the one before.
+"""Makes problems whose answers can be checked, and in which each token depends on the last.
 
 sort:kcxa...=ackx...   the letters in order
 sum:3132...=3479...    the running sum's last digit
@@ -16,6 +16,8 @@ ITEMS = 14
 
 
 class Problem(NamedTuple):
+    """Holds one prompt with its right answer."""
+
     task: str
     items: str
     answer: str
@@ -34,7 +36,7 @@ class Problem(NamedTuple):
 
 
 def problems(count: int, source: random.Random) -> list[Problem]:
-    """The tasks in turn. Each has 4^14 prompts or more, so another seed gives new ones."""
+    """Draw from the two tasks in turn. Each has 4^14 prompts or more, so they hardly repeat."""
     return [(_sort, _sum)[index % 2](source) for index in range(count)]
 
 

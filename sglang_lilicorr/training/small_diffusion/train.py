@@ -1,9 +1,8 @@
-"""Block-diffusion training of a small Qwen3 on the tasks."""
+"""Trains a small Qwen3 on the tasks, with the block-diffusion objective."""
 
 import math
 import random
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,10 @@ from sglang_lilicorr.training.small_diffusion.export import (
 )
 
 STEPS = 600
-_BATCH, _RATE, _WARM_UP, _WIDTH = 32, 4e-3, 30, 96
+_BATCH = 32
+_RATE = 4e-3
+_WARM_UP = 30
+_WIDTH = 96
 
 
 def train_small_model(
@@ -34,7 +36,8 @@ def train_small_model(
     if block_size not in (2, 4, 8, 16):
         raise LiLiCorrError(f"A block is 2, 4, 8 or 16 of an answer's 16 tokens, not {block_size}.")
     torch.manual_seed(seed)
-    model, source = _new_model(), random.Random(seed)
+    model = _new_model()
+    source = random.Random(seed)
     optimizer = Soap(model.parameters(), _RATE, weight_decay=0.05, max_side=4 * _WIDTH)
     with (
         Report(quiet=False).talking() as report,
@@ -52,7 +55,7 @@ def train_small_model(
     export(model, folder, block_size)
 
 
-def _new_model() -> Any:
+def _new_model() -> Qwen3ForCausalLM:
     config = Qwen3Config(
         vocab_size=FILLER + 1,
         hidden_size=_WIDTH,
@@ -70,28 +73,32 @@ def _new_model() -> Any:
     return Qwen3ForCausalLM(config)
 
 
-def _loss(model: Any, problems: list[tasks.Problem], size: int) -> Tensor:
-    """A clean copy, then a noised copy of the answer at the same positions.
+def _loss(model: Qwen3ForCausalLM, problems: list[tasks.Problem], size: int) -> Tensor:
+    """Return the cross-entropy of the masked tokens, for blocks of `size`.
 
+    The model reads the clean text, and then a masked copy of the answer at the same positions.
     Every block sees itself and the clean blocks before it.
     """
     clean = torch.tensor([problem.prompt_ids + problem.answer_ids for problem in problems])
     clean = F.pad(clean, (0, -clean.shape[1] % size), value=tasks.TOKENS.index(tasks.END))
-    start, length = len(problems[0].prompt_ids), clean.shape[1]
+    start = len(problems[0].prompt_ids)
+    length = clean.shape[1]
     answers = clean[:, start:]
-    # Each block loses 1 to B tokens: a uniform rate and its weight 1/t, with less variance.
+    # Each block gets from 1 to `size` masks, and each mask weighs one over their count.
+    # That estimates the usual loss, with its uniform rate t and weight 1/t, with less variance.
     ranks = torch.rand(answers.shape).unflatten(1, (-1, size)).argsort(2)
     counts = torch.randint(1, size + 1, (*ranks.shape[:2], 1))
-    hidden = ranks < counts
-    weights = (hidden / counts).flatten(1)
+    is_masked = ranks < counts
+    weights = (is_masked / counts).flatten(1)
 
     context = length - size  # Nothing reads the last clean block.
     positions = torch.cat([torch.arange(context), torch.arange(start, length)])
-    block, noised = positions // size, torch.arange(len(positions)) >= context
+    block = positions // size
+    noised = torch.arange(len(positions)) >= context
     sees = (block[:, None] == block) & (noised[:, None] == noised)
     sees |= (block[:, None] > block) & ~noised
     logits = model(
-        torch.cat([clean[:, :context], answers.masked_fill(hidden.flatten(1), MASK)], dim=1),
+        torch.cat([clean[:, :context], answers.masked_fill(is_masked.flatten(1), MASK)], dim=1),
         position_ids=positions[None],
         attention_mask=sees[None, None],
         logits_to_keep=length - start,
