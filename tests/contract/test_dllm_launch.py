@@ -15,8 +15,8 @@ from dllm_algorithms import Rule, registry
 from sglang_lilicorr.diffusion.config import CAUSAL_FAMILY, FAMILIES
 from sglang_lilicorr.envs import INTERNAL_DLLM
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.diffusion import launch
-from sglang_lilicorr.host.diffusion.config import lookahead_of
+from sglang_lilicorr.host.launch import diffusion
+from sglang_lilicorr.host.launch.diffusion_config import lookahead_of
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def resolve(tmp_path_factory, monkeypatch):
             args += ["--dllm-algorithm-config", str(folder / "rule.yaml")]
         server_args = prepare_server_args(args)
         if "--device cuda" in flags:  # Only our own step can run here.
-            launch.plan(server_args)
+            diffusion.plan(server_args)
             return resolving_view(server_args), None
         server_args.resolve_once()
         return resolving_view(server_args), DllmConfig.from_server_args(server_args)

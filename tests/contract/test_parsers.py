@@ -37,7 +37,7 @@ from starlette.requests import Request
 from harness.oracles import formats
 from harness.servers.versions import BEFORE_1_0
 from harness.soak import chats
-from sglang_lilicorr.host.frontend import patches as frontend
+from sglang_lilicorr.host.frontend import admission as frontend
 from sglang_lilicorr.host.frontend import streams as frontend_streams
 from sglang_lilicorr.host.output import runs, streams
 from sglang_lilicorr.host.patching import patches_in

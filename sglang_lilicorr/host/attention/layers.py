@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_device, get_server_args
 from torch import Tensor
 
 from sglang_lilicorr.host.compat.installed import pools
-from sglang_lilicorr.host.diffusion.config import is_causal
+from sglang_lilicorr.host.launch.diffusion_config import is_causal
 from sglang_lilicorr.kernels.near_attention import Scales
 
 _MAX_ROWS = 2**20

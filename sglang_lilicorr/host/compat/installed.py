@@ -10,19 +10,7 @@ from typing import TYPE_CHECKING
 from sglang_lilicorr.host.compat import versions
 
 if TYPE_CHECKING:
-    from sglang_lilicorr.host.compat.v1_0 import (
-        cpu_dflash_patches,
-        cpu_patches,
-        draft_ring,
-        flags,
-        flash_attention,
-        frontend_patches,
-        names,
-        pools,
-        sampling,
-        scheduling,
-        worker_patches,
-    )
+    from sglang_lilicorr.host.compat.v1_0 import cpu_dflash_patches, cpu_patches, draft_ring, flags, flash_attention, frontend_patches, names, pools, sampling, scheduling, scheduler_patches
 
 __all__ = [
     "cpu_dflash_patches",

@@ -40,7 +40,7 @@ def is_active() -> bool:
 
 def register() -> None:
     if is_active():
-        from sglang_lilicorr.host.cpu_platform import defaults, patches
+        from sglang_lilicorr.host.cpu_platform import defaults, setup
 
-        patches.install()
+        setup.install()
         defaults.register()

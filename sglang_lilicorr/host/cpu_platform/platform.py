@@ -76,10 +76,10 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Move the layers of a freshly loaded model to kernels that run on a CPU."""
-        from sglang_lilicorr.host.cpu_platform import fused_layers, patches
+        from sglang_lilicorr.host.cpu_platform import fused_layers, setup
         from sglang_lilicorr.host.cpu_platform.linear import use_cpu_linear
 
-        patches.install_for_target()
+        setup.install_for_target()
         use_cpu_linear(model)
         fused_layers.register(model)
         for module in model.modules():

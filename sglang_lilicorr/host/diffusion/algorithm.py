@@ -14,12 +14,7 @@ from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.host.compat.versions import is_ours
 from sglang_lilicorr.host.diffusion import backends, capacity, results, rounds, runner
-from sglang_lilicorr.host.diffusion.config import (
-    STORE_BEFORE_READING,
-    is_causal,
-    load_config,
-    lookahead_of,
-)
+from sglang_lilicorr.host.launch.diffusion_config import STORE_BEFORE_READING, is_causal, load_config, lookahead_of
 from sglang_lilicorr.host.diffusion.requests import why_refused
 from sglang_lilicorr.host.output import stop_regex, streams
 from sglang_lilicorr.host.patching import Original, install, patch, patches_in

@@ -6,7 +6,7 @@ from sglang.srt.managers.schedule_batch import Req
 
 from sglang_lilicorr.diffusion.block import Block, RequestOptions
 from sglang_lilicorr.diffusion.progress import Progress
-from sglang_lilicorr.host.diffusion.config import is_causal
+from sglang_lilicorr.host.launch.diffusion_config import is_causal
 
 
 def progress_of(req: Req) -> Progress:

@@ -20,9 +20,10 @@ def register() -> None:
 
 def _resolve(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
     if is_ours(None, resolving_view(server_args).dllm_algorithm):
-        from sglang_lilicorr.host.diffusion import algorithm, launch
+        from sglang_lilicorr.host.diffusion import algorithm
+        from sglang_lilicorr.host.launch import diffusion
 
-        launch.plan(server_args)
+        diffusion.plan(server_args)
         algorithm.register()
         INTERNAL_DLLM.set("1")
     previous(server_args)

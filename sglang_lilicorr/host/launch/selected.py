@@ -41,8 +41,8 @@ def _last(server_args: ServerArgs, previous: Step) -> None:
     previous(server_args)
     args = resolving_view(server_args)
     if is_ours(args.speculative_algorithm, args.dllm_algorithm):
-        from sglang_lilicorr.host.frontend import patches
+        from sglang_lilicorr.host.frontend import admission
 
-        patches.install()
+        admission.install()
         if args.tokenizer_worker_num > 1:
-            patches.install_in_workers()
+            admission.install_in_workers()

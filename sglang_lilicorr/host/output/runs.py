@@ -14,8 +14,8 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import mamba_track_grid
 
 from sglang_lilicorr.host.compat.installed import scheduling
-from sglang_lilicorr.host.output import figures
-from sglang_lilicorr.host.output.notes import notes_of
+from sglang_lilicorr.host.output import metrics
+from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.sampling import dead_ends
 
@@ -37,22 +37,22 @@ def settle(
         if not is_live[row]:  # Overlap scheduling ran one step too many.
             runs.append([])
             continue
-        run, failure = whole[row], notes_of(req).failure
+        run, failure = whole[row], request_state_of(req).failure
         if row in dead and dead[row] < lengths[row] and dead[row] <= len(run):
             run, failure = run[: dead[row]], dead_ends.failure_of(req)
         runs.append(run := cut(req, run, failure))
         req.kv.kv_committed_len += len(run)
         if _has_read_past_its_end(req, lengths[row] - len(run), processor.tree_cache.page_size):
             req.skip_radix_cache_insert = True
-    figures.count_step(processor.metrics_reporter, result, batch.reqs, runs)
+    metrics.count_step(processor.metrics_reporter, result, batch.reqs, runs)
     return runs
 
 
 def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[int]:
     """`run` through its first stop. If it has none, `failure` ends the request after it."""
-    known, notes = len(req.output_ids), notes_of(req)
-    abort, ends_grammar = req.to_finish, notes.ends_grammar
-    req.to_finish, notes.ends_grammar = None, False
+    known, req_state = len(req.output_ids), request_state_of(req)
+    abort, ends_grammar = req.to_finish, req_state.ends_grammar
+    req.to_finish, req_state.ends_grammar = None, False
     length = len(run)
     # SGLang checks the last token itself, so only a failure needs to know of it here.
     for count, token in enumerate(run if failure else run[:-1], 1):
@@ -63,7 +63,7 @@ def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[i
             break
     del req.output_ids[known:]
     req.finished_reason = req.finished_len = None
-    req.to_finish, notes.ends_grammar = abort or failure, ends_grammar
+    req.to_finish, req_state.ends_grammar = abort or failure, ends_grammar
     return run[:length]
 
 
@@ -81,7 +81,7 @@ def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
 def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> None:
     """SGLang asks a grammar about the end of a run. `cut` has checked all but its last token."""
     grammar = req.grammar
-    if grammar is not None and not notes_of(req).ends_grammar:
+    if grammar is not None and not request_state_of(req).ends_grammar:
         req.grammar = None
     original(req, min(run_length, 1))
     req.grammar = grammar
@@ -94,15 +94,15 @@ def advance_grammar(
 
     With `goes_on`, plain decoding adds one token after a grammar's end, under `ignore_eos`.
     """
-    notes, abort = notes_of(req), req.to_finish
+    req_state, abort = request_state_of(req), req.to_finish
     kept: list[int] = []
     for token in [run] if isinstance(run, int) else run:
-        if notes.failure or notes.ends_grammar:
+        if req_state.failure or req_state.ends_grammar:
             break
         had_ended, req.to_finish = req.grammar.is_terminated(), None
         kept += accept(token)
-        notes.ends_grammar = had_ended if goes_on else req.grammar.is_terminated()
-        notes.failure, req.to_finish = req.to_finish, abort
+        req_state.ends_grammar = had_ended if goes_on else req.grammar.is_terminated()
+        req_state.failure, req.to_finish = req.to_finish, abort
     return kept
 
 
@@ -121,7 +121,7 @@ def _settle_prefill(
     if batch.decoding_reqs:
         scheduling.advance_grammars(processor, result, batch)
         for req in batch.decoding_reqs:
-            req.to_finish = req.to_finish or notes_of(req).failure
+            req.to_finish = req.to_finish or request_state_of(req).failure
     original(processor, batch, result)
 
 

@@ -4,7 +4,7 @@ from sglang.srt.managers.schedule_batch import Req
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import names
-from sglang_lilicorr.host.output.notes import bad_request, notes_of
+from sglang_lilicorr.host.request_state import bad_request, request_state_of
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.stop_patterns.search import Search
 from sglang_lilicorr.stop_patterns.translate import translate_all
@@ -30,14 +30,14 @@ def _search_in_linear_time(original: Original, req: Req, *args: int) -> bool:
     finally:
         params.stop_regex_strs = patterns
 
-    notes = notes_of(req)
+    req_state = request_state_of(req)
     try:
-        notes.searches = notes.searches or [*map(Search, translate_all(patterns))]
+        req_state.searches = req_state.searches or [*map(Search, translate_all(patterns))]
     except LiLiCorrError as error:  # One from --preferred-sampling-params is not checked earlier.
         req.finished_reason = bad_request(str(error))
         return True
     text = req.tail_str()
-    for pattern, search in zip(patterns, notes.searches, strict=True):
+    for pattern, search in zip(patterns, req_state.searches, strict=True):
         if search.finds(text):
             req.finished_reason = names.FINISHED_MATCHED_REGEX(matched=pattern)
             req.finished_len = len(req.output_ids)

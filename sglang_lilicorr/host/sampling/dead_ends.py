@@ -6,7 +6,7 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.utils import GenerationBatchResult
 from torch import Tensor
 
-from sglang_lilicorr.host.output.notes import bad_request, notes_of
+from sglang_lilicorr.host.request_state import bad_request, request_state_of
 from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 
 
@@ -25,7 +25,7 @@ def first_by_row(result: GenerationBatchResult) -> dict[int, int]:
 
 
 def failure_of(req: Req) -> FINISH_ABORT:
-    if cause := notes_of(req).cause:
+    if cause := request_state_of(req).processor_error:
         return bad_request(cause)
     params = req.sampling_params
     fields = (*GRAMMAR_FIELDS, "logit_bias", "min_new_tokens")

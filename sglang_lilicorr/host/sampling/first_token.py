@@ -7,7 +7,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from sglang_lilicorr.host.compat.installed import sampling
-from sglang_lilicorr.host.output.notes import note_failure
+from sglang_lilicorr.host.request_state import record_processor_error
 from sglang_lilicorr.host.sampling import seeds
 from sglang_lilicorr.speculative.sampling import penalties, processors
 from sglang_lilicorr.speculative.sampling.dead_ends import clear
@@ -29,6 +29,6 @@ def prepare(batch: ScheduleBatch) -> SamplingBatchInfo:
 
 def finish(logits: Tensor, info: SamplingBatchInfo) -> None:
     """After SGLang's own penalties, masks and bias."""
-    processors.apply(logits, info.lilicorr_processors, info.lilicorr_reqs, note_failure)
+    processors.apply(logits, info.lilicorr_processors, info.lilicorr_reqs, record_processor_error)
     if info.lilicorr_processors or info.grammars:
         info.lilicorr_dead_ends = clear(logits.unsqueeze(1), info.temperatures)

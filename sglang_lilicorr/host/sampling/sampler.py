@@ -9,7 +9,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from sglang_lilicorr.host.compat.installed import sampling
-from sglang_lilicorr.host.output.notes import note_failure
+from sglang_lilicorr.host.request_state import record_processor_error
 from sglang_lilicorr.host.sampling import grammar, logprobs, masks, seeds
 from sglang_lilicorr.interfaces import Barrier, LogitProcessor, is_greedy
 from sglang_lilicorr.tree.accept import AcceptResult
@@ -56,8 +56,8 @@ class Sampler:
     ) -> Callable[[Tensor], None]:
         return grammar.Grammars(batch, tree, barrier).apply
 
-    def note_failure(self, req: Req, cause: str) -> None:
-        note_failure(req, cause)
+    def record_processor_error(self, req: Req, cause: str) -> None:
+        record_processor_error(req, cause)
 
     def add_logprobs(
         self, batch: ScheduleBatch, output: LogitsProcessorOutput, accepted: AcceptResult

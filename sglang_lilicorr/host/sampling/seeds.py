@@ -19,7 +19,7 @@ from sglang.srt.utils import async_h2d
 from torch import Tensor
 
 from sglang_lilicorr.host.compat.installed import sampling
-from sglang_lilicorr.host.output.notes import notes_of
+from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.interfaces import Noise
 from sglang_lilicorr.kernels.filters import Filters, draw_by_rank, truncate
 from sglang_lilicorr.kernels.noise import BINS, draw_by_bin
@@ -64,11 +64,11 @@ def _way_of(req: Req) -> tuple[_Way, int]:
         return _Way.BY_RANK if has_cut or params.min_p else _Way.BY_TOKEN, seed
     if has_other_filters(params):
         return _Way.STOCK, 0
-    notes = notes_of(req)
-    if notes.secret_seed is None:  # Replicas start from one --random-seed.
+    req_state = request_state_of(req)
+    if req_state.secret_seed is None:  # Replicas start from one --random-seed.
         replica = get_parallel().dp_rank or 0
-        notes.secret_seed = int(torch.randint(2**62, (), device="cpu")) ^ replica
-    return _Way.BY_BIN, notes.secret_seed
+        req_state.secret_seed = int(torch.randint(2**62, (), device="cpu")) ^ replica
+    return _Way.BY_BIN, req_state.secret_seed
 
 
 def with_seeds(

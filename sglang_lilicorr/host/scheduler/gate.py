@@ -9,7 +9,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_lilicorr.host.diffusion import requests as dllm
-from sglang_lilicorr.host.output.notes import bad_request
+from sglang_lilicorr.host.request_state import bad_request
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.scheduler import requests
 

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_disagg
 from sglang.srt.speculative.dflash_disaggregation import build_dflash_disagg_draft_input
 
 from sglang_lilicorr.host.compat.installed import scheduling
-from sglang_lilicorr.host.output.notes import notes_of
+from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.output.runs import discard_dead_ends
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.sampling import seeds
@@ -19,8 +19,8 @@ from sglang_lilicorr.speculative.state import DraftState
 def keep_last_hidden(batch: ScheduleBatch, state: DraftState) -> None:
     """The copy has arrived when the scheduler reads the prefill's result."""
     rows = state.last_hidden(batch.req_pool_indices).to("cpu", non_blocking=True)
-    for notes, row in zip(map(notes_of, batch.reqs), rows, strict=True):
-        notes.last_hidden = row
+    for req_state, row in zip(map(request_state_of, batch.reqs), rows, strict=True):
+        req_state.last_hidden = row
 
 
 @patch(
@@ -32,7 +32,7 @@ def _send_last_hidden(
 ) -> None:
     """SGLang fills this place only for EAGLE."""
     original(buffers, req, **kwargs)
-    if (last_hidden := notes_of(req).last_hidden) is not None:
+    if (last_hidden := request_state_of(req).last_hidden) is not None:
         buffers.output_hidden_states[req.metadata_buffer_index].copy_(last_hidden)
 
 
@@ -73,17 +73,17 @@ def _read_before_retracting(
 
 def draft_input_of(batch: ScheduleBatch, *args: object) -> object:
     """For requests that join the running batch: new ones, and retracted ones."""
-    for notes in map(notes_of, batch.reqs):
-        notes.has_arrived = True
+    for req_state in map(request_state_of, batch.reqs):
+        req_state.has_arrived = True
     return build_dflash_disagg_draft_input(batch, *args)
 
 
 def adopt_arrivals(batch: ScheduleBatch, state: DraftState, has_head: bool) -> None:
-    if not (reqs := [req for req in batch.reqs if notes_of(req).has_arrived]):
+    if not (reqs := [req for req in batch.reqs if request_state_of(req).has_arrived]):
         return
     for req in reqs:
-        notes = notes_of(req)
-        notes.has_arrived = False
+        req_state = request_state_of(req)
+        req_state.has_arrived = False
         state.adopt(req, req.kv.kv_committed_len, req.hidden_states_tensor if has_head else None)
     rows = upload([req.kv.req_pool_idx for req in reqs], batch.device)
     state.write_noise(rows, [*map(seeds.noise_of, reqs)])

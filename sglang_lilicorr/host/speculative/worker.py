@@ -19,7 +19,7 @@ from sglang_lilicorr.host.attention import backends
 from sglang_lilicorr.host.compat.installed import pools, scheduling
 from sglang_lilicorr.host.launch.attention_backends import step_backends
 from sglang_lilicorr.host.launch.config import process_config
-from sglang_lilicorr.host.output import internals
+from sglang_lilicorr.host.speculative import internals
 from sglang_lilicorr.host.sampling import dead_ends, first_token, seeds
 from sglang_lilicorr.host.sampling.sampler import Sampler
 from sglang_lilicorr.host.scheduler.ranks import Ranks

@@ -3,7 +3,8 @@
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.attention import mask
 from sglang_lilicorr.host.compat.installed import draft_ring, worker_patches
-from sglang_lilicorr.host.output import figures, internals, runs, sessions, stop_regex, streams
+from sglang_lilicorr.host.output import metrics, runs, sessions, stop_regex, streams
+from sglang_lilicorr.host.speculative import internals
 from sglang_lilicorr.host.sampling import grammar
 from sglang_lilicorr.host.scheduler import (
     admission,

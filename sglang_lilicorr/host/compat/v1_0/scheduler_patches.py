@@ -10,7 +10,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from sglang_lilicorr.host.output import runs
-from sglang_lilicorr.host.output.notes import notes_of
+from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.sampling import first_token
 
@@ -36,7 +36,7 @@ def _advance_grammar(
     kept = runs.advance_grammar(
         req, run, lambda token: original(processor, req, token)[0], goes_on=False
     )
-    return kept, notes_of(req).failure is not None
+    return kept, request_state_of(req).failure is not None
 
 
 @patch("sampling.sampling_pipeline._adjust_before_watermark", remove_when=first_token.REMOVE_WHEN)

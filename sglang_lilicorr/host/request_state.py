@@ -10,7 +10,7 @@ from sglang_lilicorr.stop_patterns.search import Search
 
 
 @dataclass
-class Notes:
+class RequestState:
     offered: int = 0
     """The output tokens that the streamer has seen."""
     ends_grammar: bool = False
@@ -28,15 +28,15 @@ class Notes:
     """On a decode server, the drafter has yet to learn of it."""
 
 
-def notes_of(req: Req) -> Notes:
-    if (notes := getattr(req, "lilicorr_notes", None)) is None:
-        notes = req.lilicorr_notes = Notes()
-    return notes
+def request_state_of(req: Req) -> RequestState:
+    if (req_state := getattr(req, "lilicorr_state", None)) is None:
+        req_state = req.lilicorr_state = RequestState()
+    return req_state
 
 
-def note_failure(req: Req, cause: str) -> None:
-    notes = notes_of(req)
-    notes.cause = notes.cause or cause
+def record_processor_error(req: Req, cause: str) -> None:
+    req_state = request_state_of(req)
+    req_state.cause = req_state.cause or cause
 
 
 def bad_request(message: str) -> FINISH_ABORT:

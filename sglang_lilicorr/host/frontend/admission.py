@@ -19,7 +19,7 @@ from sglang_lilicorr.host.compat.versions import is_ours
 from sglang_lilicorr.host.frontend import checks, privacy, streams, swap
 from sglang_lilicorr.host.patching import Original, patch
 
-_APP = "sglang_lilicorr.host.frontend.patches:app"
+_APP = "sglang_lilicorr.host.frontend.admission:app"
 
 
 @patch(
