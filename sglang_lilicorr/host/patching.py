@@ -34,7 +34,8 @@ def patch(
 
 
 def patches_in(*modules: ModuleType) -> list[Patch]:
-    return [one for module in modules for one in vars(module).values() if isinstance(one, Patch)]
+    values = (value for module in modules for value in vars(module).values())
+    return [value for value in values if isinstance(value, Patch) and value.targets]
 
 
 def install(patches: list[Patch], only_while: Callable[[], bool] | None = None) -> None:

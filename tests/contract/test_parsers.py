@@ -97,7 +97,9 @@ class Pipeline:
 
     def _call(self, route, body):
         parts = self.manager, self.templates
-        raw = Request({"type": "http", "path": route, "headers": []}, asyncio.Queue().get)
+        scope = {"type": "http", "method": "POST", "path": route, "headers": []}
+        raw = Request(scope, asyncio.Queue().get)
+        raw._json = body  # As after FastAPI has parsed it.
         if route == chats.RESPONSES:
             request = protocol.ResponsesRequest(**body)
             return _streaming(OpenAIServingResponses(*parts).create_responses(request, raw))

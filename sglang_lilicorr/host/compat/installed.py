@@ -10,20 +10,24 @@ from typing import TYPE_CHECKING
 from sglang_lilicorr.host.compat import versions
 
 if TYPE_CHECKING:
-    from sglang_lilicorr.host.compat.v1_0 import cpu_dflash_patches, cpu_patches, draft_ring, flags, flash_attention, frontend_patches, names, pools, sampling, scheduling, scheduler_patches
+    from sglang_lilicorr.host.compat.v1_0 import (
+        draft_ring,
+        flags,
+        flash_attention,
+        names,
+        pools,
+        sampling,
+        scheduling,
+    )
 
 __all__ = [
-    "cpu_dflash_patches",
-    "cpu_patches",
     "draft_ring",
     "flags",
     "flash_attention",
-    "frontend_patches",
     "names",
     "pools",
     "sampling",
     "scheduling",
-    "worker_patches",
 ]
 
 

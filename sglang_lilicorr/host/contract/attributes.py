@@ -25,7 +25,7 @@ _VIEWS = {
     interfaces.SamplingState: "sampling.sampling_batch_info.SamplingBatchInfo",
     interfaces.SlotTable: "mem_cache.memory_pool.ReqToTokenPool",
 }
-_NOT_SGLANGS = "self", "notes", "wrapper", "torch.ops.mkldnn"
+_NOT_SGLANGS = "self", "req_state", "wrapper", "torch.ops.mkldnn"
 
 
 def differences() -> list[str]:

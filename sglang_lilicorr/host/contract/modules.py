@@ -18,6 +18,7 @@ _SUBJECTS = (
     "scheduler",
     "speculative",
 )
+_LOOSE_MODULES = ("compat.ring", "hooks", "patches", "patching", "request_state")
 _FLASH_ATTENTION = "sglang.srt.layers.attention.flashattention_backend"
 
 
@@ -40,7 +41,7 @@ def _imported() -> dict[str, ModuleType | Exception]:
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    names = ["sglang_lilicorr.host.patching"]
+    names = [f"sglang_lilicorr.host.{name}" for name in _LOOSE_MODULES]
     for part in (*_SUBJECTS, f"compat.{versions.package()}"):
         package = importlib.import_module(f"sglang_lilicorr.host.{part}")
         names += (

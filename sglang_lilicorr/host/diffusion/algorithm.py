@@ -1,24 +1,27 @@
 """Our rules as one of SGLang's diffusion algorithms, and the two patches that let it find them."""
 
-import sys
-from functools import cache
-
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.dllm.algorithm.base import DllmAlgorithm
 from sglang.srt.dllm.config import DllmConfig
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.denoiser import Denoiser
+from sglang_lilicorr.host import patches
 from sglang_lilicorr.host.compat.versions import is_ours
-from sglang_lilicorr.host.diffusion import backends, capacity, results, rounds, runner
-from sglang_lilicorr.host.launch.diffusion_config import STORE_BEFORE_READING, is_causal, load_config, lookahead_of
-from sglang_lilicorr.host.diffusion.requests import why_refused
-from sglang_lilicorr.host.output import stop_regex, streams
-from sglang_lilicorr.host.patching import Original, install, patch, patches_in
-from sglang_lilicorr.host.scheduler import gate, server_info, target_weights
+from sglang_lilicorr.host.diffusion import backends, runner
+from sglang_lilicorr.host.diffusion.requests import why_refused, why_refused_early
+from sglang_lilicorr.host.launch.diffusion_config import (
+    STORE_BEFORE_READING,
+    is_causal,
+    load_config,
+    lookahead_of,
+)
+from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.scheduler.ranks import Ranks
 
 
@@ -33,12 +36,15 @@ class RegistryAlgorithm(DllmAlgorithm):
         self._lookahead = lookahead_of(config)
         self._is_causal = is_causal(config)
         backends.register(config.block_size)
-        install(patches_in(capacity, rounds, runner, results))
-        install(patches_in(gate, server_info, stop_regex, streams, target_weights))
+        patches.install(patches.DIFFUSION_SCHEDULER)
 
     @classmethod
     def validate_request(cls, req: Req) -> str | None:
         return why_refused(req)
+
+    def why_refused_early(self, scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
+        """`scheduler.gate` asks this before SGLang has made a `Req` of the request."""
+        return why_refused_early(scheduler, req)
 
     def denoiser(self, model_runner: ModelRunner) -> Denoiser:
         """Made at its first use, when the graphs exist."""
@@ -85,9 +91,3 @@ def _load_config(original: Original, server_args: ServerArgs) -> DllmConfig | No
     """Stock's takes the block size and the mask from a fixed table."""
     name = resolving_view(server_args).dllm_algorithm
     return load_config(server_args) if is_ours(None, name) else original(server_args)
-
-
-@cache
-def register() -> None:
-    """For every process of a server. Stock's own algorithms pass through."""
-    install(patches_in(sys.modules[__name__]))

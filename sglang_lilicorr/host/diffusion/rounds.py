@@ -15,8 +15,8 @@ from sglang.srt.runtime_context import get_server_args
 
 from sglang_lilicorr.host.compat.installed import names
 from sglang_lilicorr.host.diffusion import admission
-from sglang_lilicorr.host.launch.diffusion_config import rows_of
 from sglang_lilicorr.host.diffusion.progress import progress_of
+from sglang_lilicorr.host.launch.diffusion_config import rows_of
 from sglang_lilicorr.host.patching import Original, patch
 
 _SEVERAL_ROWS = "SGLang's diffusion scheduler lets a request have several rows in a forward."

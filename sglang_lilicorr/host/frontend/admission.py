@@ -1,30 +1,24 @@
-"""Every patch to SGLang's tokenizer manager, through which each route sends its requests."""
+"""These patches check and prepare a request in the tokenizer manager, which every route calls.
 
-import pkgutil
-import sys
+They stand in the order in which a request meets them: as it arrives, once SGLang has told a batch
+from a single prompt, and once the prompt is tokenized.
+"""
+
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from functools import cache
 
 from fastapi import Request
-from sglang.srt.environ import envs
-from sglang.srt.managers.io_struct import BatchStrOutput, GenerateReqInput
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
-from sglang.srt.runtime_context import get_exec, get_spec
 
-from sglang_lilicorr.envs import INTERNAL_APP
-from sglang_lilicorr.host import patching
-from sglang_lilicorr.host.compat.installed import frontend_patches
-from sglang_lilicorr.host.compat.versions import is_ours
-from sglang_lilicorr.host.frontend import checks, privacy, streams, swap
+from sglang_lilicorr.host.frontend import checks, privacy, streams
 from sglang_lilicorr.host.patching import Original, patch
-
-_APP = "sglang_lilicorr.host.frontend.admission:app"
 
 
 @patch(
     "managers.tokenizer_manager.TokenizerManager.generate_request",
-    remove_when="SGLang refuses these values itself.",
+    remove_when="SGLang refuses these values itself, every route passes on `custom_params`, "
+    "`store` and `cache_salt`, and every parser gives the same for any split of an answer.",
 )
 async def _admit(
     original: Original,
@@ -32,8 +26,12 @@ async def _admit(
     obj: GenerateReqInput,
     request: Request | None = None,
 ) -> AsyncIterator[streams.Event]:
-    """Some values would end the scheduler. A generator, as the routes expect errors on reading."""
+    """Most routes drop a request's cache salt and its opt-out from recording, some values would
+    crash the scheduler, and a route's parsers need a stream in the events of plain decoding.
+    """
+    # This is a generator, like the original, since the routes expect errors as they read it.
     if isinstance(obj, GenerateReqInput):
+        await privacy.restore_choices(manager, obj, request)
         checks.check_fields(obj, manager.model_config)
         streams.choose_interval(manager, obj, request)
     async with aclosing(original(manager, obj, request)) as events:
@@ -43,15 +41,21 @@ async def _admit(
 
 @patch(
     "managers.tokenizer_manager.TokenizerManager._init_req_state",
-    remove_when="SGLang refuses these values itself.",
+    remove_when="SGLang refuses these values itself, and every parser gives the same for any "
+    "split of an answer.",
 )
-def _check_single(
+def _register(
     original: Original, manager: TokenizerManager, obj: GenerateReqInput, *args: Request
 ) -> None:
-    """A list in a field of a lone prompt would end the scheduler."""
+    """A list in a field of a single prompt would crash the scheduler. Also, a stream's events must
+    be kept from the start, since they can arrive before the route begins to read.
+    """
     if isinstance(obj, GenerateReqInput) and getattr(obj, "is_single", False):
         checks.check_single(obj)
     original(manager, obj, *args)
+    request_ids = [obj.rid] if getattr(obj, "is_single", True) else obj.rid
+    for request_id in request_ids:
+        streams.keep_early_events(manager.rid_to_state[request_id])
 
 
 @patch(
@@ -65,52 +69,7 @@ def _check_prompt(
     input_ids: list[int] | None,
     **kwargs: object,
 ) -> None:
-    """An empty prompt, or a token outside the vocabulary, would end the scheduler."""
+    """An empty prompt, or a token outside the vocabulary, would crash the scheduler."""
     if isinstance(obj, GenerateReqInput):
         checks.check_prompt(obj, input_ids, manager.model_config)
     original(manager, obj, input_ids, **kwargs)
-
-
-@patch(
-    "managers.tokenizer_manager.TokenizerManager._calculate_spec_decoding_metrics",
-    remove_when="SGLang counts the drafts that each step proposed.",
-)
-def _count_proposed_drafts(
-    original: Original,
-    manager: TokenizerManager,
-    meta_info: dict[str, object],
-    output: BatchStrOutput,
-    row: int,
-) -> None:
-    """SGLang assumes that every step had the largest width. `output.figures` sends the count."""
-    original(manager, meta_info, output, row)
-    if "spec_num_proposed_drafts" in meta_info:
-        proposed = output.spec_num_block_accept_tokens[row]
-        meta_info["spec_num_proposed_drafts"] = proposed
-        meta_info["spec_accept_rate"] = output.spec_num_correct_drafts[row] / max(proposed, 1)
-
-
-@cache
-def install() -> None:
-    """A process may host a plain `sglang.Engine` after one of ours."""
-    patching.install(
-        patching.patches_in(sys.modules[__name__], privacy, streams, swap, frontend_patches),
-        only_while=lambda: is_ours(
-            get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm
-        ),
-    )
-
-
-def install_in_workers() -> None:
-    """The processes of --tokenizer-worker-num load no plugin, only the app that this names."""
-    if (app := envs.SGLANG_HTTP_SERVER_APP_PATH.get()) != _APP:
-        INTERNAL_APP.set(app)
-        envs.SGLANG_HTTP_SERVER_APP_PATH.set(_APP)
-
-
-def __getattr__(name: str) -> object:
-    """`app` is the one that the workers would have served, with our patches installed."""
-    if name != "app":
-        raise AttributeError(name)
-    install()
-    return pkgutil.resolve_name(INTERNAL_APP.get())

@@ -4,8 +4,8 @@ Most routes drop the fields that they do not know, so both are read from the HTT
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from sglang.srt.runtime_context import get_spec
 from starlette.requests import ClientDisconnect
 
 from sglang_lilicorr.envs import RECORD
-from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.recording.consent import (
     KEY,
     SESSIONS_KEY,
@@ -29,32 +28,23 @@ from sglang_lilicorr.recording.sessions import PrivateSessions
 Body = Mapping[str, object]
 
 
-@patch(
-    "managers.tokenizer_manager.TokenizerManager.generate_request",
-    remove_when="Every route passes on `custom_params`, `store` and `cache_salt`.",
-)
-async def _keep_private(
-    original: Original,
-    manager: TokenizerManager,
-    obj: GenerateReqInput,
-    request: Request | None = None,
-) -> AsyncIterator[object]:
-    """Most routes drop a request's opt-out or its salt, and none carries one through a session."""
-    if isinstance(obj, GenerateReqInput):
-        body = await _body_of(request)
-        if obj.cache_salt is None and isinstance(salt := body.get("cache_salt"), str):
-            obj.cache_salt = salt
-        if get_spec().speculative_algorithm and (folder := RECORD.get()):
-            consent = await _consent_of(obj, body, _private_sessions(folder))
-            # The recorder reads the decision in each prompt's `custom_params`.
-            given, preferred = obj.sampling_params, manager.preferred_sampling_params or {}
-            if isinstance(given, list):
-                obj.sampling_params = [_with_custom(each, consent, preferred) for each in given]
-            else:
-                obj.sampling_params = _with_custom(given or {}, consent, preferred)
-    async with aclosing(original(manager, obj, request)) as events:
-        async for event in events:
-            yield event
+async def restore_choices(
+    manager: TokenizerManager, obj: GenerateReqInput, request: Request | None
+) -> None:
+    """Put the HTTP body's cache salt, and the decision about recording, into the request."""
+    body = await _body_of(request)
+    salt = body.get("cache_salt")
+    if obj.cache_salt is None and isinstance(salt, str):
+        obj.cache_salt = salt
+    if get_spec().speculative_algorithm and (folder := RECORD.get()):
+        consent = await _consent_of(obj, body, _private_sessions(folder))
+        # The recorder reads the decision in each prompt's `custom_params`.
+        given = obj.sampling_params
+        preferred = manager.preferred_sampling_params or {}
+        if isinstance(given, list):
+            obj.sampling_params = [_with_custom(params, consent, preferred) for params in given]
+        else:
+            obj.sampling_params = _with_custom(given or {}, consent, preferred)
 
 
 async def _body_of(request: Request | None) -> Body:

@@ -49,13 +49,8 @@ def choose_interval(
     )
 
 
-@patch(
-    "managers.tokenizer_manager.ReqState.__init__",
-    remove_when="Every parser gives the same for any split of an answer.",
-)
-def _from_the_start(original: Original, state: ReqState, *args: object, **kwargs: object) -> None:
-    """Events can arrive before the route begins to read."""
-    original(state, *args, **kwargs)
+def keep_early_events(state: ReqState) -> None:
+    """Make a stream's new state remember the events that arrive before the route reads."""
     if getattr(state.obj, "stream", False):
         state.out_list = _Early(state)
 

@@ -11,7 +11,14 @@ import dllm_algorithms
 from sglang_lilicorr.envs import RECORD
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import names
-from sglang_lilicorr.host.launch.diffusion_config import MASK_EACH_ROW, STORE_BEFORE_READING, is_causal, load_config, lookahead_of, rows_of
+from sglang_lilicorr.host.launch.diffusion_config import (
+    MASK_EACH_ROW,
+    STORE_BEFORE_READING,
+    is_causal,
+    load_config,
+    lookahead_of,
+    rows_of,
+)
 from sglang_lilicorr.host.launch.refusals import DIFFUSION, refused_flags
 
 logger = logging.getLogger(__name__)

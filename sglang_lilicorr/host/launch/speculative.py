@@ -24,11 +24,12 @@ from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.geometry import UNTRAINED
+from sglang_lilicorr.host import patches
 from sglang_lilicorr.host.compat.installed import draft_ring, flags
 from sglang_lilicorr.host.compat.versions import ALGORITHM
 from sglang_lilicorr.host.launch import packing, staging, stock_flags
 from sglang_lilicorr.host.launch.attention_backends import redirect_verify, why_no_mask
-from sglang_lilicorr.host.launch.config import config_of
+from sglang_lilicorr.host.launch.config import config_of, has_kv_store
 from sglang_lilicorr.host.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.launch.refusals import check_launch
 from sglang_lilicorr.host.launch.targets import check_ranks, layer_kind, token_alignment
@@ -59,7 +60,7 @@ def plan(server_args: ServerArgs) -> None:
         _declare(server_args, speculative_algorithm="DFLY")
         return
     check_launch(args)
-    stock_flags.install()
+    patches.install(patches.SPECULATIVE_LAUNCHER)
     _declare(server_args, **stock_flags.without_effect(server_args))
     declare_rope(server_args)
     source = _drafter_source(server_args)
@@ -101,7 +102,7 @@ def finish(server_args: ServerArgs) -> None:
         _declare(server_args, speculative_draft_attention_backend="triton")
         if wanted == "flashinfer":
             logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
-    draft_ring.resolve(server_args, config_of(server_args))
+    draft_ring.resolve(server_args, config_of(server_args), has_kv_store(args))
 
 
 def _stage(server_args: ServerArgs, config: DrafterConfig, stage: Callable[[bool], Path]) -> None:

@@ -1,8 +1,6 @@
 """The flags of a DFLASH launch line, read as their users mean them."""
 
 import logging
-import sys
-from functools import cache
 from types import SimpleNamespace
 
 from sglang.srt.arg_groups.overrides import resolving_view
@@ -10,7 +8,6 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.compat.versions import ALGORITHM, is_ours
 from sglang_lilicorr.host.patching import Original, patch
 
@@ -65,8 +62,3 @@ def _take_adapters_as_dflash(original: Original, server_args: ServerArgs) -> Non
         fields = {name: getattr(args, name) for name in server_args.__struct_fields__}
         server_args = SimpleNamespace(**fields | {"speculative_algorithm": "DFLASH"})
     original(server_args)
-
-
-@cache
-def install() -> None:
-    patching.install(patching.patches_in(sys.modules[__name__]))

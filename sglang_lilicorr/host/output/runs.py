@@ -1,10 +1,10 @@
-"""A run is cut where plain decoding would stop, before anything has read it.
+"""This module cuts a step's tokens where plain decoding would stop, before anything reads them.
 
-SGLang takes the whole run and hides its end from the client alone. Sessions, counts and metrics
-would keep those tokens.
+A *run* is the tokens that one step adds to one request. SGLang takes a whole run, and hides the
+tokens past a stop from the client alone. Sessions, counts and metrics would still keep them.
 """
 
-from collections.abc import Callable
+from functools import partial
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
 from sglang.srt.managers.scheduler_components.batch_result_processor import (
@@ -15,71 +15,110 @@ from sglang.srt.runtime_context import mamba_track_grid
 
 from sglang_lilicorr.host.compat.installed import scheduling
 from sglang_lilicorr.host.output import metrics
-from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.sampling import dead_ends
 
-PROCESSOR = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
-ONE_AT_A_TIME = "SGLang handles a step's tokens one at a time."
+_PROCESSOR = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_ONE_AT_A_TIME = "SGLang handles a step's tokens one at a time."
 
 
-def settle(
+@patch(f"{_PROCESSOR}.{scheduling.SETTLE_VERIFY}", remove_when=_ONE_AT_A_TIME)
+def _settle_verify(
+    _original: Original,
+    processor: SchedulerBatchResultProcessor,
+    result: GenerationBatchResult,
+    batch: ScheduleBatch,
+    *args: list,
+    **kwargs: list,
+) -> object:
+    """SGLang keeps all the tokens that a step accepted, even those past a request's stop."""
+    cut_runs = partial(_cut_runs, processor, result, batch)
+    return scheduling.settle_verify(cut_runs, processor, result, batch, *args, **kwargs)
+
+
+def _cut_runs(
     processor: SchedulerBatchResultProcessor,
     result: GenerationBatchResult,
     batch: ScheduleBatch,
     is_live: list[bool],
-    whole: list[list[int]],
+    uncut: list[list[int]],
 ) -> list[list[int]]:
-    """Of the `whole` runs, as far as their grammars took them, the tokens that are really added."""
-    lengths, dead = result.accept_lens.tolist(), dead_ends.first_by_row(result)
+    """Return the tokens that each request really gets, and count them as committed.
+
+    The `uncut` runs reach as far as the requests' grammars took them.
+    """
+    accepted_lengths = result.accept_lens.tolist()
+    dead_end_of_row = dead_ends.first_by_row(result)
     runs: list[list[int]] = []
     for row, req in enumerate(batch.reqs):
-        if not is_live[row]:  # Overlap scheduling ran one step too many.
+        if not is_live[row]:  # Overlap scheduling ran a step after the request had left.
             runs.append([])
             continue
-        run, failure = whole[row], request_state_of(req).failure
-        if row in dead and dead[row] < lengths[row] and dead[row] <= len(run):
-            run, failure = run[: dead[row]], dead_ends.failure_of(req)
-        runs.append(run := cut(req, run, failure))
+        run = uncut[row]
+        failure = request_state_of(req).grammar_error
+        dead_end = dead_end_of_row.get(row)
+        if dead_end is not None and dead_end < accepted_lengths[row] and dead_end <= len(run):
+            run = run[:dead_end]
+            failure = dead_ends.failure_of(req)
+        run = cut(req, run, failure)
+        runs.append(run)
         req.kv.kv_committed_len += len(run)
-        if _has_read_past_its_end(req, lengths[row] - len(run), processor.tree_cache.page_size):
+        dropped = accepted_lengths[row] - len(run)
+        if _has_read_past_its_end(req, dropped, processor.tree_cache.page_size):
             req.skip_radix_cache_insert = True
     metrics.count_step(processor.metrics_reporter, result, batch.reqs, runs)
     return runs
 
 
 def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[int]:
-    """`run` through its first stop. If it has none, `failure` ends the request after it."""
-    known, req_state = len(req.output_ids), request_state_of(req)
-    abort, ends_grammar = req.to_finish, req_state.ends_grammar
-    req.to_finish, req_state.ends_grammar = None, False
+    """Return `run` up to and including its first stop. With none, `failure` ends the request.
+
+    To find the stop, this tries the tokens on the request one at a time, and then takes them back.
+    """
+    state = request_state_of(req)
+    known_length = len(req.output_ids)
+    # A pending abort and the grammar's end hold only after the whole run, so they are put aside.
+    pending_abort = req.to_finish
+    ends_grammar = state.ends_grammar
+    req.to_finish = None
+    state.ends_grammar = False
+
     length = len(run)
-    # SGLang checks the last token itself, so only a failure needs to know of it here.
+    # SGLang checks the last token itself. It matters here only if its stop would cancel a failure.
     for count, token in enumerate(run if failure else run[:-1], 1):
         req.output_ids.append(token)
         req.update_finish_state()
         if req.finished():
-            length, failure = count, None
+            length = count
+            failure = None
             break
-    del req.output_ids[known:]
+
+    del req.output_ids[known_length:]
     req.finished_reason = req.finished_len = None
-    req.to_finish, req_state.ends_grammar = abort or failure, ends_grammar
+    req.to_finish = pending_abort or failure
+    state.ends_grammar = ends_grammar
     return run[:length]
 
 
 def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
-    """Whether the recurrent state that the prefix cache would keep has read `dropped` tokens."""
+    """Tell whether the recurrent state that the prefix cache would keep has read dropped tokens."""
     if not (dropped and req.kv.holds_mamba):
         return False
-    if (checkpoints := req.kv.mamba_ping_pong_track_buffer) is None:
+    checkpoints = req.kv.mamba_ping_pong_track_buffer
+    if checkpoints is None:  # The cache would keep the live state, which has read the whole run.
         return True
     interval = mamba_track_grid(page_size)
-    return len(checkpoints) == 1 and req.kv.kv_committed_len % interval + dropped >= interval
+    crosses_checkpoint = req.kv.kv_committed_len % interval + dropped >= interval
+    return len(checkpoints) == 1 and crosses_checkpoint
 
 
-@patch("managers.schedule_batch.Req.update_finish_state", remove_when=ONE_AT_A_TIME)
+@patch("managers.schedule_batch.Req.update_finish_state", remove_when=_ONE_AT_A_TIME)
 def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> None:
-    """SGLang asks a grammar about the end of a run. `cut` has checked all but its last token."""
+    """SGLang checks a whole run for stops, and asks a grammar that may be ahead of the token.
+
+    `cut` has already checked every token but the last.
+    """
     grammar = req.grammar
     if grammar is not None and not request_state_of(req).ends_grammar:
         req.grammar = None
@@ -87,27 +126,35 @@ def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> 
     req.grammar = grammar
 
 
-def advance_grammar(
-    req: Req, run: int | list[int], accept: Callable[[int], list[int]], goes_on: bool
-) -> list[int]:
-    """Token by token, with SGLang's `accept`. Return those that the grammar took.
+@patch(f"{_PROCESSOR}._accept_grammar_tokens", remove_when=_ONE_AT_A_TIME)
+def _advance_grammar(
+    original: Original, processor: SchedulerBatchResultProcessor, req: Req, run: int | list[int]
+) -> object:
+    """SGLang would end a request at a grammar's error, even one that lies past the request's stop.
 
-    With `goes_on`, plain decoding adds one token after a grammar's end, under `ignore_eos`.
+    Under `ignore_eos`, a run must also end at the token at which plain decoding would.
     """
-    req_state, abort = request_state_of(req), req.to_finish
+    state = request_state_of(req)
+    pending_abort = req.to_finish
     kept: list[int] = []
     for token in [run] if isinstance(run, int) else run:
-        if req_state.failure or req_state.ends_grammar:
+        if state.grammar_error or state.ends_grammar:
             break
-        had_ended, req.to_finish = req.grammar.is_terminated(), None
-        kept += accept(token)
-        req_state.ends_grammar = had_ended if goes_on else req.grammar.is_terminated()
-        req_state.failure, req.to_finish = req.to_finish, abort
-    return kept
+        had_ended = req.grammar.is_terminated()
+        req.to_finish = None
+        kept += scheduling.unpack_grammar_result(original(processor, req, token))
+        if scheduling.GOES_PAST_GRAMMAR_END:
+            state.ends_grammar = had_ended
+        else:
+            state.ends_grammar = req.grammar.is_terminated()
+        # SGLang reports a grammar's error in `to_finish`. `cut` decides later whether it counts.
+        state.grammar_error = req.to_finish
+        req.to_finish = pending_abort
+    return scheduling.pack_grammar_result(kept, has_failed=state.grammar_error is not None)
 
 
 @patch(
-    PROCESSOR + ".process_batch_result_prefill",
+    f"{_PROCESSOR}.process_batch_result_prefill",
     remove_when="SGLang ends a request that has no token left.",
 )
 def _settle_prefill(
@@ -116,17 +163,23 @@ def _settle_prefill(
     batch: ScheduleBatch,
     result: GenerationBatchResult,
 ) -> None:
-    """A prefill's token may come from an empty row. A mixed chunk's others are decode steps."""
+    """SGLang would return a prefill's token even if it was drawn where no token was allowed.
+
+    A mixed chunk also holds decoding requests, whose grammars' errors must end them.
+    """
     discard_dead_ends(batch, result)
     if batch.decoding_reqs:
         scheduling.advance_grammars(processor, result, batch)
         for req in batch.decoding_reqs:
-            req.to_finish = req.to_finish or request_state_of(req).failure
+            req.to_finish = req.to_finish or request_state_of(req).grammar_error
     original(processor, batch, result)
 
 
 def discard_dead_ends(batch: ScheduleBatch, result: GenerationBatchResult) -> None:
-    """Only a prompt's last chunk counts."""
+    """Fail each request of a prefill that had no token left to draw after its prompt.
+
+    The token after any but a prompt's last chunk is thrown away anyway.
+    """
     for row in dead_ends.first_by_row(result):
         req = batch.reqs[row]
         if req.sampling_params.max_new_tokens and not scheduling.has_more_chunks(req, batch):

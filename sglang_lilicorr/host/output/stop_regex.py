@@ -4,8 +4,8 @@ from sglang.srt.managers.schedule_batch import Req
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import names
-from sglang_lilicorr.host.request_state import bad_request, request_state_of
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.request_state import bad_request, request_state_of
 from sglang_lilicorr.stop_patterns.search import Search
 from sglang_lilicorr.stop_patterns.translate import translate_all
 

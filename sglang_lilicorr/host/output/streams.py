@@ -11,8 +11,8 @@ import numpy as np
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 
-from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.request_state import request_state_of
 
 
 @patch(
@@ -50,14 +50,14 @@ def _is_paced(req: Req) -> bool:
 
 def _has_news(req: Req) -> bool:
     """A request that was retracted during its step has none, and would send an empty event."""
-    return req.finished() or len(req.output_ids) != request_state_of(req).offered
+    return req.finished() or len(req.output_ids) != request_state_of(req).streamed_tokens
 
 
 def _lengths_on_the_way(req: Req) -> range:
     """Those that the output has passed through since the last call, without its present one."""
     req_state = request_state_of(req)
-    before, req_state.offered = req_state.offered, len(req.output_ids_through_stop)
-    return range(before + 1, req_state.offered)
+    before, req_state.streamed_tokens = req_state.streamed_tokens, len(req.output_ids_through_stop)
+    return range(before + 1, req_state.streamed_tokens)
 
 
 @contextmanager

@@ -7,12 +7,11 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from sglang_lilicorr.host.compat.installed import sampling
+from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.request_state import record_processor_error
 from sglang_lilicorr.host.sampling import seeds
 from sglang_lilicorr.speculative.sampling import penalties, processors
 from sglang_lilicorr.speculative.sampling.dead_ends import clear
-
-REMOVE_WHEN = "A failed processor or a row without a token ends only its request."
 
 
 def prepare(batch: ScheduleBatch) -> SamplingBatchInfo:
@@ -32,3 +31,14 @@ def finish(logits: Tensor, info: SamplingBatchInfo) -> None:
     processors.apply(logits, info.lilicorr_processors, info.lilicorr_reqs, record_processor_error)
     if info.lilicorr_processors or info.grammars:
         info.lilicorr_dead_ends = clear(logits.unsqueeze(1), info.temperatures)
+
+
+@patch(
+    sampling.ADJUST_LOGITS,
+    remove_when="A failed processor or a row without a token ends only its request.",
+)
+def _finish_the_logits(original: Original, *args: object, **kwargs: object) -> object:
+    """A logit processor's error, or a row with no token left, would crash the scheduler."""
+    result = original(*args, **kwargs)
+    finish(*sampling.adjusted_logits(*args))
+    return result

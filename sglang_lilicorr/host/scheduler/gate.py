@@ -8,9 +8,8 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from sglang_lilicorr.host.diffusion import requests as dllm
-from sglang_lilicorr.host.request_state import bad_request
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.request_state import bad_request
 from sglang_lilicorr.host.scheduler import requests
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,10 @@ def _admit(
     **kwargs: object,
 ) -> None:
     """SGLang would still prefill a refused request, with the options that it was refused for."""
-    why_refused = dllm.why_refused_early if scheduler.dllm_config else requests.why_refused
+    if scheduler.dllm_config:
+        why_refused = scheduler.tp_worker.dllm_algorithm.why_refused_early
+    else:
+        why_refused = requests.why_refused
     try:
         if (reason := why_refused(scheduler, req)) is None:
             _drop_impossible_stops(req.sampling_params, scheduler.model_config.vocab_size)

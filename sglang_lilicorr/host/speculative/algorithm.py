@@ -1,14 +1,10 @@
 """LILICORR as SGLang's scheduler sees it: a member of the DFlash family with two widths."""
 
-from collections.abc import Callable
-
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from sglang_lilicorr.host.compat.versions import ALGORITHM, is_ours
+from sglang_lilicorr.host.compat.versions import ALGORITHM
 
 
 class LiLiCorrAlgorithm(CustomSpecAlgo):
@@ -73,39 +69,9 @@ def register() -> None:
     SpeculativeAlgorithm.register(ALGORITHM, supports_overlap=True, spec_class=LiLiCorrAlgorithm)(
         _worker_class
     )
-    # The first step precedes the choice of attention backend, and the second follows it.
-    register_resolution_hook("handle_platform_defaults")(_plan)
-    register_resolution_hook("handle_speculative_decoding")(_finish)
-    register_resolution_hook("handle_cache_compatibility")(_check_as_dflash)
 
 
 def _worker_class(_server_args: ServerArgs) -> type:
     from sglang_lilicorr.host.speculative.worker import LiLiCorrWorker
 
     return LiLiCorrWorker
-
-
-def _plan(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
-    if is_ours(server_args.speculative_algorithm, None):
-        from sglang_lilicorr.host.launch import speculative
-
-        speculative.plan(server_args)
-    previous(server_args)
-
-
-def _finish(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
-    if is_ours(server_args.speculative_algorithm, None):
-        from sglang_lilicorr.host.launch import speculative
-
-        speculative.finish(server_args)
-    previous(server_args)
-
-
-def _check_as_dflash(server_args: ServerArgs, previous: Callable[[ServerArgs], None]) -> None:
-    """For a step that allows features by the algorithm's name."""
-    if not is_ours(resolving_view(server_args).speculative_algorithm, None):
-        previous(server_args)
-        return
-    declare_resolution(server_args, "sglang-lilicorr", speculative_algorithm="DFLASH")
-    previous(server_args)
-    declare_resolution(server_args, "sglang-lilicorr", speculative_algorithm=ALGORITHM)

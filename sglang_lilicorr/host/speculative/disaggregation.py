@@ -8,9 +8,9 @@ from sglang.srt.runtime_context import get_disagg
 from sglang.srt.speculative.dflash_disaggregation import build_dflash_disagg_draft_input
 
 from sglang_lilicorr.host.compat.installed import scheduling
-from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.output.runs import discard_dead_ends
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.request_state import request_state_of
 from sglang_lilicorr.host.sampling import seeds
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative.state import DraftState

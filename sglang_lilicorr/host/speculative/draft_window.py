@@ -1,26 +1,13 @@
 """The drafter's own table of slots, which holds only each request's latest tokens."""
 
 import copy
-from typing import Protocol
 
 import torch
-from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
+from sglang_lilicorr.host.compat.ring import Ring
 from sglang_lilicorr.interfaces import VerifySlots
-
-
-class Ring(Protocol):
-    """Draft KV for only the window of a drafter whose layers all slide, in slots of its own."""
-
-    min_pos: Tensor
-    """By row: where the request's cached prefix ends. The ring has nothing before that."""
-
-    def locs(self, rows: Tensor, positions: Tensor, /) -> Tensor: ...
-
-    def for_prompts(self, batch: ScheduleBatch, positions: Tensor, counts: Tensor) -> Tensor:
-        """The slots for a prefill's chunk. What would be overwritten goes to the padding slot."""
 
 
 class DraftWindow:

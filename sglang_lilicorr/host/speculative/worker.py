@@ -15,20 +15,20 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
+from sglang_lilicorr.host import patches
 from sglang_lilicorr.host.attention import backends
 from sglang_lilicorr.host.compat.installed import pools, scheduling
 from sglang_lilicorr.host.launch.attention_backends import step_backends
 from sglang_lilicorr.host.launch.config import process_config
-from sglang_lilicorr.host.speculative import internals
 from sglang_lilicorr.host.sampling import dead_ends, first_token, seeds
 from sglang_lilicorr.host.sampling.sampler import Sampler
 from sglang_lilicorr.host.scheduler.ranks import Ranks
-from sglang_lilicorr.host.speculative import disaggregation, mixed_chunk, worker_patches
+from sglang_lilicorr.host.speculative import disaggregation, internals, mixed_chunk
 from sglang_lilicorr.host.speculative.draft_runner import DraftRunner
 from sglang_lilicorr.host.speculative.profiling import fit_costs
 from sglang_lilicorr.host.speculative.rehearsal import rehearse
 from sglang_lilicorr.host.speculative.target_runner import TargetRunner, take_hidden
-from sglang_lilicorr.interfaces import Barrier
+from sglang_lilicorr.interfaces import Barrier, LayerKind
 from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative.step import DecodeStep, Publish
 
@@ -45,7 +45,9 @@ class LiLiCorrWorker(BaseSpecWorker):
     ) -> None:
         super().__init__()
         config = self.config = process_config()
-        worker_patches.install(config.layer_kind)
+        patches.install(patches.SPECULATIVE_SCHEDULER)
+        if config.layer_kind is LayerKind.RECURRENT:
+            patches.install(patches.RECURRENT_SCHEDULER)
         backends.register()
         self._target_worker, self._backends = target_worker, step_backends(server_args)
         self.model_runner: ModelRunner = target_worker.model_runner

@@ -6,12 +6,16 @@ from types import SimpleNamespace
 
 import torch
 from sglang.srt.constrained.base_grammar_backend import GrammarMask
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
 from torch import Tensor
 
 from sglang_lilicorr.interfaces import Barrier, LogitProcessor
+
+ADJUST_LOGITS = "model_executor.model_runner.ModelRunner._preprocess_logits"
+"""The function in which SGLang applies a prefill's penalties, masks and bias."""
 
 
 def state_of(batch: ScheduleBatch) -> SamplingBatchInfo:
@@ -53,3 +57,10 @@ def grammar_mask(
         device=device,
         barrier=barrier,
     )
+
+
+def adjusted_logits(
+    _runner: object, output: LogitsProcessorOutput, info: SamplingBatchInfo
+) -> tuple[Tensor, SamplingBatchInfo]:
+    """Pick the logits and the sampling state from the arguments of `ADJUST_LOGITS`."""
+    return output.next_token_logits, info

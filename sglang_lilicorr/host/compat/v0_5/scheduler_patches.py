@@ -1,68 +1,13 @@
 """The patches of a LILICORR scheduler that 1.0 needs in another form, or not at all."""
 
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
-from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
-from sglang.srt.managers.scheduler_components.batch_result_processor import (
-    SchedulerBatchResultProcessor,
-)
-from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_spec
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.session.session_controller import Session
 
 from sglang_lilicorr.host.compat.v0_5.pools import spare_columns
-from sglang_lilicorr.host.output import runs
 from sglang_lilicorr.host.patching import Original, patch
-from sglang_lilicorr.host.sampling import first_token
-
-
-@patch(runs.PROCESSOR + "._resolve_spec_v2_tokens", remove_when=runs.ONE_AT_A_TIME)
-def _settle(
-    _original: Original,
-    processor: SchedulerBatchResultProcessor,
-    result: GenerationBatchResult,
-    batch: ScheduleBatch,
-) -> list[list[int]]:
-    """SGLang keeps whole runs."""
-    processor.advance_grammar_fsm(result, batch)
-    rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
-    whole = [
-        rows[row][:length] if req.grammar is None else result.grammar_retained_tokens[row]
-        for row, (req, length) in enumerate(
-            zip(batch.reqs, result.accept_lens.tolist(), strict=True)
-        )
-    ]
-    is_live = [not (req.finished() or req.is_retracted) for req in batch.reqs]
-    return runs.settle(processor, result, batch, is_live, whole)
-
-
-@patch(runs.PROCESSOR + "._accept_grammar_tokens", remove_when=runs.ONE_AT_A_TIME)
-def _advance_grammar(
-    original: Original, processor: SchedulerBatchResultProcessor, req: Req, run: int | list[int]
-) -> list[int]:
-    """Under `ignore_eos`, plain decoding adds one token after a grammar's end."""
-    return runs.advance_grammar(
-        req, run, lambda token: original(processor, req, token), goes_on=True
-    )
-
-
-@patch(
-    "model_executor.model_runner.ModelRunner._preprocess_logits",
-    remove_when=first_token.REMOVE_WHEN,
-)
-def _finish_the_logits(
-    original: Original,
-    runner: ModelRunner,
-    output: LogitsProcessorOutput,
-    info: SamplingBatchInfo,
-    **kwargs: object,
-) -> object:
-    """SGLang would die of a processor's error or an empty row."""
-    state = original(runner, output, info, **kwargs)
-    first_token.finish(output.next_token_logits, info)
-    return state
 
 
 @patch(

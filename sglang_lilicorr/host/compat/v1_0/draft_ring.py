@@ -16,16 +16,19 @@ from sglang.srt.speculative.dflash_draft_ring import (
 from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.host.compat.ring import Ring
 from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
-from sglang_lilicorr.host.launch.config import has_kv_store, process_config
-from sglang_lilicorr.host.patching import Original, patch
-from sglang_lilicorr.host.speculative.draft_window import Ring
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 logger = logging.getLogger(__name__)
 
+SIZING_FUNCTIONS: tuple[str, ...] = (
+    "speculative.dflash_draft_ring.draft_kv_ring_rows_per_req_from_config",
+)
+"""SGLang's memory plan asks these for the ring's slots per request."""
 
-def resolve(server_args: ServerArgs, config: SpeculativeConfig) -> None:
+
+def resolve(server_args: ServerArgs, config: SpeculativeConfig, has_kv_store: bool) -> None:
     """Where stock DFLASH would take a ring. On the CPU platform, only where it is asked for."""
     args, switch = resolving_view(server_args), envs.SGLANG_ENABLE_DFLASH_DRAFT_KV_RING
     is_asked, drafter = switch.is_set() and switch.get(), config.drafter
@@ -33,7 +36,7 @@ def resolve(server_args: ServerArgs, config: SpeculativeConfig) -> None:
         "the drafter has layers without a window": len(drafter.sliding_layers)
         < drafter.num_hidden_layers,
         "--speculative-draft-window-size is given": config.window,
-        "KV that leaves for host memory needs the target's slots": has_kv_store(args),
+        "KV that leaves for host memory needs the target's slots": has_kv_store,
     }
     if reason := next((why for why, holds in reasons.items() if holds), None):
         if is_asked:
@@ -64,9 +67,11 @@ class _Ring(DFlashDraftKVRing):
 def build(draft: ModelRunner, config: SpeculativeConfig, rows: int) -> Ring | None:
     if not is_on():
         return None
-    logger.info("LILICORR keeps a ring of %d draft slots for each request.", _slots_of(config))
+    logger.info(
+        "LILICORR keeps a ring of %d draft slots for each request.", slots_per_request(config)
+    )
     return _Ring(
-        rows_per_req=_slots_of(config),
+        rows_per_req=slots_per_request(config),
         req_to_token_rows=rows,
         window_left=_window_of(config),
         pool=draft.token_to_kv_pool,
@@ -82,18 +87,9 @@ def _window_of(config: SpeculativeConfig) -> int:
     return config.drafter.sliding_window - 1
 
 
-def _slots_of(config: SpeculativeConfig) -> int:
+def slots_per_request(config: SpeculativeConfig) -> int:
     return draft_kv_ring_paged_rows_per_req(
         window_left=_window_of(config),
         block_size=max(config.shape.width, config.draft_tokens),
         page_size=get_schedule().page_size,
     )
-
-
-@patch(
-    "speculative.dflash_draft_ring.draft_kv_ring_rows_per_req_from_config",
-    remove_when="An algorithm can state the size of its ring.",
-)
-def _size_the_ring(_original: Original, _drafter: object) -> int:
-    """SGLang sizes it for a chain, and for latent attention in slots that form no pages."""
-    return _slots_of(process_config())

@@ -17,6 +17,9 @@ from torch import Tensor
 
 from sglang_lilicorr.interfaces import Barrier, LogitProcessor
 
+ADJUST_LOGITS = "sampling.sampling_pipeline._adjust_before_watermark"
+"""The function in which SGLang applies a prefill's penalties, masks and bias."""
+
 
 def state_of(batch: ScheduleBatch) -> SamplingBatchInfo:
     """For requests that the scheduler does not know."""
@@ -62,3 +65,8 @@ def grammar_mask(
     return build_verify_grammar_mask(
         grammars=grammars, tree=tree, vocab_size=vocab_size, device=device
     )
+
+
+def adjusted_logits(logits: Tensor, info: SamplingBatchInfo) -> tuple[Tensor, SamplingBatchInfo]:
+    """Pick the logits and the sampling state from the arguments of `ADJUST_LOGITS`."""
+    return logits, info

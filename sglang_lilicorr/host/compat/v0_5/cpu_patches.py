@@ -1,1 +1,0 @@
-"""The CPU platform's patches that only this version needs."""

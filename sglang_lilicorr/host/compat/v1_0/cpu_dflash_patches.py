@@ -1,1 +1,0 @@
-"""What stock DFLASH needs on the CPU platform under this version alone."""

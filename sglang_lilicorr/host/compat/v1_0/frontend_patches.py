@@ -1,1 +1,0 @@
-"""The tokenizer manager's patches that only this version needs: none."""
