@@ -1,4 +1,8 @@
-"""SGLang draws the token after a prompt. No request may keep it from drawing the others'."""
+"""Makes SGLang draw the token after a prompt by the same rules as a decode step.
+
+The token uses the request's seed and penalties. A logit processor that fails, or a row in which no
+token is left, ends only its own request, where in SGLang it would end the server.
+"""
 
 from functools import partial
 
@@ -15,10 +19,14 @@ from sglang_lilicorr.speculative.sampling.dead_ends import clear
 
 
 def prepare(batch: ScheduleBatch) -> SamplingBatchInfo:
-    """SGLang drops this copy of its sampling state after the forward."""
-    info = seeds.with_seeds(batch.sampling_info, batch.reqs, 1, spares_probs=True)
+    """Give the batch a copy of its sampling state that carries our seeds, and return that copy.
+
+    The copy has no logit processors, which `finish` runs instead. SGLang drops it after the forward.
+    """
+    info = seeds.with_seeds(batch.sampling_info, batch.reqs, width=1, keep_probs=True)
     info.lilicorr_processors = sampling.processors_of(batch.sampling_info)
-    info.lilicorr_reqs, info.lilicorr_dead_ends = batch.reqs, None
+    info.lilicorr_reqs = batch.reqs
+    info.lilicorr_dead_ends = None
     # SGLang's own penalties have not seen the answer of a retracted or a running request.
     if any(req.output_ids and penalties.is_affected(req) for req in batch.reqs):
         sampling.set_penalties(info, partial(penalties.apply_to_prefill, reqs=batch.reqs))
@@ -27,7 +35,7 @@ def prepare(batch: ScheduleBatch) -> SamplingBatchInfo:
 
 
 def finish(logits: Tensor, info: SamplingBatchInfo) -> None:
-    """After SGLang's own penalties, masks and bias."""
+    """Run the logit processors and find dead ends, after SGLang's penalties, masks and bias."""
     processors.apply(logits, info.lilicorr_processors, info.lilicorr_reqs, record_processor_error)
     if info.lilicorr_processors or info.grammars:
         info.lilicorr_dead_ends = clear(logits.unsqueeze(1), info.temperatures)

@@ -1,4 +1,4 @@
-"""A grammar's mask at every node. The host walks the tree while the device verifies it."""
+"""Applies a grammar's mask at every node. The host walks the tree while the device verifies."""
 
 import logging
 
@@ -15,19 +15,22 @@ logger = logging.getLogger(__name__)
 
 
 class Grammars:
+    """Masks the logits of one step's trees with the grammars of a batch's requests."""
+
     def __init__(self, batch: ScheduleBatch, tree: Tree, barrier: Barrier | None) -> None:
-        """Starts the tree's copy to the host, so it goes before the verify forward."""
-        self._batch, self._barrier = batch, barrier
+        """Start copying the tree to the host. Call this before the verify forward is launched."""
+        self._batch = batch
+        self._barrier = barrier
         self._tree = names.HostTree.from_device(*links_of(tree.parents), tree.tokens.contiguous())
 
     def apply(self, logits: Tensor) -> None:
-        """To `logits` [N * Q, V]."""
+        """Rule out the tokens in `logits` [N * Q, V] that each node's grammar state forbids."""
         mask = sampling.grammar_mask(self._batch, self._tree, logits.device, self._barrier)
         if mask is not None:
             mask.apply(logits)
 
 
-@patch(names.TRAVERSE_TREE, remove_when="A grammar's error ends only its request.")
+@patch(names.TRAVERSE_TREE, remove_when="A grammar's error ends only its request in SGLang.")
 def _fail_alone(
     original: Original,
     children: Tensor,
@@ -37,7 +40,10 @@ def _fail_alone(
     masks: Tensor,
     **kwargs: int,
 ) -> None:
-    """A grammar's error would end the server. Here it allows no token, which ends its request."""
+    """An error in one request's grammar would end the server.
+
+    We let that grammar allow no token instead, which ends only its request.
+    """
     try:
         original(children, siblings, tokens, grammar, masks, **kwargs)
     except Exception:

@@ -1,4 +1,4 @@
-"""SGLang's sampler, as the decode step and a prefill use it."""
+"""Adapts SGLang's sampler to the decode step, and makes it draw with our seeds."""
 
 from collections.abc import Callable
 
@@ -15,26 +15,32 @@ from sglang_lilicorr.interfaces import Barrier, LogitProcessor, is_greedy
 from sglang_lilicorr.tree.accept import AcceptResult
 from sglang_lilicorr.tree.growth import Tree
 
-_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
+_PER_REQUEST_FIELDS = ("temperatures", "top_ps", "top_ks", "min_ps")
 
 
 class Sampler:
+    """Implements `interfaces.Sampler`, where the methods are described, on SGLang's sampler."""
+
     def __init__(self, runner: ModelRunner) -> None:
-        """The runner's sampler, which may be another plugin's, becomes a subclass of its own."""
         self._stock = runner.sampler
-        self._stock.__class__ = _subclass_of(type(self._stock))
+        # The sampler may be another plugin's, so we subclass whichever class it has. A prefill
+        # uses the same object, and so draws with our seeds too.
+        self._stock.__class__ = _seeded_subclass_of(type(self._stock))
 
     def draw(
         self, batch: ScheduleBatch, requests: slice, logits: Tensor, positions: Tensor
     ) -> Tensor:
-        info, width = batch.sampling_info, positions.shape[1]
+        info = batch.sampling_info
+        width = positions.shape[1]
         if is_greedy(batch):
             info = sampling.as_greedy(sampling.without_seeds_or_processors(info))
         else:
-            info = seeds.with_seeds(info, batch.reqs[requests], width, spares_probs=False)
-            for name in _PER_REQUEST:
+            info = seeds.with_seeds(info, batch.reqs[requests], width, keep_probs=False)
+            for name in _PER_REQUEST_FIELDS:
                 setattr(info, name, getattr(info, name)[requests].repeat_interleave(width, 0))
-        info.grammars = info.sampling_mask_batch_indices = None  # Those are done by us.
+        # The step has applied the grammars, and computes sampling masks for accepted nodes alone.
+        info.grammars = None
+        info.sampling_mask_batch_indices = None
         tokens = self._stock(
             LogitsProcessorOutput(next_token_logits=logits.flatten(0, 1)),
             info,
@@ -68,8 +74,10 @@ class Sampler:
             logprobs.add_logprobs(batch, output, accepted)
 
 
-def _subclass_of(stock: type) -> type:
+def _seeded_subclass_of(stock: type) -> type:
     class SeededSampler(stock):
+        """Lets SGLang compute the probabilities, and draws from them with `seeds.draw_rows`."""
+
         def _sample_from_probs(
             self, probs: Tensor, info: SamplingBatchInfo, positions: Tensor, is_unfiltered: bool
         ) -> tuple[Tensor, object]:
