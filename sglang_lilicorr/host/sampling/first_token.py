@@ -21,7 +21,7 @@ from sglang_lilicorr.speculative.sampling.dead_ends import clear
 def prepare(batch: ScheduleBatch) -> SamplingBatchInfo:
     """Give the batch a copy of its sampling state that carries our seeds, and return that copy.
 
-    The copy has no logit processors, which `finish` runs instead. SGLang drops it after the forward.
+    The copy has no logit processors, since `finish` runs them. SGLang drops it after the forward.
     """
     info = seeds.with_seeds(batch.sampling_info, batch.reqs, width=1, keep_probs=True)
     info.lilicorr_processors = sampling.processors_of(batch.sampling_info)

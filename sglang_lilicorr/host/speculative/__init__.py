@@ -1,1 +1,20 @@
-"""Runs LILICORR's decode step inside SGLang's scheduler. Start with `worker`."""
+"""Runs LILICORR's decode step inside SGLang's scheduler.
+
+Start with `worker`, which the scheduler calls for each batch. It gives the step in
+`sglang_lilicorr.speculative` its two models. `algorithm` is how SGLang finds that worker.
+
+The drafter:
+    draft_runner     runs the draft model, with its KV pool and its graphs.
+    draft_model      is that model. `packing` keeps its quantised layers quantised.
+    draft_window     limits what it attends to. `draft_overrides` protects its configuration.
+    swap             replaces it while the server runs.
+The target:
+    target_runner    runs the verify forward. `widths` has its graphs for each width.
+    aux_hidden       gets the hidden states that the drafter reads, with help from `last_layer`.
+    recurrent        verifies a tree in recurrent layers.
+At start:
+    reserve          keeps memory for the trees out of the KV pool.
+    rehearsal        samples and commits the largest batch once.
+    profiling        times a step at each width.
+For one launch feature each: `mixed_chunk` and `disaggregation`.
+"""

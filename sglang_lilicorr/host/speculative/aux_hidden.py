@@ -1,7 +1,7 @@
-"""The target's hidden states, where SGLang's model does not hand them all out itself."""
+"""Gets the aux hidden states from targets whose SGLang class does not return them to DFlash."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 
@@ -11,32 +11,43 @@ from sglang_lilicorr.host.launch.config import process_config
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.speculative import last_layer
 
-_BY_HOOKS = "Gemma3ForCausalLM"  # SGLang's own leave out its residual.
-_FOR_OTHERS = {  # These offer them only to another algorithm.
+# SGLang's aux hidden states of this model lack the residual, so we read them with hooks.
+_BY_HOOKS = "Gemma3ForCausalLM"
+# These models choose the layers to capture only through another algorithm's method.
+_OTHER_SETTERS = {
     "Qwen2ForCausalLM": "set_eagle3_layers_to_capture",
     "KimiLinearForCausalLM": "set_dspark_layers_to_capture",
 }
 
 
+class _Capturing(Protocol):
+    """The attributes through which SGLang turns on a model's aux hidden states."""
+
+    capture_aux_hidden_states: bool
+    set_dflash_layers_to_capture: object
+
+
 @patch(
     "model_executor.model_runner.configure_aux_hidden_state_capture",
-    remove_when="These models hand out every layer's output to DFlash.",
+    remove_when="SGLang's models return any layer's output to DFlash.",
 )
-def _hand_out(original: Original, *, model: Any, **kwargs: Any) -> None:
-    """Some models offer DFlash no aux hidden states, and few their last layer's."""
+def _hand_out(original: Original, *, model: nn.Module, **kwargs: object) -> None:
+    """Some of SGLang's models give DFlash no aux hidden states, and few give their last layer's."""
     if type(model).__name__ == "Llama4ForConditionalGeneration":
-        model = model.language_model
-    name, ids = type(model).__name__, kwargs.get("dflash_target_layer_ids", ())
+        model = model.get_submodule("language_model")
+    name = type(model).__name__
+    layer_ids = cast(list[int], kwargs.get("dflash_target_layer_ids", ()))
+    capturing = cast(_Capturing, model)
     if not kwargs["dflash_use_aux_hidden_state"]:
         original(model=model, **kwargs)
     elif name == _BY_HOOKS:
-        model.capture_aux_hidden_states = True
-        _read_by_hooks(model.model, [model.model.layers[i] for i in ids])
-    elif hasattr(model, "set_dflash_layers_to_capture") or name in _FOR_OTHERS:
-        if name in _FOR_OTHERS:
-            model.set_dflash_layers_to_capture = getattr(model, _FOR_OTHERS[name])
-        if stack := last_layer.stack_that_misses(model, ids[-1]):
-            kwargs["dflash_target_layer_ids"] = ids[:-1]
+        capturing.capture_aux_hidden_states = True
+        _read_by_hooks(model.get_submodule("model"), layer_ids)
+    elif hasattr(model, "set_dflash_layers_to_capture") or name in _OTHER_SETTERS:
+        if name in _OTHER_SETTERS:
+            capturing.set_dflash_layers_to_capture = getattr(model, _OTHER_SETTERS[name])
+        if stack := last_layer.stack_that_misses(model, layer_ids[-1]):
+            kwargs["dflash_target_layer_ids"] = layer_ids[:-1]
             last_layer.hand_out_last_layer(stack)
         original(model=model, **kwargs)
     else:
@@ -46,14 +57,14 @@ def _hand_out(original: Original, *, model: Any, **kwargs: Any) -> None:
         )
 
 
-def _read_by_hooks(stack: nn.Module, layers: list[nn.Module]) -> None:
-    """Each of these layers returns its output and the residual, whose sum is the stream."""
-    seen: list[Tensor] = []
-    for layer in layers:
-        layer.register_forward_hook(
-            lambda _layer, _inputs, output: seen.append(output[0] + output[1])
+def _read_by_hooks(stack: nn.Module, layer_ids: list[int]) -> None:
+    """Capture the residual stream after these layers, as the sum of their two outputs."""
+    captured: list[Tensor] = []
+    for layer_id in layer_ids:
+        stack.get_submodule(f"layers.{layer_id}").register_forward_hook(
+            lambda _layer, _inputs, output: captured.append(output[0] + output[1])
         )
-    last_layer.append_streams(stack, seen, len(layers))
+    last_layer.append_streams(stack, captured, len(layer_ids))
 
 
 @patch(
@@ -61,7 +72,11 @@ def _read_by_hooks(stack: nn.Module, layers: list[nn.Module]) -> None:
     remove_when="Muse Glimmer counts its layers as the other targets do.",
 )
 def _count_as_muse_does(original: Original, *, draft_hf_config: object, **kwargs: object) -> object:
-    """SGLang goes by the drafter's class. Only plain DFlash drafters name that target's inputs."""
+    """SGLang tells from the drafter's class name how its layer ids count on a Muse Glimmer target.
+
+    All our drafters have one class. A plain DFlash drafter's ids name the layers' inputs, and any
+    other's name their outputs, so we pass a class name that SGLang reads in that way.
+    """
     drafter = process_config().drafter
     name = "DFlashDraftModel" if drafter.kind == "DFlash" and drafter.family != MUSE else MUSE
     return original(draft_hf_config=SimpleNamespace(architectures=[name]), **kwargs)
@@ -69,8 +84,11 @@ def _count_as_muse_does(original: Original, *, draft_hf_config: object, **kwargs
 
 @patch(
     "speculative.spec_utils.spec_need_hidden_states",
-    remove_when="SGLang asks the algorithm, not its name.",
+    remove_when="SGLang asks the algorithm whether it needs hidden states relayed.",
 )
 def _relay_none(_original: Original) -> bool:
-    """SGLang relays hidden states between steps, and exempts the DFlash family only by name."""
+    """SGLang relays hidden states between steps unless it knows the algorithm's name.
+
+    Our drafter keeps its own, as the rest of the DFlash family does.
+    """
     return False

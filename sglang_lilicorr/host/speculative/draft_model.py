@@ -1,15 +1,15 @@
-"""The served drafter: SGLang's DFlash backbone layers, with our heads and our strict loader."""
+"""Defines the served drafter: SGLang's DFlash backbone, with our heads and our strict loader."""
 
 import copy
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from sglang.srt.distributed.communication_op import tensor_model_parallel_all_gather
 from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
+from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.lora.layers import unwrap_lora_layer
 from sglang.srt.mem_cache.memory_pool import KVCache, KVWriteLoc
@@ -36,40 +36,55 @@ from sglang_lilicorr.tree.shortlist import Shortlist
 
 logger = logging.getLogger(__name__)
 
-_OURS = "lm_head.", *DOMINO_PREFIXES
+_NOT_FOR_SGLANGS_LOADER = "lm_head.", *DOMINO_PREFIXES
 _TOKENS_AT_ONCE = 8192
-_DENSE, _LEAST_VOCAB = (torch.float32, torch.bfloat16, torch.float16), 16384
-_WORTH_CUTTING = 1 / 8
-"""The share of the target's bytes from which the LM head gets a shortlist."""
+_DENSE_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_MIN_SHORTLIST_VOCAB = 16384
+_MIN_SHORTLIST_SHARE = 1 / 8
+"""By default, an LM head gets a shortlist if it has more than this share of the target's bytes."""
 
 
 class LiLiCorrTreeDraftModel(DFlashDraftModel):
+    """The model that SGLang builds for any drafter of ours. It turns a block into a lattice.
+
+    SGLang is given a staged folder with placeholder weights. The real tensors come from our loader,
+    which checks every one, whereas SGLang's skips those that it does not know.
+    """
+
     supports_quantization = True
     packed_modules_mapping = FUSED
 
     def __init__(
         self, config: PretrainedConfig, quant_config: object = None, prefix: str = ""
     ) -> None:
-        staged, self.packing = Path(get_spec().speculative_draft_model_path), None
+        staged = Path(get_spec().speculative_draft_model_path)
+        self.packing = None
         with torch.device("cpu"):
             loaded = staging.load(staged)
             drafter, tensors, rotation = loaded.fitted
             if quant_config is not None:
                 stored = staging.packed_tensors(staged)
-                is_at_load = not stored and not hasattr(config, "quantization_config")
-                if rotation is not None:  # It has changed `fc`.
-                    stored = {n: t for n, t in stored.items() if not n.startswith("fc.")}
-                self.packing = Packing(quant_config, stored, is_at_load)
+                quantises_at_load = not stored and not hasattr(config, "quantization_config")
+                if rotation is not None:
+                    # The rotation is folded into `fc`, so its stored tensors are out of date.
+                    stored = {
+                        name: tensor
+                        for name, tensor in stored.items()
+                        if not name.startswith("fc.")
+                    }
+                self.packing = Packing(quant_config, stored, quantises_at_load)
         if drafter.family == LAGUNA:
             self.decoder_layer_cls = DFlashLagunaDecoderLayer
-        # By these keys, SGLang's class would build heads and tables.
+        # SGLang's class would build its own heads and LM head from these keys.
         config = copy.deepcopy(config)
         config.update({"architectures": [type(self).__name__], "has_own_lm_head": False})
         config.dflash_config.pop("projector_type", None)
         super().__init__(config, self.packing and self.packing.config, prefix)
         self.aux_hidden_norms = AuxNorms(drafter)
-        self.drafter_config, self._tensors, self.is_packed = drafter, tensors, False
-        _, self._path, self._fingerprint, self.kv_fingerprint = loaded
+        self.drafter_config = drafter
+        self._tensors = tensors
+        self.is_packed = False
+        self._note_source(loaded)
         has_head = process_config().uses_head
         self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
         width = drafter.hidden_size
@@ -82,7 +97,9 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
             self.register_buffer(name, None if tensor is None else tensor.to(self.norm.weight))
 
     def load_weights(self, _placeholder: Iterable[tuple[str, Tensor]]) -> None:
-        tensors, self._tensors = self._tensors, {}
+        """Load the tensors that we have checked, and ignore those that SGLang passes."""
+        tensors = self._tensors
+        self._tensors = {}
         self.scorer.load(tensors)
         if self.lm_head is not None:
             self.lm_head.weight_loader(self.lm_head.weight, tensors["lm_head.weight"])
@@ -90,12 +107,16 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
             tensors = self.packing.for_loading(tensors)
             logger.info("LILICORR keeps %d linear layers quantised.", len(self.packing.layers))
             self.is_packed = bool(self.packing.layers)
-        super().load_weights(one for one in tensors.items() if not one[0].startswith(_OURS))
+        super().load_weights(
+            (name, tensor)
+            for name, tensor in tensors.items()
+            if not name.startswith(_NOT_FOR_SGLANGS_LOADER)
+        )
         self.packing = None
 
     @torch.no_grad()
     def swap(self, loaded: staging.Loaded) -> None:
-        """For a drafter of the same configuration. All is written in place, so graphs hold."""
+        """Load a drafter of the same configuration in place, so that the graphs stay valid."""
         tensors = dict(loaded.fitted.tensors)
         if self.own_table is not None:
             tensors["own_table.weight"] = tensors.pop("embed_tokens.weight")
@@ -107,9 +128,15 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         self._project_tokens()
         if self.shortlist is not None:
             self.shortlist.forget()
-        _, self._path, self._fingerprint, self.kv_fingerprint = loaded
+        self._note_source(loaded)
+
+    def _note_source(self, loaded: staging.Loaded) -> None:
+        self._path = loaded.path
+        self._fingerprint = loaded.fingerprint
+        self.kv_fingerprint = loaded.kv_fingerprint
 
     def report(self) -> dict[str, object]:
+        """Return the fields under `lilicorr.drafter` in /server_info."""
         return {
             "path": self._path,
             "fingerprint": self._fingerprint,
@@ -118,6 +145,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         }
 
     def borrow_from(self, target: nn.Module, slots: int) -> None:
+        """Share the target's embedding and LM head, and prepare the head for `slots` slots."""
         if not hasattr(target, "lm_head"):
             target = getattr(target, "language_model", target)
         lm_head = self.lm_head or unwrap_lora_layer(getattr(target, "lm_head", None))
@@ -126,22 +154,30 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
                 f"{type(target).__name__} has no `lm_head` that the drafter could share. "
                 "Use a drafter with `has_own_lm_head`."
             )
-        self._borrowed = (lm_head,)  # In a tuple, so that the target's module does not become ours.
+        # The tuple keeps torch from registering the target's module as a submodule of ours.
+        self._borrowed = (lm_head,)
         table = unwrap_lora_layer(target.get_input_embeddings())  # type: ignore[operator]
-        # Under its public name, SGLang would read the drafter's table in place of `forward_embed`.
-        self.own_table, self.embed_tokens = self.embed_tokens, None
-        own = self.own_table, self.mask_vector, self.rotation
-        self._embedder = Embedder(self.drafter_config, *_on_this_group(table), *own)
+        # If `embed_tokens` is set, SGLang reads that table and does not call `forward_embed`.
+        self.own_table = self.embed_tokens
+        self.embed_tokens = None
+        embed, scale = _local_embedding(table)
+        self._embedder = Embedder(
+            self.drafter_config, embed, scale, self.own_table, self.mask_vector, self.rotation
+        )
         self.scorer.prepare(slots, self._head_tokens())
         self.shortlist = _shortlist_of(lm_head, target, self.drafter_config)
 
     def forward_embed(self, input_ids: Tensor) -> Tensor:
-        """With this method present, SGLang embeds the block inside the graph."""
+        """Embed a block. SGLang calls this inside the draft graph, if a model has it."""
         return self._embedder.block(input_ids)
 
     def _head_tokens(self) -> Callable[[Tensor], Tensor]:
-        """Project once what the head would project in every step."""
-        projection, self._projected = getattr(self.scorer.lilicorr, "token_proj", None), None
+        """Return the function that embeds candidates for the head.
+
+        If the head projects those embeddings, we project the whole vocabulary once, not each step.
+        """
+        projection = getattr(self.scorer.lilicorr, "token_proj", None)
+        self._projected = None
         if not isinstance(projection, nn.Linear):
             return self._embedder.candidates
         size = self.drafter_config.vocab_size, projection.out_features
@@ -152,8 +188,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
     @torch.no_grad()
     def _project_tokens(self) -> None:
         if (table := self._projected) is not None and self.scorer.lilicorr is not None:
-            for some in torch.arange(len(table), device=table.device).split(_TOKENS_AT_ONCE):
-                table[some] = self.scorer.lilicorr.token_proj(self._embedder.candidates(some))
+            for tokens in torch.arange(len(table), device=table.device).split(_TOKENS_AT_ONCE):
+                table[tokens] = self.scorer.lilicorr.token_proj(self._embedder.candidates(tokens))
 
     def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
         return self.scorer(
@@ -161,19 +197,26 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         )
 
     def _candidates(self, hidden: Tensor) -> TopK:
-        """Each rank finds the best of its share of the vocabulary, and only those are gathered."""
-        (lm_head,), config = self._borrowed, self.drafter_config
+        """Run the LM head on each slot's hidden state, and return its likeliest tokens."""
+        (lm_head,) = self._borrowed
+        config = self.drafter_config
         if self.shortlist is not None:
             logits = scale_logits(self.shortlist.logits(hidden), config)
             return self.shortlist.with_ids(top_k(logits, config.pool))
-        method: Any = getattr(lm_head, "quant_method", None)
+        method: QuantizeMethodBase = getattr(lm_head, "quant_method", None)
         # A GGUF head has only `qweight`.
         if not hasattr(lm_head, "weight") or should_apply_lm_head_quant_method(lm_head, method):
             logits = method.apply(lm_head, hidden, None)
         else:
             logits = F.linear(hidden.to(lm_head.weight.dtype), lm_head.weight)
-        if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's is whole on each rank.
+        if getattr(lm_head, "tp_size", 1) == 1:  # Gemma's LM head is not sharded at any TP size.
             return top_k(scale_logits(logits[:, : config.draftable_rows], config), config.pool)
+        return self._top_k_across_ranks(logits)
+
+    def _top_k_across_ranks(self, logits: Tensor) -> TopK:
+        """Find the best tokens in this rank's shard of the vocabulary, and gather only those."""
+        (lm_head,) = self._borrowed
+        config = self.drafter_config
         shard = lm_head.shard_indices
         rows = min(shard.num_org_elements, config.draftable_rows - shard.org_vocab_start_index)
         logits = scale_logits(logits[:, : max(rows, 0)], config)
@@ -182,8 +225,8 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         best = top_k(logits, config.pool)
         best = best._replace(tokens=best.tokens + shard.org_vocab_start_index)
         tokens, logits, log_partitions = map(tensor_model_parallel_all_gather, best)
-        logits, places = logits.topk(config.pool)
-        return TopK(tokens.gather(1, places), logits, log_partitions.logsumexp(1, keepdim=True))
+        logits, indices = logits.topk(config.pool)
+        return TopK(tokens.gather(1, indices), logits, log_partitions.logsumexp(1, keepdim=True))
 
     @torch.no_grad()
     def write_kv(
@@ -213,8 +256,12 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         return context
 
 
-def _on_this_group(table: nn.Module) -> tuple[Callable[[Tensor], Tensor], float]:
-    """And its scale. Under DP attention, the ranks that hold its other shards may be idle."""
+def _local_embedding(table: nn.Module) -> tuple[Callable[[Tensor], Tensor], float]:
+    """Return a function that embeds tokens with the target's table, and the scale that it applies.
+
+    Under DP attention, the ranks that hold the table's other shards may be idle while we draft.
+    The table is then gathered once, here.
+    """
     scale = scale_of(table)
     if not get_parallel().attn_dp_enabled or (whole := gather_draft_embedding(table)) is None:
         return table, scale
@@ -222,19 +269,29 @@ def _on_this_group(table: nn.Module) -> tuple[Callable[[Tensor], Tensor], float]
 
 
 def _shortlist_of(lm_head: nn.Module, target: nn.Module, config: DrafterConfig) -> Shortlist | None:
-    wanted, weight = process_config().uses_shortlist, getattr(lm_head, "weight", None)
+    """Build a shortlist if it is asked for, or by default if the LM head is costly to read."""
+    wanted = process_config().uses_shortlist
+    weight = getattr(lm_head, "weight", None)
     is_whole = getattr(lm_head, "tp_size", 1) == 1 and config.logits_size == config.vocab_size
-    if weight is None or weight.dtype not in _DENSE or not is_whole or len(weight) < _LEAST_VOCAB:
+    if (
+        weight is None
+        or weight.dtype not in _DENSE_DTYPES
+        or not is_whole
+        or len(weight) < _MIN_SHORTLIST_VOCAB
+    ):
         if wanted:
             raise LiLiCorrError(
                 "SGLANG_LILICORR_SHORTLIST is 1, but that needs an unquantised LM head on one "
-                f"rank, with the whole vocabulary of {_LEAST_VOCAB} tokens or more. Leave it out."
+                f"rank, with the whole vocabulary of {_MIN_SHORTLIST_VOCAB} tokens or more. "
+                "Unset the variable."
             )
         return None
     if wanted is None:
-        wanted = weight.nbytes > _WORTH_CUTTING * sum(one.nbytes for one in target.parameters())
+        target_bytes = sum(parameter.nbytes for parameter in target.parameters())
+        wanted = weight.nbytes > _MIN_SHORTLIST_SHARE * target_bytes
     return Shortlist(weight.detach()[: config.token_count]) if wanted else None
 
 
 def register() -> None:
+    """Make SGLang build our class for the architecture that a staged drafter names."""
     ModelRegistry.models[staging.ARCHITECTURE] = LiLiCorrTreeDraftModel

@@ -1,4 +1,4 @@
-"""The drafter keeps its own configuration."""
+"""Keeps overrides that are meant for the target out of the drafter's configuration."""
 
 from sglang_lilicorr.host.patching import Original, patch
 

@@ -1,4 +1,4 @@
-"""The draft model in a model runner of SGLang's, with its own KV pool and graphs."""
+"""Runs the draft model on one of SGLang's model runners, with its own KV pool and graphs."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -34,10 +34,14 @@ from sglang_lilicorr.tree.lattice import Lattice
 
 
 class DraftRunner:
+    """Implements `interfaces.DraftRunner`, where the step's methods are described."""
+
     def __init__(
         self, config: SpeculativeConfig, target: ModelRunner, **worker_args: object
     ) -> None:
-        self._config, self._target, self._width = config, target, config.draft_tokens
+        self._config = config
+        self._target = target
+        self._width = config.draft_tokens
         self._window: DraftWindow | None = None
         self.layout = resolve_draft_parallel_layout(
             draft_model.LiLiCorrTreeDraftModel.draft_parallel_spec, collapse_cp=True
@@ -61,19 +65,24 @@ class DraftRunner:
         )
 
     def alloc_memory_pool(self, req_to_token_pool: ReqToTokenPool, **others: object) -> None:
+        """Allocate the drafter's KV pool, which has the target's slot ids unless it is a ring."""
         self.slot_table: Tensor = req_to_token_pool.req_to_token
-        has_ring = self.has_ring = draft_ring.is_on()
-        size = self._config.drafter.sliding_window if has_ring else self._config.window
-        requests = copy.copy(req_to_token_pool) if size else req_to_token_pool
-        if size:
-            requests.req_to_token = torch.zeros_like(self.slot_table)
+        self.has_ring = draft_ring.is_on()
+        window = self._config.drafter.sliding_window if self.has_ring else self._config.window
+        if window:
+            # The drafter gets a separate slot table, which lists only each request's window.
+            req_to_token_pool = copy.copy(req_to_token_pool)
+            req_to_token_pool.req_to_token = torch.zeros_like(self.slot_table)
         with draft_tp_context(self.layout):
-            self.worker.alloc_memory_pool(req_to_token_pool=requests, **others)
-        pool, own = self.runner.token_to_kv_pool, self.runner.req_to_token_pool.req_to_token
+            self.worker.alloc_memory_pool(req_to_token_pool=req_to_token_pool, **others)
+        pool = self.runner.token_to_kv_pool
         self.ring = draft_ring.build(self.runner, self._config, len(self.slot_table))
-        if size:
-            self._window = DraftWindow(size, pool.page_size, self.slot_table, own, self.ring)
-        slots = self._target.max_total_num_tokens if has_ring else pool.size
+        if window:
+            draft_table = self.runner.req_to_token_pool.req_to_token
+            self._window = DraftWindow(
+                window, pool.page_size, self.slot_table, draft_table, self.ring
+            )
+        slots = self._target.max_total_num_tokens if self.has_ring else pool.size
         self.slot_count: int = slots + pool.page_size
 
     def init_attention_backends(self) -> None:
@@ -89,11 +98,11 @@ class DraftRunner:
         return kv_buffers(self.runner.token_to_kv_pool)
 
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], None]) -> None:
-        def follow(output: LogitsProcessorOutput, batch: ForwardBatch) -> None:
-            whole = batch if self._window is None else self._window.widened(batch)
-            post_forward(whole, output.hidden_states)
+        def after_forward(output: LogitsProcessorOutput, batch: ForwardBatch) -> None:
+            inputs = batch if self._window is None else self._window.widened(batch)
+            post_forward(inputs, output.hidden_states)
 
-        self.block_forward.on_forward(follow)
+        self.block_forward.on_forward(after_forward)
 
     def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None:
         if self._window is not None:
@@ -113,7 +122,7 @@ class DraftRunner:
             spec_info=self._spec_info,
             capture_hidden_mode=CaptureHiddenMode.NULL,
             global_num_token_non_padded_cpu=len(tokens),
-            can_run_decode_cuda_graph=True,  # No other DP group's batch has a say in it.
+            can_run_decode_cuda_graph=True,  # The drafter does not depend on other DP groups.
         )
         if enable_num_token_non_padded():
             forward_batch.num_token_non_padded = tokens.new_full((), len(tokens), dtype=torch.int32)
@@ -125,8 +134,9 @@ class DraftRunner:
         return self.model.lattice(slot_hidden, last_hidden, bonus_tokens)
 
     def swap(self, loaded: Loaded) -> None:
-        """Under overlap scheduling, another stream may still be drafting."""
+        """Replace the drafter's weights between two steps."""
         device = torch.get_device_module(self.device)
+        # Under overlap scheduling, another stream may still be drafting.
         device.synchronize()
         with draft_tp_context(self.layout):
             self.model.swap(loaded)
@@ -140,6 +150,7 @@ class DraftRunner:
         if self.ring is None:
             return slots
         positions = lengths.unsqueeze(1) + torch.arange(slots.shape[1], device=slots.device)
+        # Slot 0 is the padding slot, in the ring too.
         return self.ring.locs(rows.unsqueeze(1), positions) * (slots != 0)
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
@@ -148,7 +159,10 @@ class DraftRunner:
 
     @contextmanager
     def _as_a_plain_block(self) -> Iterator[None]:
-        """Attention backends read the draft's shape from globals, which describe the tree."""
+        """Make SGLang's global settings describe the drafter's block, and not the target's tree.
+
+        Attention backends and graph runners read their shape from those settings.
+        """
         with (
             draft_pp_context(),
             draft_tp_context(self.layout),

@@ -1,4 +1,4 @@
-"""The drafter's own table of slots, which holds only each request's latest tokens."""
+"""Limits the drafter's attention to each request's latest tokens, with a separate slot table."""
 
 import copy
 
@@ -11,42 +11,61 @@ from sglang_lilicorr.interfaces import VerifySlots
 
 
 class DraftWindow:
-    """It starts with a page, so it holds up to a page more than `size`."""
+    """Fills the drafter's slot table with each request's window, before each draft.
+
+    A window must start at a page boundary, so it may be up to a page longer than `size`.
+    """
 
     def __init__(
-        self, size: int, page_size: int, whole: Tensor, own: Tensor, ring: Ring | None
+        self,
+        size: int,
+        page_size: int,
+        target_table: Tensor,
+        draft_table: Tensor,
+        ring: Ring | None,
     ) -> None:
-        self._size, self._page_size = min(size, whole.shape[1]), page_size
-        self._whole, self._own, self._ring = whole, own, ring
-        self._starts = whole.new_zeros(len(whole), dtype=torch.long)
+        self._size = min(size, target_table.shape[1])
+        self._page_size = page_size
+        self._target_table = target_table
+        self._draft_table = draft_table
+        self._ring = ring
+        self._starts = target_table.new_zeros(len(target_table), dtype=torch.long)
 
     def narrow(self, slots: VerifySlots) -> VerifySlots:
-        """Fill the requests' rows, and return their lengths in it."""
-        rows, most = slots.rows, self._size + self._page_size - 1
+        """Fill the requests' rows, and return `slots` with lengths that count from the window."""
+        rows = slots.rows
         floors = 0 if self._ring is None else self._ring.min_pos[rows]
-        pages = (slots.lengths - floors - self._size).clamp(min=0) // self._page_size
-        starts = self._starts[rows] = floors + pages * self._page_size
-        host_lengths = slots.host_lengths.clamp(max=most)
-        count = min(int(host_lengths.max()) + slots.width, self._own.shape[1])
-        columns, by_row = (
-            starts.unsqueeze(1) + torch.arange(count, device=rows.device),
-            rows[:, None],
-        )
+        skipped_pages = (slots.lengths - floors - self._size).clamp(min=0) // self._page_size
+        starts = floors + skipped_pages * self._page_size
+        self._starts[rows] = starts
+        host_lengths = slots.host_lengths.clamp(max=self._size + self._page_size - 1)
+        count = min(int(host_lengths.max()) + slots.width, self._draft_table.shape[1])
+        positions = starts.unsqueeze(1) + torch.arange(count, device=rows.device)
+        row_index = rows[:, None]
         if self._ring is None:
-            ids = self._whole[by_row, columns.clamp_(max=self._whole.shape[1] - 1)]
+            ids = self._target_slots(row_index, positions)
         else:
-            ids = self._ring.locs(by_row, columns).to(self._own.dtype)
-            slots = slots._replace(ids=self._ring.locs(by_row, slots.positions))
-        self._own[rows, :count] = ids
+            ids = self._ring.locs(row_index, positions).to(self._draft_table.dtype)
+            slots = slots._replace(ids=self._ring.locs(row_index, slots.positions))
+        self._draft_table[rows, :count] = ids
         return slots._replace(lengths=slots.lengths - starts, host_lengths=host_lengths)
 
     def widened(self, batch: ForwardBatch) -> ForwardBatch:
-        """With the true lengths and the target's slots, for lookup and the noise."""
-        whole, rows = copy.copy(batch), batch.req_pool_indices
-        whole.seq_lens = batch.seq_lens + self._starts[rows]
+        """Undo `narrow` in a copy of a draft forward's batch.
+
+        Lookup and the sampling noise need the true lengths, and the target's slots.
+        """
+        rows = batch.req_pool_indices
+        wide = copy.copy(batch)
+        wide.seq_lens = batch.seq_lens + self._starts[rows]
         if self._ring is not None:
-            own = batch.out_cache_loc.view(len(rows), -1)
-            columns = whole.seq_lens.unsqueeze(1) + torch.arange(own.shape[1], device=rows.device)
-            ids = self._whole[rows.unsqueeze(1), columns.clamp_(max=self._whole.shape[1] - 1)]
-            whole.out_cache_loc = (ids * (own != 0)).flatten()  # A graph's padding stays so.
-        return whole
+            ring_slots = batch.out_cache_loc.view(len(rows), -1)
+            offsets = torch.arange(ring_slots.shape[1], device=rows.device)
+            ids = self._target_slots(rows.unsqueeze(1), wide.seq_lens.unsqueeze(1) + offsets)
+            # The rows that pad a graph have slot 0, and must keep it.
+            wide.out_cache_loc = (ids * (ring_slots != 0)).flatten()
+        return wide
+
+    def _target_slots(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """Read the target's table. This clamps `positions` to its width, in place."""
+        return self._target_table[rows, positions.clamp_(max=self._target_table.shape[1] - 1)]

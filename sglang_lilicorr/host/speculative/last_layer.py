@@ -1,7 +1,8 @@
-"""The last layer's output as an aux hidden state, for the models that cannot hand it out.
+"""Captures the last layer's output as an aux hidden state, in the models that cannot do so.
 
-They read the residual stream on its way into the next layer, and the last layer has none. We read
-it on its way into the final norm, as SGLang's other models do.
+Those models read the residual stream on its way into the next layer, which the last layer lacks.
+We read it on its way into the final norm, as SGLang's other models do. A *stack* here is the
+module that holds a model's layers and its final norm.
 """
 
 import functools
@@ -15,7 +16,7 @@ from sglang_lilicorr.host.patching import Original, patch
 Capture = Callable[[Tensor], None]
 
 _MUSE = "MuseGlimmerModel"
-# These stacks of layers, and their subclasses.
+# These stacks, and their subclasses, cannot capture their last layer.
 _WITHOUT_LAST_LAYER = {
     "DeepseekV2Model",
     "Glm4MoeLiteModel",
@@ -32,53 +33,59 @@ _WITHOUT_LAST_LAYER = {
 
 
 def stack_that_misses(model: nn.Module, layer_id: int) -> nn.Module | None:
-    """The model's stack of layers, if `layer_id` is its last and it cannot hand that one out."""
+    """Return the model's stack if `layer_id` is its last layer, and it cannot capture that."""
     for stack in model.modules():
-        kinds = {
-            one.__name__ for one in type(stack).__mro__ if one.__module__.startswith("sglang.")
+        class_names = {
+            base.__name__ for base in type(stack).__mro__ if base.__module__.startswith("sglang.")
         }
         layers = dict(stack.named_children()).get("layers")
-        if "Qwen4ExpModel" in kinds:  # It has no final norm, and a last output of its own.
+        if "Qwen4ExpModel" in class_names:
+            # This subclass has no final norm, and captures its last output in its own way.
             return None
-        if kinds & _WITHOUT_LAST_LAYER and isinstance(layers, nn.ModuleList):
+        if class_names & _WITHOUT_LAST_LAYER and isinstance(layers, nn.ModuleList):
             depth = len(layers) * getattr(getattr(stack, "config", None), "num_loops", 1)
             # Muse Glimmer's ids name a layer's input, so its last layer's output is one further.
-            return stack if layer_id == depth - (_MUSE not in kinds) else None
+            last_id = depth if _MUSE in class_names else depth - 1
+            return stack if layer_id == last_id else None
     return None
 
 
 def hand_out_last_layer(stack: nn.Module) -> None:
-    """From now on, the stack's aux hidden states end with its last layer's output."""
-    seen: list[Tensor] = []
+    """Make the stack's aux hidden states end with its last layer's output from now on."""
+    captured: list[Tensor] = []
     norm = stack.get_submodule("norm")
-    if type(stack).__name__ == _MUSE:  # It calls its norm directly.
-        norm.register_forward_pre_hook(lambda _norm, inputs: seen.append(inputs[0].clone()))
+    if type(stack).__name__ == _MUSE:
+        # Muse Glimmer calls its norm directly, and not through the function that we patch below.
+        norm.register_forward_pre_hook(lambda _norm, inputs: captured.append(inputs[0].clone()))
     else:
-        vars(norm)["lilicorr_capture"] = lambda stream: seen.append(stream.clone())
-    append_streams(stack, seen, count=1)
+        vars(norm)["lilicorr_capture"] = lambda stream: captured.append(stream.clone())
+    append_streams(stack, captured, count=1)
 
 
-def append_streams(stack: nn.Module, seen: list[Tensor], count: int) -> None:
-    """Add to the stack's aux hidden states the `count` that hooks put in `seen` in each forward."""
+def append_streams(stack: nn.Module, captured: list[Tensor], count: int) -> None:
+    """Append to the stack's aux hidden states the `count` tensors that hooks put in `captured`."""
     forward = stack.forward
 
     @functools.wraps(forward)
-    def complete(*args: object, **kwargs: object) -> tuple[Tensor, Tensor | Sequence[Tensor]]:
-        seen.clear()
+    def forward_with_streams(
+        *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor | Sequence[Tensor]]:
+        captured.clear()
         output = forward(*args, **kwargs)
         hidden, aux_hidden = output if isinstance(output, tuple) else (output, [])
-        streams = list(seen) or [hidden] * count  # An idle rank skips the final norm.
-        seen.clear()
+        streams = list(captured) or [hidden] * count  # An idle rank skips the final norm.
+        captured.clear()
         if isinstance(aux_hidden, Tensor):  # DeepSeek packs them side by side.
             return hidden, torch.cat([aux_hidden, *streams], dim=-1)
         return hidden, [*aux_hidden, *streams]
 
-    stack.forward = complete  # Prefill graphs capture this method, without the module's hooks.
+    # A forward hook would not do: prefill graphs call this method directly, and skip the hooks.
+    stack.forward = forward_with_streams
 
 
 @patch(
     "layers.layer_boundary.residual.batch.final_norm",
-    remove_when="Every model hands out its last layer's output to DFlash.",
+    remove_when="Every model of SGLang's returns its last layer's output to DFlash.",
 )
 def _capture_at_the_final_norm(
     original: Original,
@@ -88,6 +95,9 @@ def _capture_at_the_final_norm(
     capture: Capture | None = None,
     **options: object,
 ) -> object:
-    """These models pass it no `capture`. A hook on the norm would miss the fused kernels' path."""
+    """Many models do not ask SGLang's final norm to capture its input, the last layer's output.
+
+    A hook on the norm's module would not do, since the fused kernels bypass that module.
+    """
     capture = capture or getattr(layernorm, "lilicorr_capture", None)
     return original(hidden_states, forward_batch, layernorm, capture, **options)

@@ -1,4 +1,8 @@
-"""A verify in recurrent layers goes through our kernels, which keep no state for each node."""
+"""Sends a verify's recurrent layers through our kernels.
+
+SGLang's kernels store a whole recurrent state for each node. Ours store only a small *trace* of
+each node, from which the commit replays the accepted path.
+"""
 
 import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
@@ -31,19 +35,21 @@ _OWN_VERIFY = "SGLang verifies a tree without a state for each node."
 
 
 def state_pool(pool: HybridReqToTokenPool, target: ModelConfig | None = None) -> StatePool:
-    """The first call, which names the `target`, allocates the traces."""
+    """Return SGLang's recurrent states with our traces. The first call must give the `target`."""
 
     def allocate() -> StatePool:
-        cache, nodes = pool.mamba_pool.mamba_cache, len(pool.req_to_token)
-        return _traced(cache.conv[0], cache.temporal, nodes * process_config().shape.width, target)
+        cache = pool.mamba_pool.mamba_cache
+        nodes = len(pool.req_to_token) * process_config().shape.width
+        return _traced(cache.conv[0], cache.temporal, nodes, target)
 
     return get_buffer("lilicorr_state_pool", allocate)
 
 
 def traced_bytes(target: ModelConfig, nodes: int) -> int:
-    """On one rank."""
+    """Return the bytes that the traces of `nodes` nodes take on one rank."""
     params = mambaish_config(target).mamba2_cache_params
-    layers, shape = len(params.layers), params.shape
+    layers = len(params.layers)
+    shape = params.shape
     windows = torch.empty(layers, 1, *shape.conv[0], dtype=params.dtype.conv, device="meta")
     pool = _traced(windows, windows.new_empty(layers, 1, *shape.temporal), nodes, target)
     return sum(part.nbytes for part in (pool.inputs, *pool.trace))
@@ -54,27 +60,30 @@ def _traced(windows: Tensor, states: Tensor, nodes: int, target: ModelConfig) ->
     return with_traces(windows.mT if is_kda else windows, states, nodes, by_channel=is_kda)
 
 
-class _Layer:
-    """One layer's part of the pool, in one verify."""
+class _TreeLayer:
+    """Runs our kernels on one layer's part of the state pool, for one verify."""
 
     def __init__(self, backend: AttentionBackend, layer_id: int, slots: Tensor, width: int) -> None:
         pool = backend.req_to_token_pool
-        self._pool, self._index = state_pool(pool), pools.state_index(backend, layer_id)
-        self._slots, self._ancestors = slots, ancestors(pool, len(slots), width)
+        self._pool = state_pool(pool)
+        self._index = pools.state_index(backend, layer_id)
+        self._slots = slots
+        self._ancestors = ancestors(pool, len(slots), width)
 
     @classmethod
-    def of(cls, backend: MambaAttnBackendBase, layer_id: int, batch: ForwardBatch) -> "_Layer":
+    def of(cls, backend: MambaAttnBackendBase, layer_id: int, batch: ForwardBatch) -> "_TreeLayer":
         slots = backend.forward_metadata.mamba_cache_indices
         return cls(backend, layer_id, slots, batch.spec_info.draft_token_num)
 
     def convolve(self, inputs: Tensor, taps: Filter) -> Tensor:
-        windows, kept = self._pool.windows[self._index], self._pool.inputs[self._index]
-        return convolve_tree(inputs, taps, self._ancestors, windows, self._slots, kept)
+        windows = self._pool.windows[self._index]
+        kept_inputs = self._pool.inputs[self._index]
+        return convolve_tree(inputs, taps, self._ancestors, windows, self._slots, kept_inputs)
 
-    def scan(self, tokens: RecurrenceInputs, rule: RecurrenceParams) -> Tensor:
+    def scan(self, tokens: RecurrenceInputs, params: RecurrenceParams) -> Tensor:
         states = self._pool.states[self._index]
         trace = Trace(*(part[self._index] for part in self._pool.trace))
-        return scan_tree(tokens, rule, self._ancestors, states, self._slots, trace)
+        return scan_tree(tokens, params, self._ancestors, states, self._slots, trace)
 
 
 @patch(
@@ -95,15 +104,17 @@ def _verify_delta_rule(
     """SGLang's gated-delta and KDA kernels write a whole state for each node."""
     if not forward_batch.forward_mode.is_target_verify():
         return original(backend, layer, forward_batch, mixed_qkv, a, b, **kwargs)
-    own, heads = _Layer.of(backend, layer.layer_id, forward_batch), layer.num_v_heads
-    mixed = own.convolve(mixed_qkv, Filter(layer.conv_weights, layer.bias, bool(layer.activation)))
+    tree_layer = _TreeLayer.of(backend, layer.layer_id, forward_batch)
+    heads = layer.num_v_heads
+    taps = Filter(layer.conv_weights, layer.bias, bool(layer.activation))
+    mixed = tree_layer.convolve(mixed_qkv, taps)
     q, k, v = mixed.split([layer.q_dim, layer.k_dim, layer.v_dim], dim=1)
     q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
-    steps, gates = a.reshape(len(mixed), heads, -1), b.reshape(len(mixed), heads)
+    steps = a.reshape(len(mixed), heads, -1)
+    gates = b.reshape(len(mixed), heads)
     tokens = RecurrenceInputs(q, k, v.unflatten(1, (heads, -1)), steps, gates)
-    return own.scan(
-        tokens, RecurrenceParams(layer.A_log, layer.dt_bias, floor=layer.lower_bound)
-    ).unsqueeze(0)
+    params = RecurrenceParams(layer.A_log, layer.dt_bias, floor=layer.lower_bound)
+    return tree_layer.scan(tokens, params).unsqueeze(0)
 
 
 @patch(
@@ -119,23 +130,24 @@ def _verify_mamba2(
     forward_batch: ForwardBatch,
     **kwargs: object,
 ) -> Tensor:
-    """SGLang's kernel writes a whole state for each node, and misplaces it in a narrower step."""
+    """SGLang's Mamba2 kernel writes a whole state for each node, and misplaces it at low widths."""
     if not forward_batch.forward_mode.is_target_verify():
         return original(backend, mixer, hidden_states, output, layer_id, forward_batch, **kwargs)
-    own, heads = _Layer.of(backend, layer_id, forward_batch), len(mixer.A)
-    weights, inner = mixer.conv1d.weight.flatten(1), heads * mixer.head_dim
+    tree_layer = _TreeLayer.of(backend, layer_id, forward_batch)
+    heads = len(mixer.A)
+    weights = mixer.conv1d.weight.flatten(1)
+    inner = heads * mixer.head_dim
     gate, inputs, steps = mixer.in_proj(hidden_states)[0].split([inner, len(weights), heads], dim=1)
-    mixed = own.convolve(inputs, Filter(weights, mixer.conv1d.bias, bool(mixer.activation)))
+    mixed = tree_layer.convolve(inputs, Filter(weights, mixer.conv1d.bias, bool(mixer.activation)))
     k, q = mixed[:, inner:].unflatten(1, (2, -1, mixer.ssm_state_size)).unbind(1)
-    tokens = RecurrenceInputs(
-        q, k, mixed[:, :inner].unflatten(1, (heads, -1)), steps.unsqueeze(2), None
-    )
-    answers = own.scan(tokens, RecurrenceParams(mixer.A, mixer.dt_bias, skip=mixer.D))
-    result, _ = mixer.out_proj(mixer.norm(answers.flatten(1), gate))
+    v = mixed[:, :inner].unflatten(1, (heads, -1))
+    tokens = RecurrenceInputs(q, k, v, steps.unsqueeze(2), None)
+    outputs = tree_layer.scan(tokens, RecurrenceParams(mixer.A, mixer.dt_bias, skip=mixer.D))
+    result, _ = mixer.out_proj(mixer.norm(outputs.flatten(1), gate))
     return result if output is None else output[: len(result)].copy_(result)
 
 
-@patch("models.lfm2.shortconv_target_verify", remove_when="LFM2 passes a tree's links on.")
+@patch("models.lfm2.shortconv_target_verify", remove_when="SGLang's LFM2 can verify a tree.")
 def _verify_short_convolution(
     _original: Original,
     conv: Lfm2ShortConv,
@@ -144,16 +156,19 @@ def _verify_short_convolution(
     width: int,
     _family: str,
 ) -> Tensor:
-    """SGLang would convolve a tree as a chain."""
-    own = _Layer(get_attn_backend(), conv.layer_idx, metadata.cache_indices, width)
-    return own.convolve(inputs, Filter(conv.conv_weight, conv.conv_bias, has_silu=False))
+    """SGLang would run LFM2's short convolution over a tree as if it were a chain."""
+    tree_layer = _TreeLayer(get_attn_backend(), conv.layer_idx, metadata.cache_indices, width)
+    return tree_layer.convolve(inputs, Filter(conv.conv_weight, conv.conv_bias, has_silu=False))
 
 
 @patch(
     "mem_cache.kv_cache_configurator._pd_prefill_skips_mamba_spec_state", remove_when=_OWN_VERIFY
 )
 def _keep_no_state_for_each_node(_original: Original) -> bool:
-    """SGLang budgets and allocates them, unless the server only prefills."""
+    """SGLang allocates a recurrent state for each node, which our kernels do not use.
+
+    It skips those states on a server that only prefills, so we give that server's answer.
+    """
     return True
 
 
@@ -161,7 +176,10 @@ def _keep_no_state_for_each_node(_original: Original) -> bool:
 def _prepare_no_links(
     original: Original, runner: ModelRunner, attention: AttentionBackend
 ) -> AttentionBackend:
-    """For a tree, SGLang's recurrent backends want links, or refuse. Our kernels read the mask."""
+    """For a tree, SGLang's recurrent backends want links between the nodes, or refuse to start.
+
+    Our kernels read the tree mask instead, so we build those backends as for a chain.
+    """
     with get_spec().override(speculative_eagle_topk=1):
         backend = original(runner, attention)
     if not runner.is_draft_worker:

@@ -1,6 +1,7 @@
-"""All that follows a verify, run once at start with the largest batch and the dearest options.
+"""Samples and commits dummy batches at start, with the largest size and the costliest options.
 
-So its kernels are compiled before traffic, and too little memory stops the launch, not a request.
+This compiles those kernels before traffic arrives. And if memory is short, it is the launch that
+fails, not a later request.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from sglang_lilicorr.speculative.sampling.chunks import CHUNK_ROWS
 from sglang_lilicorr.speculative.step import DecodeStep
 
 Settings = Mapping[str, object]
+"""Keyword arguments of SGLang's `SamplingParams`."""
 _GREEDY: Settings = {"top_k": 1, "repetition_penalty": 1.1, "logit_bias": {"0": 1.0}}
 _SAMPLING: list[Settings] = [
     {"top_p": 0.9, "min_p": 0.1, "sampling_seed": 0},
@@ -29,26 +31,30 @@ _SAMPLING: list[Settings] = [
 
 
 def rehearse(runner: ModelRunner, step: DecodeStep) -> None:
-    """Penalties and logprobs grow with the batch. Draws take a few requests at a time."""
-    if triton.knobs.runtime.interpret:  # It compiles nothing, and would take many minutes.
-        return
-    requests, widest = runner.req_to_token_pool.size, step.config.shape.width
+    """Run all that follows a verify, at every width and with every way of drawing."""
+    if triton.knobs.runtime.interpret:
+        return  # Triton's interpreter compiles nothing, and would take many minutes.
+    requests = runner.req_to_token_pool.size
+    widest = step.config.shape.width
     with within_memory(requests, widest):
         shape = requests * widest, runner.model_config.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=runner.device)
         runs = [(_GREEDY, 1, width) for width in step.config.widths[:-1]]
-        runs += [
-            (settings, min(requests, max(1, CHUNK_ROWS // widest)), widest)
-            for settings in _SAMPLING
-        ]
-        for settings, count, width in [*runs, (_GREEDY, requests, widest)]:
-            own = logits[: count * width].zero_()
-            own[:, 0] = 30.0  # A flat softmax would be slow to truncate.
-            step.rehearse(padding_batch(runner, settings, count), width, LogitsProcessorOutput(own))
+        # Draws work on a few requests at a time, so one chunk shows their peak of memory.
+        chunk_requests = min(requests, max(1, CHUNK_ROWS // widest))
+        runs += [(settings, chunk_requests, widest) for settings in _SAMPLING]
+        # Penalties and logprobs take memory for the whole batch.
+        runs.append((_GREEDY, requests, widest))
+        for settings, count, width in runs:
+            run_logits = logits[: count * width].zero_()
+            run_logits[:, 0] = 30.0  # A flat softmax would be slow to truncate.
+            batch = padding_batch(runner, settings, count)
+            step.rehearse(batch, width, LogitsProcessorOutput(run_logits))
 
 
 @contextmanager
 def within_memory(requests: int, widest: int) -> Iterator[None]:
+    """Turn running out of memory into an error that names the flags to change."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -62,11 +68,14 @@ def within_memory(requests: int, widest: int) -> Iterator[None]:
 def padding_batch(
     runner: ModelRunner, settings: Settings, count: int, length: int = 1
 ) -> ScheduleBatch:
-    """Its requests are in the padding row, all of whose slots are the padding slot."""
+    """Build a batch of `count` dummy requests with `length` tokens each.
+
+    All use row 0 of the slot table, whose slots are all the padding slot, so they change no KV.
+    """
     vocab_size = runner.model_config.vocab_size
     reqs = [
-        Req(f"rehearsal-{place}", "", [0], SamplingParams(**settings), vocab_size=vocab_size)
-        for place in range(count)
+        Req(f"rehearsal-{index}", "", [0], SamplingParams(**settings), vocab_size=vocab_size)
+        for index in range(count)
     ]
     batch = ScheduleBatch(
         reqs=reqs,

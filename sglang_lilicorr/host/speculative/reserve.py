@@ -1,4 +1,4 @@
-"""The KV pool leaves free what the trees will need."""
+"""Makes the KV pool leave free the memory that the trees will need."""
 
 import logging
 
@@ -21,18 +21,18 @@ logger = logging.getLogger(__name__)
 
 
 def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
-    args, target = resolving_view(server_args), model_config_of(server_args)
-    requests, sizes = (
-        args.max_running_requests // (args.attn_dp_size or 1),
-        graph_sizes(server_args),
-    )
-    nodes, is_traced = (requests + 1) * config.shape.width, config.layer_kind is LayerKind.RECURRENT
-    prefill = max(args.chunked_prefill_size or 0, 0) or args.max_prefill_tokens
+    """Collect the sizes of this launch on which the trees' memory depends."""
+    args = resolving_view(server_args)
+    target = model_config_of(server_args)
+    requests = args.max_running_requests // (args.attn_dp_size or 1)
+    nodes = (requests + 1) * config.shape.width  # The slot table has one more row, for padding.
+    is_traced = config.layer_kind is LayerKind.RECURRENT
+    prefill_tokens = max(args.chunked_prefill_size or 0, 0) or args.max_prefill_tokens
     return Demand(
         widths=config.widths,
         block=config.shape.block,
         requests=requests,
-        graph_sizes=sorted({min(size, requests) for size in sizes}),
+        graph_sizes=sorted({min(size, requests) for size in graph_sizes(server_args)}),
         context=target.context_len,
         vocab=target.vocab_size,
         hidden=target.hidden_size,
@@ -42,7 +42,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
         backend=step_backends(server_args).verify,
         is_tree=config.shape.is_tree,
         traced=traced_bytes(target, nodes) if is_traced else 0,
-        recorded_prefill=prefill if config.recording else 0,
+        recorded_prefill=prefill_tokens if config.recording else 0,
     )
 
 
@@ -51,11 +51,12 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
     remove_when="An algorithm can declare the memory that it takes after the pool.",
 )
 def _leave_room(
-    original: Original, pools: KVCacheConfigurator, *args: object, **kwargs: object
+    original: Original, configurator: KVCacheConfigurator, *args: object, **kwargs: object
 ) -> int:
-    """SGLang's own reserve is for one width."""
+    """SGLang sets memory aside for a single width, and would give the rest to the KV pool."""
     demand = demand_of(get_server_args(), process_config())
-    available, extra = original(pools, *args, **kwargs), demand.extra_bytes()
+    available = original(configurator, *args, **kwargs)
+    extra = demand.extra_bytes()
     if extra >= available:
         raise LiLiCorrError(
             f"Trees of {max(demand.widths)} tokens for {demand.requests} requests need "

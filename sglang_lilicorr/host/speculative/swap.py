@@ -1,4 +1,4 @@
-"""A drafter that is sent to /update_weights_from_disk takes the served one's place."""
+"""Replaces the served drafter when /update_weights_from_disk is given a drafter's folder."""
 
 import logging
 from dataclasses import asdict
@@ -31,64 +31,76 @@ logger = logging.getLogger(__name__)
 def _swap_drafters(
     original: Original,
     updater: SchedulerWeightUpdaterManager,
-    order: UpdateWeightFromDiskReqInput,
+    request: UpdateWeightFromDiskReqInput,
 ) -> UpdateWeightFromDiskReqOutput:
-    """SGLang would load a drafter's folder into the target."""
+    """Given a drafter's folder, /update_weights_from_disk would load it into the target."""
     draft = updater.draft_worker.draft
-    loaded = fault = None
+    loaded = None
+    fault = None
     try:
-        if is_drafter(order.model_path):
-            loaded = _checked(draft, order.model_path)
+        if is_drafter(request.model_path):
+            loaded = _load_checked(draft, request.model_path)
             keeps_kv = loaded.kv_fingerprint == draft.model.kv_fingerprint
-            _check_moment(updater, order, keeps_kv)
-    except Exception as error:  # No file may end the server.
+            _check_can_swap_now(updater, request, keeps_kv)
+    except Exception as error:  # A damaged file must not end the server.
         fault = str(error) or repr(error)
-    # Every rank gets here between the same two steps, and all swap or none does.
+    # Every rank gets here between the same two steps. They agree, so that all swap or none does.
     ranks = Ranks()
     if len(set(ranks.gather(loaded and loaded.fingerprint))) > 1:
-        fault = fault or f"The ranks do not see the same drafter in {order.model_path}."
+        fault = fault or f"The ranks do not see the same drafter in {request.model_path}."
     if fault := next(filter(None, ranks.gather(fault)), None):
         return UpdateWeightFromDiskReqOutput(success=False, message=f"{REFUSED} {fault}")
     if loaded is None:
-        return original(updater, order)
+        return original(updater, request)
     draft.swap(loaded)
     message = f"The drafter is now {loaded.path}."
     if not keeps_kv:
-        updater.flush_cache(empty_cache=order.torch_empty_cache)
+        updater.flush_cache(empty_cache=request.torch_empty_cache)
         message += " The prefix cache was emptied."
     logger.info("%s", message)
     return UpdateWeightFromDiskReqOutput(success=True, message=message)
 
 
-def _checked(draft: DraftRunner, path: str) -> staging.Loaded:
+def _load_checked(draft: DraftRunner, path: str) -> staging.Loaded:
+    """Load the drafter at `path`, and refuse it unless it fits the served one in place."""
     if draft.model.is_packed:
         raise LiLiCorrError(
-            "Its weights are quantised, and cannot be replaced in place. Start the server with "
-            "--speculative-draft-model-quantization unquant."
+            "The served drafter's weights are quantised, and cannot be replaced in place. Start "
+            "the server with --speculative-draft-model-quantization unquant."
         )
     loaded = staging.load(Path(get_spec().speculative_draft_model_path), path)
-    served, new = asdict(draft.model.drafter_config), asdict(loaded.fitted.config)
-    if changes := [
+    served = asdict(draft.model.drafter_config)
+    new = asdict(loaded.fitted.config)
+    changes = [
         f"`{key}` is {new[key]}, not {served[key]}" for key in new if new[key] != served[key]
-    ]:
+    ]
+    if changes:
         raise LiLiCorrError(
             f"{path} has another configuration: {'; '.join(changes)}. To serve it, start the "
             "server again with --speculative-draft-model-path."
         )
     for name, tensor in loaded.fitted.tensors.items():
+        # The comparison is negated so that NaN fails it too.
         if not tensor.abs().max() <= torch.finfo(draft.dtype).max:
             raise LiLiCorrError(f"The tensor {name} is not finite. Export or train {path} again.")
     return loaded
 
 
-def _check_moment(
-    updater: SchedulerWeightUpdaterManager, order: UpdateWeightFromDiskReqInput, keeps_kv: bool
+def _check_can_swap_now(
+    updater: SchedulerWeightUpdaterManager, request: UpdateWeightFromDiskReqInput, keeps_kv: bool
 ) -> None:
+    """Refuse a swap that the request's options or the server's state rule out.
+
+    `keeps_kv` says that the new drafter can use the draft KV that the old one has written.
+    """
     if updater.offload_tags:
         raise LiLiCorrError("The server has released its memory. Resume it first.")
-    if order.weight_version is not None:
+    if request.weight_version is not None:
         raise LiLiCorrError("weight_version names the target's weights. Leave it out.")
-    if not (keeps_kv or order.flush_cache):
-        raise LiLiCorrError("The new one needs other KV than is cached. Leave out flush_cache.")
+    if not (keeps_kv or request.flush_cache):
+        raise LiLiCorrError(
+            "The new drafter cannot use the cached KV, so the cache must be flushed. "
+            "Leave out flush_cache."
+        )
     if not (keeps_kv or updater.is_fully_idle()):
         raise LiLiCorrError(BUSY)

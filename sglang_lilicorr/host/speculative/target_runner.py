@@ -1,4 +1,4 @@
-"""The target's verify forward, at each width."""
+"""Runs the target's verify forward at any width, on SGLang's model runner."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ from sglang_lilicorr.host.compat.installed import pools
 from sglang_lilicorr.host.launch.attention_backends import StepBackends
 from sglang_lilicorr.host.launch.config import graph_sizes
 from sglang_lilicorr.host.speculative import recurrent
-from sglang_lilicorr.host.speculative.widths import Widths
+from sglang_lilicorr.host.speculative.widths import WidthSwitcher
 from sglang_lilicorr.interfaces import (
     ForwardInputs,
     LayerKind,
@@ -42,28 +42,36 @@ from sglang_lilicorr.tree.layout import TreeMask
 
 
 class TargetRunner:
+    """Implements `interfaces.TargetRunner`, where the step's methods are described."""
+
     def __init__(self, config: SpeculativeConfig, worker: TpModelWorker) -> None:
-        self._config, self._worker = config, worker
+        self._config = config
+        self._worker = worker
         self._runner: ModelRunner = worker.model_runner
         self.block_forward = BlockForward(self._runner)
-        self._widths = Widths(self._runner)
+        self._widths = WidthSwitcher(self._runner)
         self.tree_masks: list[TreeMask] = []
-        self._backends_mask: Tensor | None = None
+        self._backend_mask: Tensor | None = None
 
     def prepare_masks(self) -> None:
-        """Before any capture, once SGLang has built its attention backend."""
-        runner, layouts = self._runner, set()
-        if self._config.shape.is_tree:
-            layouts.add(layout := spans_prefix(runner.attn_backend))
-            self._backends_mask = tree_mask(runner.req_to_token_pool, layout).buffer
+        """Allocate the tree masks. Call this once the attention backend exists, before capture."""
+        runner = self._runner
+        is_tree = self._config.shape.is_tree
+        layouts: set[bool] = set()  # A layout is given by whether it spans the prefix.
+        if is_tree:
+            layout = spans_prefix(runner.attn_backend)
+            layouts.add(layout)
+            self._backend_mask = tree_mask(runner.req_to_token_pool, layout).buffer
         has_windows = any(window_of(layer) >= 0 for layer in layers_of(runner))
-        if self._config.layer_kind is LayerKind.RECURRENT or (layouts and has_windows):
+        if self._config.layer_kind is LayerKind.RECURRENT or (is_tree and has_windows):
+            # Our kernels verify these layers, and read only the tree's own columns.
             layouts.add(False)
         self.tree_masks = [tree_mask(runner.req_to_token_pool, layout) for layout in layouts]
 
     def capture(self, backends: StepBackends) -> None:
-        """SGLang has captured the widest. Add the other widths, and check them all."""
-        shape, widest = self._config.shape, self.block_forward.graphs
+        """Capture the narrower widths, and check all graphs. SGLang has captured the widest."""
+        shape = self._config.shape
+        widest = self.block_forward.graphs
         for width in reversed(self._config.widths):
             if width != shape.width:
                 is_decode = self._is_decode(width)
@@ -93,31 +101,34 @@ class TargetRunner:
         return recurrent.state_pool(self._runner.req_to_token_pool, self._runner.model_config)
 
     def other_slots(self, batch: ScheduleBatch, slots: VerifySlots) -> OtherSlots:
-        pool, window_ids, states = self._runner.token_to_kv_pool, None, None
+        pool = self._runner.token_to_kv_pool
+        window_ids = None
+        states = None
         if isinstance(pool, SWAKVPool) and self._config.shape.is_tree and slots.width > 1:
             window_ids = pool.translate_loc_from_full_to_swa(slots.ids)
         if self._config.layer_kind is LayerKind.RECURRENT:
-            own = self._runner.req_to_token_pool.get_mamba_indices(slots.rows)
+            state_slots = self._runner.req_to_token_pool.get_mamba_indices(slots.rows)
             if batch.mamba_track_indices is None:
-                states = StateSlots(own, torch.full_like(slots.rows, -1), 1)
+                # The prefix cache wants no checkpoint of any request's state.
+                states = StateSlots(state_slots, torch.full_like(slots.rows, -1), 1)
             else:
                 interval = mamba_track_grid(batch.tree_cache.page_size)
-                states = StateSlots(own, batch.mamba_track_indices, interval)
+                states = StateSlots(state_slots, batch.mamba_track_indices, interval)
         return OtherSlots(window_ids, states)
 
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], Tensor]) -> None:
-        def hand_out(output: LogitsProcessorOutput, forward_batch: ForwardBatch) -> None:
-            """A graph's only results are the fields of its output."""
+        def store_result(output: LogitsProcessorOutput, forward_batch: ForwardBatch) -> None:
+            # A replay returns only the fields of `output`, so the result must be one of them.
             output.hidden_states = post_forward(forward_batch, output.hidden_states)
 
-        self.block_forward.on_forward(hand_out)
+        self.block_forward.on_forward(store_result)
 
     def verify(self, batch: ScheduleBatch, slots: VerifySlots, nodes: VerifyInput) -> VerifyOutput:
         spec_info = DFlashVerifyInput(
             draft_token=nodes.tokens.flatten(),
             positions=nodes.positions.flatten(),
             draft_token_num=slots.width,
-            custom_mask=self._backends_mask,
+            custom_mask=self._backend_mask,
             capture_hidden_mode=CaptureHiddenMode.FULL,
             **{pools.PLAN: self.block_forward.plan(slots)},
         )
@@ -126,25 +137,34 @@ class TargetRunner:
             forward_batch = self._forward_batch_of(batch, spec_info)
             forward_batch.seq_lens_cpu = slots.host_lengths + slots.width
             forward_batch.seq_lens_sum = int(forward_batch.seq_lens_cpu.sum())
-            others = self.other_slots(batch, slots)
+            other_slots = self.other_slots(batch, slots)
             if self._is_decode(slots.width):
-                forward_batch.forward_mode = ForwardMode.DECODE
-                forward_batch.seq_lens = slots.lengths + 1
-                if (lora := self._runner.lora_manager) and not lora.attn_dp_enabled:
-                    lora.prepare_lora_batch(forward_batch)  # A decode has segments of its own.
+                self._turn_into_decode(forward_batch, slots)
             result = self.block_forward(forward_batch)
-        output, replayed = result.logits_output, result.can_run_graph
-        hidden = take_hidden(output)
         return VerifyOutput(
-            output, nodes.positions, hidden, others, replayed, forward_batch, result
+            logits_output=result.logits_output,
+            positions=nodes.positions,
+            hidden=take_hidden(result.logits_output),
+            other_slots=other_slots,
+            replayed=result.can_run_graph,
+            keep_alive=forward_batch,
+            captures=result,
         )
 
+    def _turn_into_decode(self, forward_batch: ForwardBatch, slots: VerifySlots) -> None:
+        forward_batch.forward_mode = ForwardMode.DECODE
+        forward_batch.seq_lens = slots.lengths + 1  # A decode's lengths include the new token.
+        if (lora := self._runner.lora_manager) and not lora.attn_dp_enabled:
+            # LoRA's segments were prepared for a verify, and a decode's differ.
+            lora.prepare_lora_batch(forward_batch)
+
     def idle(self, batch: ScheduleBatch, width: int) -> None:
+        empty = batch.seq_lens
         spec_info = DFlashVerifyInput(
-            draft_token=batch.seq_lens,  # Empty.
-            positions=batch.seq_lens,
+            draft_token=empty,
+            positions=empty,
             draft_token_num=width,
-            custom_mask=self._backends_mask,
+            custom_mask=self._backend_mask,
             capture_hidden_mode=CaptureHiddenMode.FULL,
         )
         with self._widths.at(width):
@@ -160,15 +180,19 @@ class TargetRunner:
 
     def commit_recurrent_states(self, batch: ScheduleBatch, lengths: Tensor, width: int) -> None:
         nodes = torch.arange(len(lengths) * width, dtype=torch.int32, device=lengths.device)
-        path = lengths, nodes.view(-1, width), width
-        with self._widths.at(width):  # It reads the forward's own metadata.
-            commit_mamba_states_after_verify(self._worker, batch, *path)
+        # SGLang's commit reads the metadata of the attention backend that ran the forward.
+        with self._widths.at(width):
+            commit_mamba_states_after_verify(
+                self._worker, batch, lengths, nodes.view(-1, width), width
+            )
 
     def _is_decode(self, width: int) -> bool:
+        """Whether a step of this width runs as SGLang's plain decode, not as a verify."""
         return width == 1 and STRATEGIES[self._config.layer_kind].pauses_by_decoding
 
 
 def take_hidden(output: LogitsProcessorOutput) -> Tensor:
-    """The hidden states, removed from `output` so that the scheduler does not copy them."""
-    hidden, output.hidden_states = output.hidden_states, None
+    """Return the hidden states, and remove them so that the scheduler does not copy them."""
+    hidden = output.hidden_states
+    output.hidden_states = None
     return hidden

@@ -1,4 +1,4 @@
-"""The speculative worker that SGLang's scheduler drives. It wires the adapters to the step."""
+"""Defines the speculative worker, which SGLang's scheduler calls for each batch."""
 
 import logging
 from dataclasses import asdict
@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import get_disagg
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
+from torch import Tensor
 
 from sglang_lilicorr.host import patches
 from sglang_lilicorr.host.attention import backends
@@ -36,8 +37,14 @@ logger = logging.getLogger(__name__)
 
 
 class LiLiCorrWorker(BaseSpecWorker):
-    """SGLang calls the first five methods in this order, once."""
+    """Builds the decode step from SGLang's parts, and runs each batch as a prefill or a step.
 
+    At start, SGLang calls `__init__`, `alloc_memory_pool`, `init_attention_backends`,
+    `init_cuda_graphs` and `prewarm_sampling`, once each and in this order. After that, every batch
+    enters through `forward_batch_generation`.
+    """
+
+    # SGLang 1.0.1 reads this counter of stock DFLASH's for /server_info.
     sparse_verify_ct = None
 
     def __init__(
@@ -49,18 +56,22 @@ class LiLiCorrWorker(BaseSpecWorker):
         if config.layer_kind is LayerKind.RECURRENT:
             patches.install(patches.RECURRENT_SCHEDULER)
         backends.register()
-        self._target_worker, self._backends = target_worker, step_backends(server_args)
+        self._target_worker = target_worker
+        self._backends = step_backends(server_args)
         self.model_runner: ModelRunner = target_worker.model_runner
         internals.keep_the_last_layer(self.model_runner.model)
-        self._ranks, self._is_flushed = Ranks(), False
-        self._role = get_disagg().disaggregation_mode
+        self._ranks = Ranks()
+        self._is_shortlist_stale = False
+        self._disaggregation_mode = get_disagg().disaggregation_mode
         self._has_head = config.drafter.head is not None
         self.draft = DraftRunner(
             config, self.model_runner, server_args=server_args, gpu_id=gpu_id, nccl_port=nccl_port
         )
-        self.draft_model_runner = self.draft.runner
         self._target = TargetRunner(config, target_worker)
-        self._draft_worker, self.draft_parallel_layout = self.draft.worker, self.draft.layout
+        # SGLang looks for the drafter under these names.
+        self.draft_model_runner = self.draft.runner
+        self._draft_worker = self.draft.worker
+        self.draft_parallel_layout = self.draft.layout
         logger.info(
             "LILICORR verifies a %s of %s tokens, from %d drafted slots%s.",
             "tree" if config.shape.is_tree else "chain",
@@ -70,10 +81,14 @@ class LiLiCorrWorker(BaseSpecWorker):
         )
 
     def alloc_memory_pool(self, **shared: object) -> None:
+        """Allocate the drafter's KV pool beside the target's, and build the step on both."""
         runner = self.model_runner
         columns = runner.req_to_token_pool.req_to_token.shape[1]
         if columns < runner.model_config.context_len + pools.spare_columns():
-            raise RuntimeError("SGLang sized its request table without LILICORR's spare columns.")
+            raise RuntimeError(
+                "SGLang's request table has no room for a tree past the end of the context. "
+                "Install a version of SGLang that sglang-lilicorr is tested with."
+            )
         self.draft.alloc_memory_pool(**shared)
         self.draft_kv_ring = self.draft.ring  # SGLang sends it to a decode server.
         self.step = DecodeStep(self.config, self.draft, self._target, Sampler(runner), self._ranks)
@@ -87,6 +102,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         self.draft.capture()
 
     def prewarm_sampling(self) -> SamplingPrewarmResult:
+        """Warm up and time the step, and then erase what those runs have left behind."""
         rehearse(self.model_runner, self.step)
         fit_costs(self.model_runner, self.step, self._ranks)
         self.clear_cache_pool()
@@ -95,9 +111,13 @@ class LiLiCorrWorker(BaseSpecWorker):
         return super().prewarm_sampling()
 
     def clear_cache_pool(self) -> None:
-        """The shortlist goes too, but later: the memory saver may have released the weights."""
+        """Drop the drafter's state when SGLang flushes its cache.
+
+        The shortlist is reset only at the next forward, because that reads the LM head, and the
+        memory saver may have released the weights by now.
+        """
         self.step.state.drop_backlog()
-        self._is_flushed = True
+        self._is_shortlist_stale = True
 
     def forward_batch_generation(
         self,
@@ -106,9 +126,10 @@ class LiLiCorrWorker(BaseSpecWorker):
         pp_proxy_tensors: None = None,
         grammar_barrier: Barrier | None = None,
     ) -> GenerationBatchResult:
-        if self._is_flushed and self.draft.shortlist is not None:
+        """Run one batch. `on_publish` takes the new lengths as soon as they are known."""
+        if self._is_shortlist_stale and self.draft.shortlist is not None:
             self.draft.shortlist.forget()
-        self._is_flushed = False
+        self._is_shortlist_stale = False
         self.step.before_forward(batch)
         publish = on_publish or (lambda _lengths: None)
         if batch.forward_mode.is_idle():
@@ -121,8 +142,8 @@ class LiLiCorrWorker(BaseSpecWorker):
     def prefill(
         self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
     ) -> GenerationBatchResult:
-        state = self.step.state
-        with mixed_chunk.up_to_date(batch, state, barrier):
+        """Run the target on a chunk of each prompt, and give the drafter what it needs of that."""
+        with mixed_chunk.up_to_date(batch, self.step.state, barrier):
             info = first_token.prepare(batch)
             result = self._extend(batch)
         dead_ends.report(result.logits_output, info.lilicorr_dead_ends)
@@ -130,36 +151,51 @@ class LiLiCorrWorker(BaseSpecWorker):
         result.new_seq_lens = batch.seq_lens
         publish(batch.seq_lens)
 
-        # After every chunk, since the scheduler may put it in the prefix cache at once.
-        runner = self.model_runner
-        starts, counts = upload([batch.prefix_lens, batch.extend_lens], runner.device, torch.int32)
-        positions, _ = compute_position(
-            runner.prefill_attention_backend_str, starts, counts, sum(batch.extend_lens)
-        )
-        tokens = batch.input_ids.clamp(0, runner.model_config.vocab_size - 1)  # Images.
-        aux_hidden, ends = take_hidden(result.logits_output), counts.cumsum(0)
-        for row in range(mixed_chunk.prompts_in(batch)) if self.config.shares_kv else ():
-            state.write_text(batch.reqs[row], batch.prefix_lens[row])
-        slots, ring = batch.out_cache_loc, self.draft.ring
-        own_slots = slots if ring is None else ring.for_prompts(batch, positions, counts)
-        state.write_prompt(batch, tokens, positions, slots, own_slots, aux_hidden, ends)
-        state.write_noise(batch.req_pool_indices, [*map(seeds.noise_of, batch.reqs)])
-        if self.step.recorder is not None:
-            self.step.recorder.prefill(batch, mixed_chunk.prompts_in(batch), aux_hidden)
-        if self._role == "prefill" and self._has_head:
-            disaggregation.keep_last_hidden(batch, state)
+        ends = self._prefill_drafter(batch, take_hidden(result.logits_output))
         internals.of_prompts(batch, result.logits_output, ends)
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=bonus_tokens, new_seq_lens=batch.seq_lens
         )
         return result
 
+    def _prefill_drafter(self, batch: ScheduleBatch, aux_hidden: Tensor) -> Tensor:
+        """Write the drafter's KV and state, and return where each request's flat tokens end.
+
+        This follows every chunk, since the scheduler may put a chunk in the prefix cache at once.
+        """
+        runner = self.model_runner
+        state = self.step.state
+        starts, counts = upload([batch.prefix_lens, batch.extend_lens], runner.device, torch.int32)
+        positions, _ = compute_position(
+            runner.prefill_attention_backend_str, starts, counts, sum(batch.extend_lens)
+        )
+        # An image's placeholder tokens have ids outside the vocabulary.
+        tokens = batch.input_ids.clamp(0, runner.model_config.vocab_size - 1)
+        ends = counts.cumsum(0)
+        prompt_count = mixed_chunk.prompts_in(batch)
+        if self.config.shares_kv:
+            # A prefix may have come from host memory or another server, as KV without its tokens.
+            for row in range(prompt_count):
+                state.write_text(batch.reqs[row], batch.prefix_lens[row])
+        slots = batch.out_cache_loc
+        ring = self.draft.ring
+        draft_slots = slots if ring is None else ring.for_prompts(batch, positions, counts)
+        state.write_prompt(batch, tokens, positions, slots, draft_slots, aux_hidden, ends)
+        state.write_noise(batch.req_pool_indices, [seeds.noise_of(req) for req in batch.reqs])
+        if self.step.recorder is not None:
+            self.step.recorder.prefill(batch, prompt_count, aux_hidden)
+        if self._disaggregation_mode == "prefill" and self._has_head:
+            disaggregation.keep_last_hidden(batch, state)
+        return ends
+
     def decode(
         self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
     ) -> GenerationBatchResult:
-        # Under overlap scheduling, another stream made this tensor.
+        """Run one decode step, and return it in the form that SGLang's scheduler reads."""
+        # Under overlap scheduling another stream allocated this tensor, and must not reuse its
+        # memory while ours still reads it.
         batch.seq_lens.record_stream(torch.get_device_module(batch.device).current_stream())
-        if self._role == "decode":
+        if self._disaggregation_mode == "decode":
             disaggregation.adopt_arrivals(batch, self.step.state, self._has_head)
         verified, slots, accepted, is_dead = self.step.run(batch, publish, barrier)
         dead_ends.report(verified.logits_output, is_dead)
@@ -182,20 +218,20 @@ class LiLiCorrWorker(BaseSpecWorker):
         return result
 
     def idle(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
-        """Under DP attention, a group without requests still has its part in the others' MLPs."""
-        none = batch.seq_lens
+        """Run an empty batch. Under DP attention, an idle group still shares the others' MLPs."""
+        empty = batch.seq_lens
         if batch.is_extend_in_batch:
             result = self._extend(batch)
             take_hidden(result.logits_output)
         else:
             result = GenerationBatchResult(
-                next_token_ids=none,
-                accept_lens=none.int(),
+                next_token_ids=empty,
+                accept_lens=empty.int(),
                 speculative_num_draft_tokens=self.step.idle(batch),
             )
-        publish(none)
-        result.new_seq_lens = none
-        result.next_draft_input = make_draft_input_v2(bonus_tokens=none, new_seq_lens=none)
+        publish(empty)
+        result.new_seq_lens = empty
+        result.next_draft_input = make_draft_input_v2(bonus_tokens=empty, new_seq_lens=empty)
         return result
 
     def _extend(self, batch: ScheduleBatch) -> GenerationBatchResult:
@@ -209,19 +245,20 @@ class LiLiCorrWorker(BaseSpecWorker):
 
     @property
     def speculative_num_draft_tokens(self) -> int:
-        """SGLang's gauge of this name reads it."""
+        """The most common width so far, which SGLang's metric of this name reports."""
         return self.step.widths.most_common
 
     def weight_update_runners(self) -> list[ModelRunner]:
-        """Weight updates are the target's. The drafter stays, and the output stays exact."""
+        """Keep the drafter out of weight updates. The output is exact with any drafter."""
         return []
 
     def dump_info_records(self) -> None:
-        """SGLang asks each worker of the DFlash family for DSpark's records."""
+        """Return nothing. SGLang asks every worker of the DFlash family for DSpark's records."""
 
     clear_info_records = dump_info_records
 
     def report(self) -> dict[str, object]:
+        """Return the fields under `lilicorr` in /server_info."""
         return asdict(self.config.shape) | {
             "lookup": self.config.uses_lookup,
             "shortlist": self.draft.shortlist is not None,
