@@ -1,4 +1,4 @@
-"""A conversation as the target reads it."""
+"""Turns a conversation into the text and the tokens that the target reads."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(model_path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer  # This takes seconds to import.
 
     source = HubModel(model_path).loadable(with_weights=False)
     try:
+        # Mistral's own tokenizer backend lacks chat templates and added tokens.
         return AutoTokenizer.from_pretrained(
             **pretrained_arguments(source, trust_remote_code), mistral_format=False
         )
@@ -31,7 +32,7 @@ def load_tokenizer(model_path: str, trust_remote_code: bool) -> PreTrainedTokeni
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> list[int]:
-    """The tokens that a server would prefill for this conversation."""
+    """Return the tokens that a server would prefill for this conversation."""
     if messages[0]["role"] == RAW:
         return _encode_raw(tokenizer, messages[0]["content"])
     if not tokenizer.chat_template:
@@ -41,11 +42,12 @@ def encode(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> list[i
 
 
 def render(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> str:
+    """Apply the chat template, up to the point where the assistant starts to answer."""
     arguments = messages[0]["content"] if messages[0]["role"] == ARGUMENTS else {}
     turns = [message for message in messages if message["role"] != ARGUMENTS]
+    arguments = {**arguments, "tokenize": False, "add_generation_prompt": True}
     try:
-        own = {"tokenize": False, "add_generation_prompt": True}
-        return str(tokenizer.apply_chat_template(turns, **arguments | own))
+        return str(tokenizer.apply_chat_template(turns, **arguments))
     except (TemplateError, TypeError) as error:
         raise LiLiCorrError(
             f"The target's chat template refuses the prompt {turns!r:.200} ({error}). "
@@ -55,8 +57,9 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> str:
 
 def _encode_raw(tokenizer: PreTrainedTokenizerBase, prompt: str | list[int]) -> list[int]:
     if isinstance(prompt, str):
-        has_start = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-        return list(tokenizer.encode(prompt, add_special_tokens=not has_start))
+        # A text that a template has written may already start with the BOS token.
+        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+        return list(tokenizer.encode(prompt, add_special_tokens=not has_bos))
     if not 0 <= min(prompt) <= max(prompt) < len(tokenizer):
         raise LiLiCorrError(
             "A prompt has token ids outside the target's vocabulary. Use a log of this model."

@@ -1,4 +1,4 @@
-"""OpenAI or ShareGPT messages, as a server hands them to the chat template."""
+"""Converts OpenAI or ShareGPT messages to the form that a server hands to the chat template."""
 
 from __future__ import annotations
 
@@ -12,82 +12,81 @@ from typing import Any
 from sglang_lilicorr.host.compat.versions import added_to_tools
 
 Message = dict[str, Any]
+"""A JSON object with a `role` and a `content`, whose type depends on the role."""
 Conversation = list[Message]
-"""Besides the chat's own roles, there are the next two."""
+"""The messages of one prompt. Besides a chat's usual roles, it may use ARGUMENTS or RAW."""
 ARGUMENTS = "template arguments"
-"""It stands first. Its content, such as `tools`, goes to the chat template."""
+"""The role of a first message that holds keyword arguments for the chat template, like `tools`."""
 RAW = "raw"
-"""It stands alone. Its content, text or token ids, is the whole prompt."""
+"""The role of a lone message whose text or token ids are the whole prompt, with no template."""
 
-_CALLER = "function_call"
-"""ShareGPT's role for an assistant's turn whose text is its tool calls, as JSON."""
-_THOUGHT_AND_CALLS = re.compile(
-    r"(?:<think>(?P<thought>.*?)</think>)?\s*(?P<calls>.*)", flags=re.DOTALL
-)
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", _CALLER), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-}
-_BESIDE_CONTENT = ("tool_call_id", "name", "reasoning_content")
 EMPTY = "the prompt is empty."
 NOT_TEXT = "a message has a part that is not text."
 
+_FUNCTION_CALL = "function_call"
+"""ShareGPT's role for an assistant's turn whose text is its tool calls, as JSON."""
+_REASONING_AND_CALLS = re.compile(
+    r"(?:<think>(?P<reasoning>.*?)</think>)?\s*(?P<calls>.*)", flags=re.DOTALL
+)
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", _FUNCTION_CALL), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+}
+_COPIED_FIELDS = ("tool_call_id", "name", "reasoning_content")
+
 
 class BadRecord(Exception):
-    """Says what is wrong and how to mend it. The caller adds where."""
+    """Says what is wrong with a record and how to fix it. The reader adds the file and the line."""
 
 
-class Unusable(BadRecord):
-    """The record is sound, but no prompt for us. It is left out and counted."""
+class UnusableRecord(BadRecord):
+    """Marks a well-formed record that has no usable prompt. It is left out and counted."""
 
 
 def fold(name: object) -> str:
+    """Normalise a name, so that case, outer spaces and Unicode form do not matter."""
     return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
-def member(message: Mapping[str, object], *names: str) -> object:
-    return next((value for key, value in message.items() if fold(key) in names), None)
+def get_field(record: Mapping[str, object], *names: str) -> object:
+    """Return the value of the first key that folds to one of `names`, or None."""
+    return next((value for key, value in record.items() if fold(key) in names), None)
 
 
 def is_message(value: object) -> bool:
-    return isinstance(value, Mapping) and bool({"role", "from"} & {fold(key) for key in value})
+    return isinstance(value, Mapping) and any(fold(key) in ("role", "from") for key in value)
 
 
 def to_messages(value: object) -> Conversation:
+    """Convert a text or a list of messages to a conversation that awaits the target's answer."""
     if isinstance(value, str):
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list) or not all(map(is_message, value)):
         raise BadRecord(f"a prompt must be text or a list of messages, not {value!r:.60}.")
     roles = [_role(message) for message in value]
     if "user" not in roles:
-        raise Unusable("the conversation has no user message." if roles else EMPTY)
+        raise UnusableRecord("the conversation has no user message." if roles else EMPTY)
     # What follows the last question or result is another model's answer. The target writes its own.
     end = 1 + max(index for index, role in enumerate(roles) if role in ("user", "tool"))
-    turns = list(map(_message, roles[:end], value))
+    turns = [_to_message(roles[index], value[index]) for index in range(end)]
     if turns[-1]["role"] == "user" and not turns[-1]["content"]:
-        raise Unusable(EMPTY)
+        raise UnusableRecord(EMPTY)
     return turns
 
 
 def to_tools(value: object) -> list[Message]:
-    """With the keys that SGLang adds, since a template prints them."""
+    """Convert tool definitions, adding the keys that SGLang adds, since a template prints them."""
     with suppress(ValueError):
-        value = json.loads(value) if isinstance(value, str) else value
+        value = _parse_if_text(value)
     if not isinstance(value, list) or not all(isinstance(tool, Mapping) for tool in value):
         raise BadRecord(f"tools must be a list of functions, not {value!r:.60}.")
-    tools = []
-    for tool in value:
-        if not isinstance(function := tool.get("function", tool), Mapping):
-            raise BadRecord(f"a tool's function must be an object, not {function!r:.60}.")
-        own = {key: x for key, x in function.items() if key != "type" and x is not None}
-        own |= {key: None for key in ("description", "parameters") if key not in own}
-        tools.append({"type": "function", "function": own, **added_to_tools()})
-    return tools
+    return [_to_tool(tool) for tool in value]
 
 
 def text_of(content: object) -> str:
+    """Return the text of a message's content, which is a string or a list of parts."""
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         return " ".join(map(_text_of_part, content))
     if not isinstance(content, str):
@@ -100,78 +99,101 @@ def text_of(content: object) -> str:
 
 
 def _text_of_part(part: Mapping[str, object]) -> str:
-    """OpenAI has a part's text under `text`, and LLaMA-Factory has it under `value`."""
+    # OpenAI has a part's text under `text`, and LLaMA-Factory has it under `value`.
     text = part.get("text")
     if text is None and part.get("type") == "text":
         text = part.get("value")
     if text is None:
-        raise Unusable(NOT_TEXT)
+        raise UnusableRecord(NOT_TEXT)
     return text_of(text)
 
 
 def _role(message: Mapping[str, object]) -> str:
-    role = member(message, "role", "from")
+    role = get_field(message, "role", "from")
     if fold(role) not in _ROLES:
         raise BadRecord(f"the role {role!r} is unknown. Use system, user, assistant or tool.")
     return _ROLES[fold(role)]
 
 
-def _message(role: str, given: Mapping[str, object]) -> Message:
+def _to_message(role: str, given: Mapping[str, object]) -> Message:
     if role == "assistant":
         given = _in_openai_form(given)
-    content = member(given, "content", "value") or ""
+    content = get_field(given, "content", "value") or ""
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False)
     message: Message = {"role": role, "content": text_of(content)}
-    message |= {key: value for key in _BESIDE_CONTENT if (value := member(given, key))}
-    if calls := member(given, "tool_calls"):
+    for key in _COPIED_FIELDS:
+        if value := get_field(given, key):
+            message[key] = value
+    if calls := get_field(given, "tool_calls"):
         if not isinstance(calls, list):
             raise BadRecord(f"tool_calls must be a list, not {calls!r:.60}.")
-        message["tool_calls"] = list(map(_call, calls))
+        message["tool_calls"] = [_to_tool_call(call) for call in calls]
     return message
 
 
 def _in_openai_form(given: Mapping[str, object]) -> Mapping[str, object]:
-    """An assistant's turn, with its reasoning and its tool calls moved out of its content."""
-    content = member(given, "content", "value")
-    thoughts: list[object] = []
+    """Move an assistant's reasoning and tool calls out of its content, into their own fields."""
+    content = get_field(given, "content", "value")
+    reasoning: list[object] = []
     calls: list[object] = []
-    if fold(member(given, "role", "from")) == _CALLER:
-        if isinstance(content, str) and (split := _THOUGHT_AND_CALLS.match(content.strip())):
-            thoughts.append(split["thought"] or "")
-            content = split["calls"].removeprefix("<tool_call>").removesuffix("</tool_call>")
-        calls += _listed_calls(content)
+    if fold(get_field(given, "role", "from")) == _FUNCTION_CALL:
+        if isinstance(content, str) and (match := _REASONING_AND_CALLS.match(content.strip())):
+            reasoning.append(match["reasoning"] or "")
+            content = match["calls"].removeprefix("<tool_call>").removesuffix("</tool_call>")
+        calls += _as_call_list(content)
         content = ""
     elif isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         for part in content:
             if part.get("type") == "reasoning":
-                thoughts.append(part.get("value") or part.get("text") or "")
+                reasoning.append(part.get("value") or part.get("text") or "")
             elif part.get("type") == "tool_call":
-                calls += _listed_calls(part.get("value"))
+                calls += _as_call_list(part.get("value"))
         content = [part for part in content if part.get("type") not in ("reasoning", "tool_call")]
-    if call := member(given, "function_call"):  # OpenAI's form before `tool_calls`.
-        calls += _listed_calls(call)
-    moved = {"reasoning_content": " ".join(map(text_of, thoughts)), "tool_calls": calls}
-    kept = {fold(key): value for key, value in given.items() if fold(key) != "value"}
-    return kept | {"content": content} | {key: value for key, value in moved.items() if value}
+    # OpenAI's API had this field before it had `tool_calls`.
+    if call := get_field(given, "function_call"):
+        calls += _as_call_list(call)
+
+    message = {fold(key): value for key, value in given.items() if fold(key) != "value"}
+    message["content"] = content
+    if reasoning_text := " ".join(map(text_of, reasoning)):
+        message["reasoning_content"] = reasoning_text
+    if calls:
+        message["tool_calls"] = calls
+    return message
 
 
-def _listed_calls(value: object) -> list[object]:
-    """One call or a list of them, either of which may be written as JSON."""
+def _as_call_list(value: object) -> list[object]:
+    """Accept a single call or a list of calls, either of which may be written as JSON."""
     try:
-        value = json.loads(value) if isinstance(value, str) else value
+        value = _parse_if_text(value)
     except ValueError:
-        raise Unusable("a tool call is not JSON, so a server refuses it.") from None
+        raise UnusableRecord("a tool call is not JSON, so a server refuses it.") from None
     return value if isinstance(value, list) else [value]
 
 
-def _call(call: object) -> Message:
-    if not isinstance(call, Mapping) or not isinstance(own := call.get("function", call), Mapping):
+def _to_tool(tool: Mapping[str, object]) -> Message:
+    given = tool.get("function", tool)
+    if not isinstance(given, Mapping):
+        raise BadRecord(f"a tool's function must be an object, not {given!r:.60}.")
+    function = {key: value for key, value in given.items() if key != "type" and value is not None}
+    function.setdefault("description", None)
+    function.setdefault("parameters", None)
+    return {"type": "function", "function": function, **added_to_tools()}
+
+
+def _to_tool_call(call: object) -> Message:
+    given = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(given, Mapping):
         raise BadRecord(f"a tool call must name a function, not {call!r:.60}.")
-    arguments = own.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = _parse_if_text(given.get("arguments") or {})
     except ValueError:
-        raise Unusable("a tool call's arguments are not JSON, so a server refuses it.") from None
-    function = {"name": own.get("name"), "arguments": arguments}
+        reason = "a tool call's arguments are not JSON, so a server refuses it."
+        raise UnusableRecord(reason) from None
+    function = {"name": given.get("name"), "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
+
+
+def _parse_if_text(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value

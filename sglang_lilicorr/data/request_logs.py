@@ -1,4 +1,4 @@
-"""SGLang's request log, as `--log-requests --log-requests-format json` writes it."""
+"""Reads prompts from the log that SGLang writes under `--log-requests-format json`."""
 
 from __future__ import annotations
 
@@ -8,76 +8,92 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from sglang_lilicorr.data.files import Located, at_line, lines
-from sglang_lilicorr.data.messages import NOT_TEXT, Unusable
-from sglang_lilicorr.data.reading import ReadOptions
+from sglang_lilicorr.data.files import error_at_line, read_lines
+from sglang_lilicorr.data.messages import NOT_TEXT, UnusableRecord
+from sglang_lilicorr.data.reading import NumberedRecord, ReadOptions
 
-_ENTRY = re.compile(r'\s*\[[^\]]*\] (\{".*)')
-_AS_TEXT = re.compile(r"\s*\[[^\]]*\] (Receive|Receive OpenAI|Finish): obj=")
+# Each line of a log starts with a timestamp in brackets.
+_JSON_ENTRY = re.compile(r'\s*\[[^\]]*\] (\{".*)')
+_TEXT_ENTRY = re.compile(r"\s*\[[^\]]*\] (Receive|Receive OpenAI|Finish): obj=")
 _LINES_SEARCHED = 2000
-_CUT = 2048 + len("...")
-"""The length of a text that --log-requests-level 2 has shortened."""
+"""A server's whole output has many lines of start-up before its first request."""
+
+_EVENTS_BY_PREFERENCE = ("request.received", "request.received.openai", "request.finished")
+"""SGLang logs a request up to three times. The first has the prompt as the model saw it."""
+
+_KEPT_AT_EACH_END = 1024
+"""Under --log-requests-level 2, SGLang replaces the middle of a longer text or list with "..."."""
+
 _SHORTENED = "the log has shortened it. Log with --log-requests-level 3."
-_NO_TEXT = "the log lacks its prompt. Log with --log-requests-level 3."
+_NO_PROMPT = "the log lacks its prompt. Log with --log-requests-level 3."
 
 
-def is_log(path: Path, reading: ReadOptions) -> bool:
-    """A server's whole output begins with other lines."""
-    for line in islice(lines(path, reading.encoding), _LINES_SEARCHED):
-        if _AS_TEXT.match(line) or ((entry := _ENTRY.match(line)) and '"obj"' in entry[1]):
+def is_log(path: Path, options: ReadOptions) -> bool:
+    """Recognise a request log by its content, whatever the file is called."""
+    for line in islice(read_lines(path, options.encoding), _LINES_SEARCHED):
+        entry = _JSON_ENTRY.match(line)
+        if (entry and '"obj"' in entry[1]) or _TEXT_ENTRY.match(line):
             return True
     return False
 
 
-def requests(path: Path, reading: ReadOptions) -> Iterator[Located]:
-    """A request has up to three entries: from its OpenAI route, at its start and at its end.
-
-    The second has every route's prompt as the model saw it, so it is preferred.
-    """
-    events = {entry.get("event") for _, entry in _entries(path, reading) if "obj" in entry}
-    kinds = ("request.received", "request.received.openai", "request.finished", None)
-    wanted = next((kind for kind in kinds if kind in events), None)
-    for number, entry in _entries(path, reading):
+def logged_requests(path: Path, options: ReadOptions) -> Iterator[NumberedRecord]:
+    """Yield each logged prompt once, by reading only the best kind of event that the log has."""
+    events = {entry.get("event") for _, entry in _entries(path, options) if "obj" in entry}
+    wanted = next((event for event in _EVENTS_BY_PREFERENCE if event in events), None)
+    for number, entry in _entries(path, options):
         if not entry:
-            yield number, Unusable("the line is no whole entry of a request.")
+            yield number, UnusableRecord("the line is not a complete entry of a request.")
         elif entry.get("event") == wanted and isinstance(request := entry.get("obj"), dict):
             yield from ((number, record) for record in _records(request))
 
 
-def _entries(path: Path, reading: ReadOptions) -> Iterator[tuple[int, dict[str, object]]]:
-    for number, line in enumerate(lines(path, reading.encoding), 1):
-        if _AS_TEXT.match(line):
-            raise at_line(path, number, "this log is not JSON. Add --log-requests-format json.")
+def _entries(path: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, object]]]:
+    """Yield the JSON entry of each line that is not blank, or an empty one if it has none."""
+    for number, line in enumerate(read_lines(path, options.encoding), 1):
+        if not line.strip():
+            continue
+        if _TEXT_ENTRY.match(line):
+            message = "this log is not JSON. Add --log-requests-format json."
+            raise error_at_line(path, number, message)
+        match = _JSON_ENTRY.match(line)
         try:
-            entry = json.loads(found[1]) if (found := _ENTRY.match(line)) else {}
-        except ValueError:  # The server was killed here.
+            entry = json.loads(match[1]) if match else {}
+        except ValueError:  # A server that is killed can leave half a line.
             entry = {}
-        if line.strip():
-            yield number, entry
+        yield number, entry
 
 
 def _records(request: dict[str, object]) -> Iterator[object]:
-    if "messages" in request or "prompt" in request:
-        yield Unusable(_SHORTENED) if _is_shortened(request) else {"body": request}
-        return
-    if str(request.get("rid")).startswith("HEALTH_CHECK"):
-        yield Unusable("it is a health check.")
-        return
-    if any(request.get(f"{kind}_data") for kind in ("image", "audio", "video")):
-        yield Unusable(NOT_TEXT)
-        return
-    given = request.get("input_ids") or request.get("text")
-    is_batch = isinstance(given, list) and not isinstance(given[0], int)
-    for one in given if isinstance(given, list) and is_batch else [given]:
-        if not one or _is_shortened(one):
-            yield Unusable(_SHORTENED if one else _NO_TEXT)
-        else:
-            yield {"body": {"prompt": one}}
+    """Yield each prompt of a request in the layout of an OpenAI batch file: {"body": ...}."""
+    is_openai_request = "messages" in request or "prompt" in request
+    if is_openai_request:
+        yield UnusableRecord(_SHORTENED) if _is_shortened(request) else {"body": request}
+    elif str(request.get("rid")).startswith("HEALTH_CHECK"):
+        yield UnusableRecord("it is a health check.")
+    elif any(request.get(f"{kind}_data") for kind in ("image", "audio", "video")):
+        yield UnusableRecord(NOT_TEXT)
+    else:
+        for prompt in _as_batch(request.get("input_ids") or request.get("text")):
+            if not prompt:
+                yield UnusableRecord(_NO_PROMPT)
+            elif _is_shortened(prompt):
+                yield UnusableRecord(_SHORTENED)
+            else:
+                yield {"body": {"prompt": prompt}}
+
+
+def _as_batch(prompts: object) -> list[object]:
+    """`/generate` takes a text, a list of token ids, or a batch of either."""
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+        return prompts
+    return [prompts]
 
 
 def _is_shortened(value: object) -> bool:
+    kept = _KEPT_AT_EACH_END
     if isinstance(value, dict):
         return any(map(_is_shortened, value.values()))
     if isinstance(value, list):
-        return (len(value) == 2049 and value[1024] == "...") or any(map(_is_shortened, value))
-    return isinstance(value, str) and len(value) == _CUT and value[1024:1027] == "..."
+        return value[kept:-kept] == ["..."] or any(map(_is_shortened, value))
+    return isinstance(value, str) and value[kept:-kept] == "..."

@@ -1,4 +1,8 @@
-"""CSV, TSV and Parquet. The header line gives the delimiter, so nothing is sniffed from prose."""
+"""Reads the rows of CSV, TSV and Parquet files as records.
+
+The delimiter is taken from the header line. `csv.Sniffer` would guess it from the rows, whose
+prompts are prose that is full of commas and semicolons.
+"""
 
 from __future__ import annotations
 
@@ -8,103 +12,129 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from sglang_lilicorr.data.files import Located, at_line, lines, refuse_fence
+from sglang_lilicorr.data.files import error_at_line, read_lines, refuse_fence
 from sglang_lilicorr.data.messages import BadRecord, fold
-from sglang_lilicorr.data.reading import ReadOptions
+from sglang_lilicorr.data.reading import NumberedRecord, ReadOptions
 from sglang_lilicorr.data.records import choose_field, prompt_fields
 from sglang_lilicorr.errors import LiLiCorrError
 
 _DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\x1f"
-_TITLE_LINES = 10
+_NO_DELIMITER = "\x1f"
+"""The csv module needs a delimiter even for a single column. No prose has this character."""
+_LINES_SEARCHED_FOR_HEADER = 10
+_MAX_CELL_CHARACTERS = 1 << 30
+_PARQUET_BATCH_ROWS = 1024
+_JSON_CELL = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value|type|function)"')
 
 
-def parquet_rows(path: Path, reading: ReadOptions) -> Iterator[Located]:
-    import pyarrow.parquet  # Slow to import, and most runs read text.
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
 
-    if reading.encoding is not None:
+
+def parquet_rows(path: Path, options: ReadOptions) -> Iterator[NumberedRecord]:
+    import pyarrow.parquet  # This is slow to import, and most runs read text.
+
+    if options.encoding is not None:
         raise LiLiCorrError(f"{path} is Parquet, which is always UTF-8. Leave out --encoding.")
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from enumerate(rows, 1)
     except (OSError, pyarrow.ArrowException) as error:
         raise LiLiCorrError(f"{path} cannot be read as Parquet ({error}). Check it.") from None
 
 
-def rows(path: Path, reading: ReadOptions) -> Iterator[Located]:
-    if not any(line.strip() for line in lines(path, reading.encoding)):
+def csv_rows(path: Path, options: ReadOptions) -> Iterator[NumberedRecord]:
+    """Yield each row below the header, as a mapping from the column's name to the cell."""
+    if not any(line.strip() for line in read_lines(path, options.encoding)):
         return
-    header_line, delimiter, header = _header(path, reading)
-    csv.field_size_limit(1 << 30)
-    rest = islice(lines(path, reading.encoding), header_line, None)
-    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
-    names = [fold(name) for name in header]
-    while True:
-        line = header_line + reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error:
-            message = 'the quotes do not pair up. Close the cell, and write a quote in it as "".'
-            raise at_line(path, line, message) from None
-        if cells is None:
-            return
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    header = _find_header(path, options)
+    names = [fold(name) for name in header.names]
+    # Spreadsheets may add empty columns on the right, which a row need not have.
+    width = 1 + max(index for index, name in enumerate(names) if name)
+    for line, cells in _cells_below(header, path, options):
         folded = [fold(cell) for cell in cells]
-        if not any(folded) or folded == names:  # Files that were joined repeat their header.
+        # Files that were concatenated repeat their header.
+        if not any(folded) or folded == names:
             continue
         if len(cells) == 1:
             refuse_fence(path, line, cells[0])
-        width = max(index for index, name in enumerate(names) if name) + 1
         if len(cells) < width or any(folded[width:]):
-            raise at_line(
+            raise error_at_line(
                 path,
                 line,
                 f"the row has {len(cells)} cells and the header {width}. Put a cell that holds "
-                f"{delimiter!r} or a line break in double quotes.",
+                f"{header.delimiter!r} or a line break in double quotes.",
             )
-        yield line, {name: _value(cell) for name, cell in zip(names, cells, strict=False)}
+        yield line, dict(zip(names, map(_parse_cell, cells), strict=False))
 
 
-def _header(path: Path, reading: ReadOptions) -> tuple[int, str, list[str]]:
-    """The first line that names a prompt column. A title or Excel's `sep=` may stand above it."""
-    numbered = enumerate(lines(path, reading.encoding), 1)
-    filled = ((n, line) for n, line in numbered if line.strip().strip(_DELIMITERS))
-    top, field, found = list(islice(filled, _TITLE_LINES)), reading.field, None
-    for number, line in top:
-        if split := _as_header(line, field):
-            found = number, *split
-        # A title may read "Prompts". It is the header only if the next line is none.
-        if found and (not split or sum(bool(cell.strip()) for cell in split[1]) > 1):
+def _cells_below(
+    header: _Header, path: Path, options: ReadOptions
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield the cells of each row, after the number of the line on which the row starts."""
+    lines = islice(read_lines(path, options.encoding), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error:
+        message = 'the quotes do not pair up. Close the cell, and write a quote in it as "".'
+        raise error_at_line(path, line, message) from None
+
+
+def _find_header(path: Path, options: ReadOptions) -> _Header:
+    """Find the line that names the prompt column. A title or Excel's `sep=` may stand above it."""
+    numbered = enumerate(read_lines(path, options.encoding), 1)
+    filled = ((number, line) for number, line in numbered if line.strip().strip(_DELIMITERS))
+    top_lines = list(islice(filled, _LINES_SEARCHED_FOR_HEADER))
+    header = None
+    for number, line in top_lines:
+        if candidate := _as_header(number, line, options.field):
+            header = candidate
+            # A lone "Prompts" may be a title, in which case the next line is the real header.
+            if sum(bool(name.strip()) for name in header.names) > 1:
+                break
+        elif header:
             break
-    if found:
-        try:
-            choose_field(found[2], field)
-        except BadRecord as error:
-            raise at_line(path, found[0], str(error)) from None
-        return found
-    number, line = top[0] if top else (1, "")
-    raise at_line(
-        path,
-        number,
-        f"{line.strip()!r:.80} is no header with a column {field or 'prompt'!r}. Add a header, "
-        "or name the column with --prompt-field.",
-    )
+    if header is None:
+        number, line = top_lines[0] if top_lines else (1, "")
+        raise error_at_line(
+            path,
+            number,
+            f"there is no header with a column {options.field or 'prompt'!r}. The file starts "
+            f"with {line.strip()!r:.80}. Add a header, or name the column with --prompt-field.",
+        )
+    try:
+        choose_field(header.names, options.field)
+    except BadRecord as error:
+        raise error_at_line(path, header.line, str(error)) from None
+    return header
 
 
-def _as_header(line: str, field: str | None) -> tuple[str, list[str]] | None:
-    for delimiter in (*(d for d in _DELIMITERS if d in line), _ONE_COLUMN):
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        if prompt_fields(cells, field):
-            return delimiter, cells
+def _as_header(number: int, line: str, field: str | None) -> _Header | None:
+    """Split a line at the first delimiter that gives a prompt column, if any does."""
+    present = [delimiter for delimiter in _DELIMITERS if delimiter in line]
+    for delimiter in (*present, _NO_DELIMITER):
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if prompt_fields(names, field):
+            return _Header(number, delimiter, names)
     return None
 
 
-def _value(cell: str) -> Any:
-    """A cell may hold a list of messages or tools as JSON."""
-    if re.match(r'\s*\[\s*\{\s*"(role|from|content|value|type|function)"', cell):
-        try:
-            return json.loads(cell)
-        except ValueError:
-            return {"broken JSON": cell}
-    return cell
+def _parse_cell(cell: str) -> object:
+    """Parse a cell that holds a list of messages or tools as JSON. Any other cell stays text."""
+    if not _JSON_CELL.match(cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except ValueError:
+        # This is refused as a prompt or as tools, and does no harm in a column that is not used.
+        return {"broken JSON": cell}

@@ -16,7 +16,7 @@ CALL_TEXT = json.dumps(CALL)
 
 def read(folder, name, text, say=print):
     (folder / name).write_text(text)
-    return list(read_prompts(str(folder / name), ReadOptions(say=say)))
+    return list(read_prompts(str(folder / name), ReadOptions(warn=say)))
 
 
 def part(kind, value):
@@ -100,7 +100,7 @@ def test_media_and_broken_calls_are_left_out_and_counted(record, cause, tmp_path
     said = []
     text = f"{json.dumps([QUESTION])}\n{json.dumps(record)}\n"
     assert read(tmp_path, "a.jsonl", text, said.append) == [[QUESTION]]
-    assert "left out 1 rows" in said[0] and cause in said[0]
+    assert "left out 1 row." in said[0] and cause in said[0]
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_a_data_set_is_streamed_by_split(tmp_path, caplog):
     (tmp_path / "train.jsonl").write_text(jsonl({"question": "a"}, {"question": ""}))
     (tmp_path / "test.jsonl").write_text(jsonl({"question": "b"}))
     assert list(read_prompts(str(tmp_path))) == [[user("a")]]
-    assert "left out 1 rows. The first is row 2" in caplog.text
+    assert "left out 1 row. The first is row 2" in caplog.text
     assert list(read_prompts(f"{tmp_path}:default@test")) == [[user("b")]]
     with pytest.raises(LiLiCorrError, match="no split 'dev', only train, test"):
         list(read_prompts(f"{tmp_path}@dev"))
@@ -168,7 +168,7 @@ def test_other_columns_are_used_or_named(tmp_path):
     assert read(tmp_path, "a.csv", table, None, None, said.append) == [
         [{"role": "system", "content": "Be brief."}, user("Facts.\n\nWhy?")]
     ]
-    assert "left out 1 rows" in said[0] and said[1].endswith("not used: 'answer'.")
+    assert "left out 1 row." in said[0] and said[1].endswith("not used: 'answer'.")
 
 
 def test_gzip_parquet_and_a_named_encoding(tmp_path):
