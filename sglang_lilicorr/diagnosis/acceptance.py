@@ -1,4 +1,4 @@
-"""What a server would accept of a text's drafts."""
+"""Counts how many of the drafts along a text a server would accept."""
 
 from collections.abc import Sequence
 
@@ -13,41 +13,57 @@ from sglang_lilicorr.tree.growth import grow_torch, max_width
 from sglang_lilicorr.tree.lattice import Lattice
 
 
-def accepted(text: Text, drafts: Drafts, width: int, fanout: int, looks_up: bool = False) -> Tensor:
-    """[N]: the drafted tokens that the target would accept after each anchor position."""
-    lattice, anchors = drafts.lattice, drafts.anchors
-    width = min(width, max_width(lattice.tokens.shape[1], fanout))
-    if looks_up:
-        table = torch.arange(len(text.tokens), device=anchors.device)[None]
-        reach = max(width - 1, lattice.tokens.shape[1])
-        match = lookup.find_torch(text.tokens, table, torch.zeros_like(anchors), anchors, reach)
+def accepted_lengths(
+    text: Text, drafts: Drafts, width: int, fanout: int, with_lookup: bool = False
+) -> Tensor:
+    """Return how many drafted tokens the target would accept after each anchor position, as [N]."""
+    lattice = drafts.lattice
+    anchors = drafts.anchors
+    num_slots = lattice.tokens.shape[1]
+    width = min(width, max_width(num_slots, fanout))
+    if with_lookup:
+        # Lookup reads tokens through a table of KV slots. Here, position p is simply slot p.
+        slot_table = torch.arange(len(text.tokens), device=anchors.device)[None]
+        rows = torch.zeros_like(anchors)
+        reach = max(width - 1, num_slots)
+        match = lookup.find_torch(text.tokens, slot_table, rows, anchors, reach)
         lattice = lookup.graft_torch(lattice, match)
     tree = grow_torch(text.tokens[anchors], Lattice(*lattice), width, fanout)
-    truth = F.pad(text.tokens, (0, width), value=-1)[anchors[:, None] + tree.depths]
-    is_dead = (tree.ancestors & (tree.tokens != truth).unsqueeze(1)).any(-1)
-    return tree.depths.masked_fill(is_dead, 0).amax(1)
+    padded_text = F.pad(text.tokens, (0, width), value=-1)
+    is_wrong = tree.tokens != padded_text[anchors[:, None] + tree.depths]
+    is_rejected = (tree.ancestors & is_wrong.unsqueeze(1)).any(-1)
+    return tree.depths.masked_fill(is_rejected, 0).amax(1)
 
 
-def tokens_per_verify(runs: Sequence[Tensor]) -> float:
-    """`runs` has `accepted` at every anchor position of each text. A server visits only some."""
+def tokens_per_verify(lengths_by_text: Sequence[Tensor]) -> float:
+    """Walk through each text as a server would, given its `accepted_lengths` at every position.
+
+    The mean of the lengths would be wrong, since a server skips the positions that it accepts.
+    """
     verifies = 0
-    for lengths in (run.tolist() for run in runs):
+    for tensor in lengths_by_text:
+        lengths = tensor.tolist()
         anchor = 0
         while anchor < len(lengths):
-            anchor, verifies = anchor + lengths[anchor] + 1, verifies + 1
-    return sum(map(len, runs)) / verifies
+            anchor += lengths[anchor] + 1
+            verifies += 1
+    return sum(map(len, lengths_by_text)) / verifies
 
 
-def by_slot(all_drafts: Sequence[Drafts], chains: Sequence[Tensor]) -> list[dict[str, float]]:
-    """How often a slot's best candidate is right, any of them is, and the chain gets that far."""
-    truth, chain = torch.cat([drafts.truth for drafts in all_drafts]), torch.cat(list(chains))
-    right = torch.cat([drafts.lattice.tokens for drafts in all_drafts]) == truth.unsqueeze(-1)
+def rates_by_slot(
+    drafts_by_text: Sequence[Drafts], chain_lengths: Sequence[Tensor]
+) -> list[dict[str, float]]:
+    """Return how often a slot's best candidate is right, any is, and the chain gets that far."""
+    true_tokens = torch.cat([drafts.true_tokens for drafts in drafts_by_text])
+    candidates = torch.cat([drafts.lattice.tokens for drafts in drafts_by_text])
+    accepted = torch.cat(list(chain_lengths))
+    is_right = candidates == true_tokens.unsqueeze(-1)
     return [
         {
-            "best": right[known, slot, 0].float().mean().item(),
-            "any": right[known, slot].any(-1).float().mean().item(),
-            "reached": (chain[known] > slot).float().mean().item(),
+            "best": is_right[is_in_text, slot, 0].float().mean().item(),
+            "any": is_right[is_in_text, slot].any(-1).float().mean().item(),
+            "reached": (accepted[is_in_text] > slot).float().mean().item(),
         }
-        for slot, known in enumerate((truth >= 0).T)
-        if known.any()
+        for slot, is_in_text in enumerate((true_tokens >= 0).T)
+        if is_in_text.any()
     ]

@@ -1,4 +1,4 @@
-"""Any kind of drafter in plain torch, computing what the server computes."""
+"""Runs any kind of drafter in plain torch, and computes the lattices that a server would."""
 
 from typing import NamedTuple
 
@@ -16,69 +16,92 @@ from sglang_lilicorr.training.drafter import embedder_of, rope_of
 from sglang_lilicorr.tree.lattice import Lattice
 from sglang_lilicorr.tree.scorer import Scorer
 
-_BLOCKS_AT_ONCE = 32
-_FLOOR = -12.0
+_BLOCKS_PER_FORWARD = 32
+_MIN_LOG_PROB = -12.0
+"""This floor keeps a few hopeless tokens from dominating a sum of log-probabilities."""
 
 
 class Drafts(NamedTuple):
-    """A block after each of some anchor positions of one text."""
+    """Holds the blocks that were drafted after N anchor positions of a text, with S slots each."""
 
     anchors: Tensor
-    """[N]: their positions."""
+    """[N]: the anchor positions."""
     lattice: Lattice
-    truth: Tensor
-    """[N, S]: what the target wrote next; -1 past the end."""
-    log_probs: Tensor
-    """[N, S]: the backbone's, of `truth`; floored, and 0 past the end."""
+    true_tokens: Tensor
+    """[N, S]: the token that the target wrote at each slot, or -1 past the end of the text."""
+    true_log_probs: Tensor
+    """[N, S]: the backbone's log-probability of that token, or 0 if it cannot be drafted."""
 
 
 class OfflineDrafter:
+    """Drafts along a finished text, with the training's backbone and the server's heads."""
+
     def __init__(self, fitted: Fitted, target: SharedWeights) -> None:
         self.config, tensors, rotation = fitted
-        with torch.device("meta"):
+        with torch.device("meta"):  # The checkpoint's tensors replace all the parameters.
             self._backbone = Backbone(self.config, torch.empty(0))
         weights = {name: tensors[name].float() for name in self._backbone.state_dict()}
         self._backbone.load_state_dict(weights, assign=True)
         self._backbone.set_rope(*rope_of(self.config))
         self._backbone.to(target.device)
+
         self._embedder = embedder_of(self.config, target, tensors, rotation)
-        shared = target.lm_head
-        self._lm_head = tensors.get("lm_head.weight", shared).to(shared)
-        self._lm_head = self._lm_head[: self.config.draftable_rows]
+        lm_head = tensors.get("lm_head.weight", target.lm_head).to(target.lm_head)
+        self._lm_head = lm_head[: self.config.draftable_rows]
         self._scorer = Scorer(self.config).to(target.device)
         self._scorer.load(tensors)
-        self._scorer.prepare(self.config.num_slots, self._head_tokens)
-        # Each token's row of the LM head, or -1; the last entry is for the token -1.
-        rows = torch.arange(self.config.draftable_rows)
-        row_of = torch.full((self.config.vocab_size + 1,), -1)
-        self._row_of = row_of.index_put((rows + tensors.get("d2t", 0),), rows).to(target.device)
+        self._scorer.prepare(self.config.num_slots, self._embed_for_head)
 
-    def _head_tokens(self, tokens: Tensor) -> Tensor:
-        embeds, head = self._embedder.candidates(tokens).float(), self._scorer.lilicorr
-        return embeds if head is None else head.token_proj(embeds)
+        # This maps a token to its row of the LM head, or to -1 if it cannot be drafted. The one
+        # extra entry is what the padding token, -1, indexes.
+        row_of_token = torch.full((self.config.vocab_size + 1,), -1)
+        rows = torch.arange(self.config.draftable_rows)
+        row_of_token[rows + tensors.get("d2t", 0)] = rows
+        self._row_of_token = row_of_token.to(target.device)
 
     @torch.no_grad()
     def draft(self, text: Text, every: int = 1, slots: int | None = None) -> Drafts:
-        """The block is always whole, but only its first `slots` pay for the LM head."""
-        config, tokens = self.config, text.tokens
-        aux_hidden = torch.cat([text.streams[layer] for layer in config.target_layer_ids], dim=-1)
-        context = self._backbone.context(
-            aux_hidden, torch.arange(len(aux_hidden), device=tokens.device)
-        )
-        anchors = torch.arange(text.start, len(tokens) - 1, every, device=tokens.device)
-        ahead = anchors[:, None] + 1 + torch.arange(config.num_slots, device=tokens.device)
-        truth = F.pad(tokens, (0, config.num_slots), value=-1)[ahead[:, :slots]]
-        masks, parts = config.num_slots - config.sample_from_anchor, []
-        for some, true in zip(*(x.split(_BLOCKS_AT_ONCE) for x in (anchors, truth)), strict=True):
-            block = F.pad(tokens[some, None], (0, masks), value=config.mask_token_id)
-            embeds = self._embedder.block(block).float()
-            hidden = slot_rows(self._backbone(embeds, [context], [some]), config)[:, :slots]
+        """Draft a block after every `every`-th token of the text's answer.
+
+        The backbone always sees whole blocks. With `slots`, only that many of each block's slots
+        go through the LM head, which saves time.
+        """
+        tokens = text.tokens
+        device = tokens.device
+        layers = self.config.target_layer_ids
+        aux_hidden = torch.cat([text.hidden_states[layer] for layer in layers], dim=-1)
+        context = self._backbone.context(aux_hidden, torch.arange(len(aux_hidden), device=device))
+
+        num_slots = self.config.num_slots
+        anchors = torch.arange(text.start, len(tokens) - 1, every, device=device)
+        slot_positions = anchors[:, None] + 1 + torch.arange(num_slots, device=device)
+        true_tokens = F.pad(tokens, (0, num_slots), value=-1)[slot_positions[:, :slots]]
+
+        num_masks = num_slots - self.config.sample_from_anchor
+        lattices = []
+        true_log_probs = []
+        for first in range(0, len(anchors), _BLOCKS_PER_FORWARD):
+            batch = slice(first, first + _BLOCKS_PER_FORWARD)
+            positions = anchors[batch]
+            blocks = F.pad(tokens[positions, None], (0, num_masks), value=self.config.mask_token_id)
+            embeds = self._embedder.block(blocks).float()
+            hidden = self._backbone(embeds, [context], [positions])
+            hidden = slot_rows(hidden, self.config)[:, :slots]
             logits = F.linear(hidden.flatten(0, 1).to(self._lm_head), self._lm_head)
-            logits = scale_logits(logits, config)
-            best = top_k_torch(logits, config.pool)
-            lattice = self._scorer(best, hidden, context.rows[some - 1], tokens[some])
-            rows = self._row_of[true.flatten(), None]
-            log_probs = (logits.gather(1, rows.clamp(min=0)) - best.log_partition).clamp(min=_FLOOR)
-            parts.append((*lattice, (log_probs * (rows >= 0)).view_as(true)))
-        *columns, log_probs = map(torch.cat, zip(*parts, strict=True))
-        return Drafts(anchors, Lattice(*columns), truth, log_probs)
+            logits = scale_logits(logits, self.config)
+            best = top_k_torch(logits, self.config.pool)
+            last_hidden = context.rows[positions - 1]
+            lattices.append(self._scorer(best, hidden, last_hidden, tokens[positions]))
+            true_log_probs.append(self._log_probs(true_tokens[batch], logits, best.log_partition))
+        lattice = Lattice(*map(torch.cat, zip(*lattices, strict=True)))
+        return Drafts(anchors, lattice, true_tokens, torch.cat(true_log_probs))
+
+    def _log_probs(self, tokens: Tensor, logits: Tensor, log_partition: Tensor) -> Tensor:
+        rows = self._row_of_token[tokens.flatten(), None]
+        log_probs = logits.gather(1, rows.clamp(min=0)) - log_partition
+        return (log_probs.clamp(min=_MIN_LOG_PROB) * (rows >= 0)).view_as(tokens)
+
+    def _embed_for_head(self, tokens: Tensor) -> Tensor:
+        embeds = self._embedder.candidates(tokens).float()
+        head = self._scorer.lilicorr
+        return embeds if head is None else head.token_proj(embeds)

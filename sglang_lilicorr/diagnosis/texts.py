@@ -1,4 +1,4 @@
-"""The answers that a drafter is measured on."""
+"""Has the target write the answers on which a drafter is measured."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,32 +21,44 @@ QUESTIONS = (
     "Ana saves $15 a week for 6 weeks, then spends a third. How much does she still have?",
     "Summarise the plot of a famous fairy tale in one paragraph.",
 )
+"""These are the prompts that are used when the user gives none."""
 
 
 class Text(NamedTuple):
+    """Holds a prompt and the target's answer, with the target's hidden states along both."""
+
     tokens: Tensor
     start: int
-    """The first token that the target wrote."""
-    streams: dict[int, Tensor]
-    """[T, H] by layer."""
+    """The position of the first token that the target wrote."""
+    hidden_states: dict[int, Tensor]
+    """[T, H]: the output of each recorded layer, by the layer's index."""
+
+    @property
+    def num_anchors(self) -> int:
+        """A block can be scored after each token of the answer except the last."""
+        return len(self.tokens) - 1 - self.start
 
 
-def write_texts(
+def generate_texts(
     target: Target, prompts: Sequence[Conversation], aux_layers: Sequence[int], max_new_tokens: int
 ) -> list[Text]:
-    """With the stream after `aux_layers` and after their neighbours."""
-    near = {layer + step for layer in aux_layers for step in (-1, 0, 1)}
-    layers = sorted(near.intersection(range(len(target.layers))))
-    encoded = list(map(target.encode, prompts))
-    if (longest := max(map(len, encoded))) + 2 > target.max_length:
+    """Answer the prompts greedily, and record the outputs of `aux_layers`.
+
+    The neighbours of those layers are recorded too, in case the drafter's list is off by one.
+    """
+    with_neighbours = {layer + shift for layer in aux_layers for shift in (-1, 0, 1)}
+    layers = sorted(with_neighbours.intersection(range(len(target.layers))))
+    encoded = [target.encode(prompt) for prompt in prompts]
+    longest = max(map(len, encoded))
+    if longest + 2 > target.max_length:  # An answer needs an anchor and one token after it.
         raise LiLiCorrError(
             f"A prompt has {longest} tokens, but the target takes {target.max_length}. Shorten it."
         )
     texts = []
     for answer in generate(target, encoded, layers, max_new_tokens):
         if len(answer.tokens) > answer.start + 1:
-            streams = answer.aux_hidden.to(target.device, torch.float32).chunk(len(layers), dim=-1)
-            by_layer = dict(zip(layers, streams, strict=True))
+            aux_hidden = answer.aux_hidden.to(target.device, torch.float32)
+            by_layer = dict(zip(layers, aux_hidden.chunk(len(layers), dim=-1), strict=True))
             texts.append(Text(answer.tokens.to(target.device), answer.start, by_layer))
     if not texts:
         raise LiLiCorrError("The target ended each answer at once. Give it other --prompts.")

@@ -1,1 +1,1 @@
-"""The target in transformers, without a server. Training, `check` and `bench` share it."""
+"""Runs the target in transformers, without a server, for training and for `lilicorr check`."""

@@ -1,4 +1,4 @@
-"""A drafter's shape: chosen from the target's size, or taken over from an existing drafter."""
+"""Chooses a new drafter's shape from the target's size, or takes it from an existing drafter."""
 
 from __future__ import annotations
 
@@ -16,68 +16,92 @@ from sglang_lilicorr.hf_target.model import Target
 
 
 class _Size(NamedTuple):
-    block: int
+    """Holds the dimensions of a drafter that depend only on the target's number of parameters."""
+
+    block_size: int
     layers: int
     aux_layers: int
     head_dim: int
+    """The size of each of the backbone's attention heads."""
     max_kv_heads: int
     mlp_ratio: float
     head_width: int
+    """The hidden size of the LiLiCorr head."""
     head_layers: int
 
 
-# By the least number of parameters in the target. The last row is the LiLiCorr paper's.
+# Each key is the least number of parameters in the target. The last row is the LiLiCorr paper's.
 _SIZES = {
     0: _Size(8, 2, 3, 64, 16, 16 / 9, 128, 1),
     1e9: _Size(8, 3, 3, 128, 8, 3, 512, 1),
     3e9: _Size(16, 5, 5, 128, 8, 3, 1024, 2),
 }
-_MAX_SHARDS = 8
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MAX_TP_SIZE = 8
+_EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
 UNTRAINED = "untrained"
-"""As a drafter's path, it asks for one with this shape and random weights."""
+"""Given as the drafter's path, this asks for a drafter of the default shape with random weights."""
 
 
 class TargetSummary(NamedTuple):
-    """What a drafter's shape follows."""
+    """Holds the facts about a target from which its drafter's shape follows."""
 
     config: PretrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    vocab: int
-    depth: int
-    parameters: float
+    vocab_size: int
+    num_layers: int
+    num_parameters: float
     stop_tokens: frozenset[int]
 
     @classmethod
     def of(cls, target: Target) -> TargetSummary:
-        vocab, width = target.lm_head.shape
+        """Summarise a target that has been loaded."""
+        vocab_size, width = target.lm_head.shape
         if width != target.config.hidden_size:
             raise LiLiCorrError(
                 f"The target's LM head is {width} wide and its layers {target.config.hidden_size}. "
                 "The DFlash format has one width for both, so it cannot draft for this target."
             )
-        parameters = sum(parameter.numel() for parameter in target.model.parameters())
-        sizes = vocab, len(target.layers), parameters
-        return cls(target.config, target.tokenizer, *sizes, target.stop_tokens)
+        return cls(
+            config=target.config,
+            tokenizer=target.tokenizer,
+            vocab_size=vocab_size,
+            num_layers=len(target.layers),
+            num_parameters=sum(parameter.numel() for parameter in target.model.parameters()),
+            stop_tokens=target.stop_tokens,
+        )
 
     @classmethod
     def estimated(
         cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
     ) -> TargetSummary:
-        """Without the weights."""
-        width, vocab, depth = config.hidden_size, config.vocab_size, count_layers(config)
-        experts = max(getattr(config, name, None) or 1 for name in _EXPERTS)
-        parameters = vocab * width + depth * width**2 * (3 + 8 * max(1, experts / 8))
-        return cls(config, tokenizer, vocab, depth, parameters, frozenset({tokenizer.eos_token_id}))
+        """Summarise a target from its configuration, with a rough count of its parameters."""
+        width = config.hidden_size
+        num_layers = count_layers(config)
+        experts = max(getattr(config, name, None) or 1 for name in _EXPERT_COUNT_FIELDS)
+        # In units of width squared, this counts 3 for attention and 8 for a dense MLP. It takes an
+        # expert to be an eighth of such an MLP.
+        per_layer = width**2 * (3 + 8 * max(1, experts / 8))
+        return cls(
+            config=config,
+            tokenizer=tokenizer,
+            vocab_size=config.vocab_size,
+            num_layers=num_layers,
+            num_parameters=config.vocab_size * width + num_layers * per_layer,
+            stop_tokens=frozenset({tokenizer.eos_token_id}),
+        )
 
 
 def choose_config(
     target: TargetSummary, init: DrafterConfig | None, block_size: int | None, convolutions: bool
 ) -> DrafterConfig:
-    size = _SIZES[max(least for least in _SIZES if least <= target.parameters)]
-    vocab, width = target.vocab, target.config.hidden_size
-    config = init or _backbone(target, size, vocab)
-    _check_fit(config, target, vocab)
+    """Return the configuration of a drafter to train, which always has a LiLiCorr head.
+
+    It extends `init`, the configuration of the --init drafter, if there is one.
+    """
+    size = _SIZES[max(least for least in _SIZES if least <= target.num_parameters)]
+    width = target.config.hidden_size
+    config = init or _backbone_config(target, size)
+    _check_fit(config, target)
     _check_trainable(config)
     if block_size and block_size != config.block_size:
         if config.head:
@@ -88,47 +112,57 @@ def choose_config(
         config = replace(config, block_size=block_size)
     if convolutions and not config.conv_kernel_size:
         config = replace(config, conv_kernel_size=2, conv_group_size=math.gcd(width, 32))
-    return config if config.head else replace(config, head=_head(min(size.head_width, width), size))
+    if not config.head:
+        config = replace(config, head=_head_config(min(size.head_width, width), size))
+    return config
 
 
-def _backbone(target: TargetSummary, size: _Size, vocab: int) -> DrafterConfig:
-    width, depth = target.config.hidden_size, target.depth
-    target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_SHARDS
+def head_counts(least: int, max_kv_heads: int, target_heads: int) -> tuple[int, int]:
+    """Choose numbers of query and KV heads that split over 2, 4 or 8 GPUs if the target's do.
+
+    There are at least `least` query heads.
+    """
+    tp_size = math.gcd(target_heads, _MAX_TP_SIZE)
+    heads = tp_size * max(1, math.ceil(least / tp_size))
+    kv_choices = range(tp_size, max_kv_heads + 1, tp_size)
+    return heads, max(kv_heads for kv_heads in kv_choices if heads % kv_heads == 0)
+
+
+def _backbone_config(target: TargetSummary, size: _Size) -> DrafterConfig:
+    width = target.config.hidden_size
+    target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_TP_SIZE
     heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
-    # Stock SGLang reads a layer's output on its way into the next one, so never the last's.
-    last = max(0, depth - 2)
-    first = min(2, last // size.aux_layers)
-    aux_layers = {
-        round(first + (last - first) * i / (size.aux_layers - 1)) for i in range(size.aux_layers)
-    }
     return DrafterConfig(
-        block_size=size.block,
+        block_size=size.block_size,
         hidden_size=width,
         intermediate_size=64 * math.ceil(round(width * size.mlp_ratio) / 64),
         num_hidden_layers=size.layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         head_dim=size.head_dim,
-        vocab_size=vocab,
+        vocab_size=target.vocab_size,
         max_position_embeddings=getattr(target.config, "max_position_embeddings", None) or 32768,
         rms_norm_eps=1e-6,
         rope_theta=1e6,
-        mask_token_id=_mask_token(target, vocab),
-        target_layer_ids=tuple(sorted(aux_layers)),
-        num_target_layers=depth,
+        mask_token_id=_mask_token(target),
+        target_layer_ids=_spread_aux_layers(target.num_layers, size.aux_layers),
+        num_target_layers=target.num_layers,
         is_causal=False,
         head=None,
     )
 
 
-def head_counts(least: int, max_kv_heads: int, target_heads: int) -> tuple[int, int]:
-    """Query and KV heads that split over 2, 4 or 8 GPUs wherever the target's do."""
-    shards = math.gcd(target_heads, _MAX_SHARDS)
-    heads = shards * max(1, math.ceil(least / shards))
-    return heads, max(n for n in range(shards, max_kv_heads + 1, shards) if heads % n == 0)
+def _spread_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
+    """Choose up to `count` layers of the target, evenly spaced."""
+    # Stock SGLang reads a layer's output on its way into the next layer, so it cannot read the
+    # output of the last one.
+    last = max(0, num_layers - 2)
+    first = min(2, last // count)
+    layers = {round(first + (last - first) * index / (count - 1)) for index in range(count)}
+    return tuple(sorted(layers))
 
 
-def _head(width: int, size: _Size) -> HeadConfig:
+def _head_config(width: int, size: _Size) -> HeadConfig:
     return HeadConfig(
         candidate_topk=8,
         hidden_size=width,
@@ -141,23 +175,30 @@ def _head(width: int, size: _Size) -> HeadConfig:
     )
 
 
-def _mask_token(target: TargetSummary, vocab: int) -> int:
-    """A token that answers do not contain: a spare special one, else the vocabulary's last."""
+def _mask_token(target: TargetSummary) -> int:
+    """Choose a token that answers do not contain: a spare special token, or else the last one."""
     tokenizer = target.tokenizer
-    named = tokenizer.get_vocab().get("<|MASK|>")  # Stock insists on this one where it exists.
-    used = {*chat.encode(tokenizer, [{"role": "user", "content": "a"}]), *target.stop_tokens}
-    spare = [i for i, t in tokenizer.added_tokens_decoder.items() if t.special and i not in used]
-    choices = [named, *sorted(spare, reverse=True), len(tokenizer) - 1, vocab - 1]
-    return next(token for token in choices if token is not None and token < vocab)
+    # If the vocabulary has this token, stock SGLang accepts no other as the mask.
+    named_mask = tokenizer.get_vocab().get("<|MASK|>")
+    template_tokens = chat.encode(tokenizer, [{"role": "user", "content": "a"}])
+    in_use = {*template_tokens, *target.stop_tokens}
+    spare = [
+        token
+        for token, entry in tokenizer.added_tokens_decoder.items()
+        if entry.special and token not in in_use
+    ]
+    choices = [named_mask, *sorted(spare, reverse=True), len(tokenizer) - 1, target.vocab_size - 1]
+    return next(token for token in choices if token is not None and token < target.vocab_size)
 
 
-def _check_fit(config: DrafterConfig, target: TargetSummary, vocab: int) -> None:
-    depth = target.depth
-    needed_depth = config.num_target_layers or max(depth, config.target_layer_ids[-1] + 1)
+def _check_fit(config: DrafterConfig, target: TargetSummary) -> None:
+    # A drafter that does not name its target's depth fits any target that has its aux layers.
+    least_layers = config.target_layer_ids[-1] + 1
+    needed_layers = config.num_target_layers or max(target.num_layers, least_layers)
     for what, wanted, found in (
         ("hidden size", config.hidden_size, target.config.hidden_size),
-        ("vocabulary size", config.vocab_size, vocab),
-        ("layer count", needed_depth, depth),
+        ("vocabulary size", config.vocab_size, target.vocab_size),
+        ("layer count", needed_layers, target.num_layers),
     ):
         if wanted != found:
             raise LiLiCorrError(
@@ -167,18 +208,19 @@ def _check_fit(config: DrafterConfig, target: TargetSummary, vocab: int) -> None
 
 
 def _check_trainable(config: DrafterConfig) -> None:
+    """Refuse an --init drafter with a feature that only `lilicorr adapt` can train."""
     if config.kind in ("DFlash2", "DSpark", "Domino"):
         raise LiLiCorrError(
             f"Training would drop the --init drafter's {config.kind} head. If you want that, run "
             "`lilicorr convert --backbone-only` on it first. `lilicorr adapt` keeps the head."
         )
-    for name, neutral in (
+    for name, default in (
         ("sample_from_anchor", False),
         ("draft_vocab_size", None),
         ("output_multiplier", 1),
         ("final_logit_softcapping", None),
     ):
-        if getattr(config, name) != neutral:
+        if getattr(config, name) != default:
             raise LiLiCorrError(
                 f"A drafter with `{name}` is trained further only by `lilicorr adapt`. Leave "
                 "out --init."

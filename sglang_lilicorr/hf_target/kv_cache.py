@@ -1,33 +1,34 @@
-"""The target's cache during batched generation, without a copy of it at every step."""
+"""Preallocates the target's KV cache, which transformers would copy at every step."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
 
 
 class PreallocatedLayer(DynamicLayer):
-    """A full-attention layer that appends in place where `DynamicLayer` concatenates."""
+    """Caches a full-attention layer by appending in place, where `DynamicLayer` concatenates."""
 
-    def __init__(self, filled: Any, rows: int, capacity: int) -> None:
+    def __init__(self, filled: DynamicLayer, rows: int, capacity: int) -> None:
         super().__init__()
         self.lazy_initialization(filled.keys, filled.values)
-        self._rows, self._length = rows, 0
+        self._rows = rows
+        self._length = 0
         self._buffers = [
             part.new_empty(rows, part.shape[1], capacity, part.shape[3])
             for part in (filled.keys, filled.values)
         ]
-        self.update(filled.keys, filled.values)  # One shared row broadcasts to all.
+        # If `filled` has a single row, such as a shared prefix, it is broadcast to every row.
+        self.update(filled.keys, filled.values)
 
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        start, self._length = self._length, self._length + key_states.shape[2]
+        start = self._length
+        self._length += key_states.shape[2]
         for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
             buffer[: self._rows, :, start : self._length] = new
-        return self._expose()
+        return self._update_views()
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """Keep the given rows, copying only those that change place."""
@@ -35,23 +36,24 @@ class PreallocatedLayer(DynamicLayer):
         moved = (beam_idx != torch.arange(self._rows, device=beam_idx.device)).nonzero()[:, 0]
         for buffer in self._buffers:
             buffer[moved, :, : self._length] = buffer[beam_idx[moved], :, : self._length]
-        self._expose()
+        self._update_views()
 
-    def _expose(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _update_views(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Point `keys` and `values`, which transformers reads, at the buffers' filled parts."""
         keys, values = (buffer[: self._rows, :, : self._length] for buffer in self._buffers)
         self.keys, self.values = keys, values
         return keys, values
 
 
-def is_plain(cache: Any) -> bool:
-    """Whether every layer is ordinary full attention: no window, no recurrent state."""
+def is_full_attention(cache: Cache | None) -> bool:
+    """Return whether every layer is ordinary full attention, with no window or recurrent state."""
     layers = getattr(cache, "layers", None)
-    return bool(layers) and all(
-        type(layer) is DynamicLayer and layer.is_initialized for layer in layers or ()
-    )
+    if not layers:
+        return False
+    return all(type(layer) is DynamicLayer and layer.is_initialized for layer in layers)
 
 
-def preallocate(cache: Any, rows: int, capacity: int) -> None:
-    """Give a plain cache room for `rows` sequences of `capacity` tokens."""
+def preallocate(cache: Cache, rows: int, capacity: int) -> None:
+    """Give a full-attention cache room for `rows` sequences of `capacity` tokens."""
     for index, layer in enumerate(cache.layers):
         cache.layers[index] = PreallocatedLayer(layer, rows, capacity)

@@ -1,6 +1,10 @@
-"""The targets whose aux hidden states SGLang hands out. Importing it to ask takes a minute."""
+"""Lists the architectures whose aux hidden states SGLang can pass to a drafter.
 
-# Each last line is from SGLang 1.0 on.
+Asking SGLang would mean importing all its models, which takes a minute. A contract test keeps the
+list equal to what SGLang has.
+"""
+
+# In the first two groups, the last line holds the names that SGLang 1.0 added.
 _BY_SUFFIX = {
     "ForCausalLM": """
         Beam DeepseekV2 DeepseekV3 DeepseekV32 Gemma3 Gemma4 Glm4MoeLite GlmMoeDsa GptOss

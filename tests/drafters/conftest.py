@@ -4,7 +4,7 @@ import torch
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.checkpoint.rotation import Fitted
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
-from sglang_lilicorr.diagnosis.texts import QUESTIONS, write_texts
+from sglang_lilicorr.diagnosis.texts import QUESTIONS, generate_texts
 from sglang_lilicorr.hf_target.model import Target
 
 
@@ -15,9 +15,9 @@ def target(smollm):
 
 @pytest.fixture(scope="package")
 def texts(target):
-    """What `lilicorr check` measures on, with the stream after every layer."""
+    """What `lilicorr check` measures on, with the output of every layer."""
     prompts = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    return write_texts(target, prompts, range(len(target.layers)), 64)
+    return generate_texts(target, prompts, range(len(target.layers)), 64)
 
 
 @pytest.fixture(
