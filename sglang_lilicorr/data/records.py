@@ -187,7 +187,12 @@ def _offered_tools(fields: _Fields) -> list[Message]:
     choice = fields.pop("tool_choice", None)
     if choice == "none":
         return []
-    chosen = choice.get("function", {}).get("name") if isinstance(choice, Mapping) else None
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    if not isinstance(function, Mapping | None):
+        raise BadRecord(
+            f'the function in tool_choice must be {{"name": ...}}, not {function!r:.60}.'
+        )
+    chosen = function.get("name") if function else None
     return [tool for tool in to_tools(tools) if chosen in (None, tool["function"].get("name"))]
 
 

@@ -13,6 +13,7 @@ from tests.training.tiny import tiny_target
 
 A, B = "Name three rivers, please; be brief.", 'Is "café" French?'
 QUOTED_A, QUOTED_B = f'"{A}"', '"Is ""café"" French?"'
+WITH_TOOLS = {"prompt": "a", "tools": [{"name": "f"}, {"name": "g"}]}
 
 
 def user(text):
@@ -62,6 +63,7 @@ SAVED = {
     "as is": lambda text: text.encode(),
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
 }
 
@@ -82,6 +84,7 @@ def test_every_way_to_save_gives_the_same_prompts(tmp_path, name, saved):
         ("a.jsonl", '"a"\n{"prompt": 7}\n', 2, "must be text"),
         ("a.jsonl", jsonl([{"role": "narrator", "content": "a"}]), 1, "'narrator'"),
         ("a.jsonl", jsonl({"prompt": "a", "tools": 3}), 1, "list of functions"),
+        ("a.jsonl", jsonl(WITH_TOOLS | {"tool_choice": {"function": "f"}}), 1, "tool_choice"),
         ("a.txt", "[12:00:00] Receive: obj=GenerateReqInput(", 1, "--log-requests-format json"),
         ("a.json", '{"data": [\n"a",\n"b",\n{"body": "c"}\n]}', 4, "among 'body'"),
         ("a.json", '[\n"a",\n"b"\n"c"]', 4, "not valid JSON"),
@@ -90,6 +93,7 @@ def test_every_way_to_save_gives_the_same_prompts(tmp_path, name, saved):
         ("a.csv", "\nprompt;question\na;b\n", 2, "--prompt-field"),
         ("a.csv", "What is rain?\nWhat is snow?\n", 1, "no header"),
         ("a.txt", "tea\ncafé\n".encode("cp1252"), 2, "not UTF-8"),
+        pytest.param("a.txt", b"tea\r\n" * 5000 + b"caf\xe9\r\n", 5001, "not UTF-8", id="late"),
         ("a.txt", '{"prompt": "a"}\n', 1, ".jsonl"),
     ],
 )
@@ -109,6 +113,13 @@ def test_missing_empty_and_unknown_files(tmp_path):
 
 def test_the_named_field_settles_an_ambiguity(tmp_path):
     assert read(tmp_path, "a.csv", "prompt;Question\na;b\n", "question") == [[user("b")]]
+
+
+@pytest.mark.parametrize(("function", "offered"), [({"name": "g"}, ["g"]), (None, ["f", "g"])])
+def test_tool_choice_narrows_the_tools_only_if_it_names_one(tmp_path, function, offered):
+    record = WITH_TOOLS | {"tool_choice": {"function": function}}
+    ((arguments, _),) = read(tmp_path, "a.jsonl", jsonl(record))
+    assert [tool["function"]["name"] for tool in arguments["content"]["tools"]] == offered
 
 
 def test_history_stays_and_the_last_answer_goes(tmp_path):
