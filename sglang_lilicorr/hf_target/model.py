@@ -5,22 +5,19 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    Cache,
-    GgufConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.data import Conversation, chat
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.shared_weights import SharedWeights
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
 
 _UNLIMITED_LENGTH = 1 << 30
 _CACHE_ARGUMENTS = ("cache_params", "past_key_values")
