@@ -1,1 +1,9 @@
-"""Hot functions as Triton kernels, each with a twin in plain torch."""
+"""This package holds the hot functions, in Triton for a GPU and in C++ (`cpp/`) for a CPU.
+
+Each has a twin in plain torch, which defines its result and runs where the kernel cannot. A
+function `f` picks among `f_triton`, `f_native` (the C++) and `f_torch`. The twins of the tree's
+kernels are in the `tree` package.
+
+In shapes, N is the number of requests, Q the nodes of a tree, K the candidates of a slot, and V the
+size of the vocabulary.
+"""

@@ -1,4 +1,4 @@
-"""`tree.accept.accept` in Triton: a program finds one request's path and all that follows."""
+"""Implements `tree.accept.accept` in Triton. Each program handles one request."""
 
 import torch
 import triton
@@ -22,31 +22,42 @@ def accept_paths(
     ends: tl.tensor,
     last_nodes: tl.tensor,
     bonus_tokens: tl.tensor,
-    GROWN: tl.constexpr,
+    GROWN_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     NODES: tl.constexpr,
 ) -> None:
-    request, node = tl.program_id(0), tl.arange(0, NODES)
-    real, grown, first = node < WIDTH, request * GROWN + node, request * WIDTH
-    token = tl.load(tree_tokens + grown, mask=real, other=0)
-    parent = tl.load(parents + grown, mask=real, other=0)
-    depth = tl.load(depths + grown, mask=real, other=0)
-    both = real[:, None] & real[None, :]
-    seen = tl.load(ancestors + grown[:, None] * GROWN + node[None, :], mask=both, other=0)
+    """Find the accepted path among the first WIDTH nodes of a tree of GROWN_WIDTH nodes."""
+    request = tl.program_id(0)
+    node = tl.arange(0, NODES)
+    is_real = node < WIDTH
+    tree_node = request * GROWN_WIDTH + node
+    root = request * WIDTH
+    token = tl.load(tree_tokens + tree_node, mask=is_real, other=0)
+    parent = tl.load(parents + tree_node, mask=is_real, other=0)
+    depth = tl.load(depths + tree_node, mask=is_real, other=0)
+    is_real_pair = is_real[:, None] & is_real[None, :]
+    is_ancestor = tl.load(
+        ancestors + tree_node[:, None] * GROWN_WIDTH + node[None, :], mask=is_real_pair, other=0
+    )
 
-    is_twin = (token[:, None] == token[None, :]) & (parent[:, None] == parent[None, :])
+    # A node is accepted if neither it nor an ancestor differs from the target's draw at its parent.
+    # Of siblings with the same token only the first counts, so there is one path.
+    is_equal_sibling = (token[:, None] == token[None, :]) & (parent[:, None] == parent[None, :])
     is_earlier = (node[None, :] < node[:, None]) & (node[None, :] > 0)
-    repeats = tl.max((is_twin & is_earlier).to(tl.int32), 1) > 0
-    wrong = ((token != tl.load(target_tokens + first + parent)) | repeats) & (node > 0)
-    alive = real & (tl.max(((seen != 0) & wrong[None, :]).to(tl.int32), 1) == 0)
+    is_repeat = tl.max((is_equal_sibling & is_earlier).to(tl.int32), 1) > 0
+    is_wrong = ((token != tl.load(target_tokens + root + parent)) | is_repeat) & (node > 0)
+    is_accepted = is_real & (tl.max(((is_ancestor != 0) & is_wrong[None, :]).to(tl.int32), 1) == 0)
 
-    length = tl.sum(alive.to(tl.int32), 0)
-    path = tl.sum(tl.where(alive[None, :] & (depth[None, :] == node[:, None]), node[None, :], 0), 1)
-    last = first + tl.max(path, 0)
-    source = tl.load(slots + first + tl.where(node < length, path, node), mask=real)
-    tl.store(nodes + first + node, path, mask=real)
-    tl.store(tokens + first + node, tl.load(target_tokens + first + path), mask=real)
-    tl.store(sources + first + node, source, mask=real)
+    # `path[d]` is the accepted node at depth d, and 0 past the end of the path.
+    length = tl.sum(is_accepted.to(tl.int32), 0)
+    path = tl.sum(
+        tl.where(is_accepted[None, :] & (depth[None, :] == node[:, None]), node[None, :], 0), 1
+    )
+    last = root + tl.max(path, 0)
+    source = tl.load(slots + root + tl.where(node < length, path, node), mask=is_real)
+    tl.store(nodes + root + node, path, mask=is_real)
+    tl.store(tokens + root + node, tl.load(target_tokens + root + path), mask=is_real)
+    tl.store(sources + root + node, source, mask=is_real)
     tl.store(lengths + request, length)
     tl.store(ends + request, tl.load(starts + request) + length)
     tl.store(last_nodes + request, last)
@@ -56,12 +67,13 @@ def accept_paths(
 def accept_triton(
     tree: tuple[Tensor, ...], target_tokens: Tensor, slots: Tensor, starts: Tensor
 ) -> tuple[Tensor, ...]:
+    """Return the fields of an `AcceptResult`."""
     requests, width = target_tokens.shape
+    grown_width = tree[0].shape[1]
     inputs = (part.contiguous() for part in (*tree, target_tokens, slots, starts))
-    path = (
-        *(slots.new_empty(requests, width) for _ in range(3)),
-        slots.new_empty(requests, dtype=torch.int32),
-        *(slots.new_empty(requests) for _ in range(3)),
-    )
-    accept_paths[requests,](*inputs, *path, tree[0].shape[1], width, triton.next_power_of_2(width))
-    return path
+    nodes, tokens, sources = (slots.new_empty(requests, width) for _ in range(3))
+    lengths = slots.new_empty(requests, dtype=torch.int32)
+    ends, last_nodes, bonus_tokens = (slots.new_empty(requests) for _ in range(3))
+    results = nodes, tokens, sources, lengths, ends, last_nodes, bonus_tokens
+    accept_paths[requests,](*inputs, *results, grown_width, width, triton.next_power_of_2(width))
+    return results

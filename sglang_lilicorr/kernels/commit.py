@@ -11,21 +11,26 @@ from sglang_lilicorr.kernels.launch import kernel, on_triton
 
 
 class SlotBuffers:
-    """Buffers [slots, ...] of any types, whose rows are contiguous and whole 32-bit words."""
+    """The buffers that have a row for each KV slot, viewed as 32-bit words.
+
+    That view lets one kernel move the rows of buffers of any types. So each row must be contiguous,
+    and a whole number of words long.
+    """
 
     def __init__(self, buffers: Sequence[Tensor]) -> None:
         self.rows = [buffer.view(len(buffer), -1).view(torch.int32) for buffer in buffers]
         table = [(rows.data_ptr(), rows.stride(0), rows.shape[1]) for rows in self.rows]
         self.table = torch.tensor(table, device=buffers[0].device)
-        """[buffers, 3]: address, stride and words."""
+        """[buffers, 3]: each buffer's address, row stride and words per row, for the kernels."""
         self.fewest_rows = min(map(len, buffers))
 
 
 @kernel
 def commit(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: Tensor) -> None:
-    """The first `lengths` of each request's `slots` [N, Q] take the rows at its `sources`.
+    """Copy the rows at `sources` [N, Q] to `slots` [N, Q], for each request's first `lengths`.
 
-    A source is never before its slot in that order.
+    Each source must be one of its request's slots at the same or a later index. Rows can then be
+    moved in order, in place.
     """
     if on_triton(slots):
         commit_triton(buffers.table, slots, sources, lengths)
@@ -41,6 +46,7 @@ def commit_torch(buffers: SlotBuffers, slots: Tensor, sources: Tensor, lengths: 
     depths = torch.arange(slots.shape[1], device=slots.device)
     is_moved = (slots != sources) & (depths < lengths.unsqueeze(1))
     if is_moved.any():
-        slots, sources = slots[is_moved], sources[is_moved]
+        slots = slots[is_moved]
+        sources = sources[is_moved]
         for rows in buffers.rows:
             rows.index_copy_(0, slots, rows.index_select(0, sources))

@@ -1,7 +1,7 @@
-"""`commit` in Triton: a program walks one request's path in one buffer.
+"""Implements `commit` in Triton. Each program moves one request's rows in one buffer.
 
-It goes in order of depth, and a word is always the same thread's, so each row is read before it is
-overwritten. One compiled variant serves every batch size and width.
+A program goes in order of depth, and the same thread always handles the same word of a row, so each
+row is read before it is overwritten. One compiled variant serves every batch size and width.
 """
 
 import triton
@@ -20,9 +20,12 @@ def move_rows(
     width: int,
     TILE: tl.constexpr,
 ) -> None:
-    request, entry = tl.program_id(0), table + 3 * tl.program_id(1)
+    request = tl.program_id(0)
+    entry = table + 3 * tl.program_id(1)
     rows = tl.load(entry).to(tl.pointer_type(tl.int32))
-    stride, words = tl.load(entry + 1), tl.load(entry + 2)
+    stride = tl.load(entry + 1)
+    words = tl.load(entry + 2)
+    # The root, at depth 0, is always in its place already.
     for depth in range(1, tl.load(lengths + request)):
         slot = tl.load(slots + request * width + depth)
         source = tl.load(sources + request * width + depth)

@@ -1,4 +1,4 @@
-"""Points in the device's work, which the host can ask about without waiting."""
+"""Marks points in the device's work, which the host can ask about without waiting."""
 
 import time
 
@@ -6,7 +6,10 @@ import torch
 
 
 class Event:
-    """Recorded when it is made. A CPU has done its work when a call returns."""
+    """A CUDA event, or a clock reading on a CPU. It is recorded when it is created.
+
+    A CPU has finished its work when a call returns, so there an event has always passed.
+    """
 
     def __init__(self, device: str) -> None:
         self._seconds = time.perf_counter()
@@ -18,6 +21,7 @@ class Event:
         return self._on_gpu is None or self._on_gpu.query()
 
     def seconds_until(self, end: "Event") -> float:
+        """Return the device's time from this event to `end`. Both must have passed."""
         if self._on_gpu is None or end._on_gpu is None:
             return end._seconds - self._seconds
         return self._on_gpu.elapsed_time(end._on_gpu) / 1000

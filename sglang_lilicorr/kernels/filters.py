@@ -1,6 +1,7 @@
-"""Top-k, top-p and min-p without sorting the vocabulary.
+"""Applies top-k, top-p and min-p without sorting the vocabulary.
 
-All three see the full softmax. Tokens rank by probability, and equal ones by id, as a GPU sorts.
+Each of the three is judged on the full softmax, not on what another has left. Tokens rank by
+probability, and equal ones by id, as in a GPU's sort.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from sglang_lilicorr.kernels.launch import kernel, on_triton
 
 
 class Filters(NamedTuple):
-    """Each [rows]."""
+    """The sampling filters of a batch. Each field is [rows]."""
 
     top_ks: Tensor
     top_ps: Tensor
@@ -34,9 +35,10 @@ def truncate(probs: Tensor, filters: Filters) -> None:
 def draw_by_rank(
     probs: Tensor, filters: Filters, positions: Tensor, rows: Tensor, seeds: Tensor
 ) -> Tensor:
-    """The token that SGLang's seeded sampler draws from each of `rows`, with these `seeds`.
+    """Return the token that SGLang's seeded sampler would draw from each of `rows` of `probs`.
 
-    Its Gumbel noise is a hash of the seed, the position and a token's rank.
+    That sampler's Gumbel noise is a hash of the seed, the position and a token's rank. `seeds` has
+    an entry for each of `rows`, whereas `filters` and `positions` have one for each row of `probs`.
     """
     if on_triton(probs):
         return draw_by_rank_triton(probs, *filters, positions, rows, seeds)
@@ -44,35 +46,45 @@ def draw_by_rank(
 
 
 def truncate_torch(probs: Tensor, filters: Filters) -> None:
-    for row, *own in zip(probs, *filters, strict=True):
-        if own[0] < len(row) or own[1] < 1 or own[2] > 0:
-            tokens, kept = _kept(row, *own)
-            row.zero_()[tokens] = kept
+    for row, top_k, top_p, min_p in zip(probs, *filters, strict=True):
+        if top_k < len(row) or top_p < 1 or min_p > 0:
+            tokens, kept_probs = _kept_tokens(row, top_k, top_p, min_p)
+            row.zero_()[tokens] = kept_probs
 
 
 def draw_by_rank_torch(
     probs: Tensor, filters: Filters, positions: Tensor, rows: Tensor, seeds: Tensor
 ) -> Tensor:
     drawn = torch.zeros_like(rows)
-    for place, row in enumerate(rows.tolist()):
-        own = probs[row]
-        tokens, kept = _kept(own, *(part[row] for part in filters))
-        if len(tokens):
-            ranks = torch.arange(len(tokens), device=probs.device)
-            noise = gumbel(seeds[place, None], positions[row, None], ranks)[0]
-            rank = (kept.double().log() + noise).argmax()
-            if (own == kept[rank]).sum() > 1:  # A CPU's sort has an order of its own for ties.
-                tokens = (own * (own >= kept[0] * filters.min_ps[row])).sort(descending=True)[1]
-            drawn[place] = tokens[rank]
+    for index, row in enumerate(rows.tolist()):
+        row_probs = probs[row]
+        top_k, top_p, min_p = (setting[row] for setting in filters)
+        tokens, kept_probs = _kept_tokens(row_probs, top_k, top_p, min_p)
+        if not len(tokens):
+            continue
+        ranks = torch.arange(len(tokens), device=probs.device)
+        noise = gumbel(seeds[index, None], positions[row, None], ranks)[0]
+        rank = (kept_probs.double().log() + noise).argmax()
+        if (row_probs == kept_probs[rank]).sum() > 1:
+            # A CPU's unstable sort does not order ties by id. To draw the same token as SGLang does
+            # there, sort the whole row as it would.
+            is_above_min_p = row_probs >= kept_probs[0] * min_p
+            tokens = (row_probs * is_above_min_p).sort(descending=True).indices
+        drawn[index] = tokens[rank]
     return drawn
 
 
-def _kept(probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> tuple[Tensor, Tensor]:
-    """One row's tokens and their probabilities, by rank. Only those that may stay are sorted."""
+def _kept_tokens(
+    probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the tokens that the filters keep of one row, and their probabilities, best first."""
+    # Only tokens above a floor need sorting. Top-p drops every token below the second bound, since
+    # all of them together hold less than 1 - top_p.
     floor = torch.maximum(probs.max() * min_p, (1 - top_p) / (2 * len(probs)))
     if top_k < len(probs):
         floor = torch.maximum(floor, probs.topk(int(top_k), sorted=False).values.min())
     tokens = ((probs >= floor) & (probs > 0)).nonzero()[:, 0]
     ranked, order = probs[tokens].sort(descending=True, stable=True)
-    count = min(int(top_k), int((ranked.cumsum(0) - ranked <= top_p).sum()))
+    mass_above = ranked.cumsum(0) - ranked
+    count = min(int(top_k), int((mass_above <= top_p).sum()))
     return tokens[order[:count]], ranked[:count]

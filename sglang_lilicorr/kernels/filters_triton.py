@@ -1,7 +1,9 @@
-"""`truncate` and `draw_by_rank` in Triton: a program takes one row, and needs no other memory.
+"""Implements `truncate` and `draw_by_rank` in Triton, with one program for each row.
 
-Positive floats order as their bits do. So the probability at a rank is found by narrowing a range
-of bits, with several pivots to each pass over the row.
+Nothing is sorted, and no working memory is needed. Positive floats have the same order as their
+bits read as integers, so the probability at a given rank is found by narrowing a range of bit
+patterns. Each pass over the row tests several pivots at once. A "value" in this file is such a bit
+pattern.
 """
 
 import triton
@@ -13,7 +15,7 @@ from sglang_lilicorr.kernels.hashing_triton import gumbel, hash_of, start_hash
 TILE = 1024
 PIVOTS = 8
 WARPS = 16
-_TOP = tl.constexpr(0x7FFFFFFF)
+_INT32_MAX = tl.constexpr(0x7FFFFFFF)
 
 
 @triton.jit
@@ -23,7 +25,7 @@ def _load_bits(row: tl.tensor, tokens: tl.tensor, vocab: int) -> tl.tensor:
 
 
 @triton.jit
-def _prob(bits: tl.tensor) -> tl.tensor:
+def _to_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -31,42 +33,49 @@ def _prob(bits: tl.tensor) -> tl.tensor:
 def _least_kept(
     row: tl.tensor,
     vocab: int,
-    most: tl.tensor,
+    max_count: tl.tensor,
     top_p: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    above: tl.tensor,
-    mass: tl.tensor,
+    count_above: tl.tensor,
+    mass_above: tl.tensor,
     TILE: tl.constexpr,
     PIVOTS: tl.constexpr,
 ) -> tl.tensor:
-    """The least value from `low` on, above which are under `most` tokens of at most `top_p`.
+    """Find the least value from `low` on that top-k and top-p keep.
 
-    `high` is one such value, with `above` tokens of that `mass` above it. Returns the same three.
+    A value is kept if fewer than `max_count` tokens lie above it, and their mass is at most
+    `top_p`. The search starts from `high`, a value known to be kept, with the count and the mass of
+    the tokens above it. It returns the same three things for the least value.
     """
     while low < high:
         steps = (high - low).to(tl.int64) * tl.arange(0, PIVOTS) // PIVOTS
         pivots = (low + steps.to(tl.int32))[:, None]
-        counts, masses = tl.zeros([PIVOTS, TILE], tl.int32), tl.zeros([PIVOTS, TILE], tl.float32)
-        next_down, next_up = counts, counts + _TOP
+        counts = tl.zeros([PIVOTS, TILE], tl.int32)
+        masses = tl.zeros([PIVOTS, TILE], tl.float32)
+        # For each pivot, these are the row's nearest values at or below it, and above it.
+        next_down = counts
+        next_up = counts + _INT32_MAX
         for start in range(0, vocab, TILE):
             bits = _load_bits(row, start + tl.arange(0, TILE), vocab)[None, :]
             is_above = bits > pivots
             counts += is_above.to(tl.int32)
-            masses += tl.where(is_above, _prob(bits), 0.0)
+            masses += tl.where(is_above, _to_float(bits), 0.0)
             next_down = tl.maximum(next_down, tl.where(is_above, 0, bits))
-            next_up = tl.minimum(next_up, tl.where(is_above, bits, _TOP))
-        count, weight, value = tl.sum(counts, 1), tl.sum(masses, 1), tl.max(next_down, 1)
-        is_kept = (count < most) & (weight <= top_p) & (value >= low)
+            next_up = tl.minimum(next_up, tl.where(is_above, bits, _INT32_MAX))
+        pivot_count = tl.sum(counts, 1)
+        pivot_mass = tl.sum(masses, 1)
+        value = tl.max(next_down, 1)
+        is_kept = (pivot_count < max_count) & (pivot_mass <= top_p) & (value >= low)
         high = tl.min(tl.where(is_kept, value, high), 0)
-        above = tl.max(tl.where(is_kept, count, above), 0)
-        mass = tl.max(tl.where(is_kept, weight, mass), 0)
+        count_above = tl.max(tl.where(is_kept, pivot_count, count_above), 0)
+        mass_above = tl.max(tl.where(is_kept, pivot_mass, mass_above), 0)
         low = tl.max(tl.where(is_kept, low, tl.min(next_up, 1)), 0)
-    return high, above, mass
+    return high, count_above, mass_above
 
 
 @triton.jit
-def _cut(
+def _find_cutoff(
     row: tl.tensor,
     vocab: int,
     top_k: tl.tensor,
@@ -75,19 +84,29 @@ def _cut(
     TILE: tl.constexpr,
     PIVOTS: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest value, the least that is kept, the tokens above that, and its most ties."""
+    """Find where the filters cut the row.
+
+    Returns the greatest value, the least value that is kept, the number of tokens above that, and
+    how many of the tokens that equal it may stay.
+    """
     peaks = tl.zeros([TILE], tl.int32)
     for start in range(0, vocab, TILE):
         peaks = tl.maximum(peaks, _load_bits(row, start + tl.arange(0, TILE), vocab))
-    peak, zero = tl.max(peaks, 0), tl.zeros([], tl.int32)
-    floor = tl.maximum(_prob(peak) * min_p, (1 - top_p) / (2 * vocab))
+    peak = tl.max(peaks, 0)
+    zero = tl.zeros([], tl.int32)
+    # Top-p drops every token below the second bound, since all of them together hold less than 1 -
+    # top_p.
+    floor = tl.maximum(_to_float(peak) * min_p, (1 - top_p) / (2 * vocab))
     low = tl.maximum(floor.to(tl.int32, bitcast=True), 1)
-    top_k, top_p = tl.minimum(top_k, vocab).to(tl.int32), tl.where(top_p < 1, top_p, 2.0)
-    least, above, mass = _least_kept(
-        row, vocab, top_k, top_p, low, peak, zero, _prob(zero), TILE, PIVOTS
+    top_k = tl.minimum(top_k, vocab).to(tl.int32)
+    top_p = tl.where(top_p < 1, top_p, 2.0)  # A rounded sum may exceed 1.
+    least, count_above, mass_above = _least_kept(
+        row, vocab, top_k, top_p, low, peak, zero, _to_float(zero), TILE, PIVOTS
     )
-    fit = tl.minimum((top_p - mass) / tl.maximum(_prob(least), 1e-37), vocab).to(tl.int32)
-    return peak, least, above, tl.minimum(top_k - above, fit + 1)
+    ties_that_fit = tl.minimum(
+        (top_p - mass_above) / tl.maximum(_to_float(least), 1e-37), vocab
+    ).to(tl.int32)
+    return peak, least, count_above, tl.minimum(top_k - count_above, ties_that_fit + 1)
 
 
 @triton.jit
@@ -100,17 +119,19 @@ def truncate_rows(
     TILE: tl.constexpr,
     PIVOTS: tl.constexpr,
 ) -> None:
-    own = tl.program_id(0).to(tl.int64)
-    row = probs + own * vocab
-    top_k, top_p, min_p = tl.load(top_ks + own), tl.load(top_ps + own), tl.load(min_ps + own)
-    _, least, _, ties = _cut(row, vocab, top_k, top_p, min_p, TILE, PIVOTS)
+    row_index = tl.program_id(0).to(tl.int64)
+    row = probs + row_index * vocab
+    top_k = tl.load(top_ks + row_index)
+    top_p = tl.load(top_ps + row_index)
+    min_p = tl.load(min_ps + row_index)
+    _, least, _, ties_left = _find_cutoff(row, vocab, top_k, top_p, min_p, TILE, PIVOTS)
     for start in range(0, vocab, TILE):
         tokens = start + tl.arange(0, TILE)
         bits = _load_bits(row, tokens, vocab)
         is_tie = (bits == least).to(tl.int32)
-        is_kept = (bits > least) | ((is_tie > 0) & (tl.cumsum(is_tie, 0) <= ties))
-        tl.store(row + tokens, tl.where(is_kept, _prob(bits), 0.0), mask=tokens < vocab)
-        ties -= tl.sum(is_tie, 0)
+        is_kept = (bits > least) | ((is_tie > 0) & (tl.cumsum(is_tie, 0) <= ties_left))
+        tl.store(row + tokens, tl.where(is_kept, _to_float(bits), 0.0), mask=tokens < vocab)
+        ties_left -= tl.sum(is_tie, 0)
 
 
 @triton.jit
@@ -127,34 +148,50 @@ def draw_rows(
     TILE: tl.constexpr,
     PIVOTS: tl.constexpr,
 ) -> None:
-    """Only a rank whose noise beats that of all before it can win, and few of them do."""
-    own, lane = tl.load(rows + tl.program_id(0)), tl.arange(0, TILE)
-    row, seed = probs + own * vocab, tl.load(seeds + tl.program_id(0))
-    top_k, top_p, min_p = tl.load(top_ks + own), tl.load(top_ps + own), tl.load(min_ps + own)
-    value, least, ranks, most_ties = _cut(row, vocab, top_k, top_p, min_p, TILE, PIVOTS)
+    """Draw the rank whose log-probability plus Gumbel noise is highest, and store its token.
+
+    Probabilities fall with rank, so a rank can win only if its noise exceeds that of all ranks
+    before it. Few ranks do, and only their probabilities have to be found.
+    """
+    row_index = tl.load(rows + tl.program_id(0))
+    lane = tl.arange(0, TILE)
+    row = probs + row_index * vocab
+    seed = tl.load(seeds + tl.program_id(0))
+    top_k = tl.load(top_ks + row_index)
+    top_p = tl.load(top_ps + row_index)
+    min_p = tl.load(min_ps + row_index)
+    value, least, kept_count, max_ties = _find_cutoff(row, vocab, top_k, top_p, min_p, TILE, PIVOTS)
     ties = tl.zeros([TILE], tl.int32)
     for start in range(0, vocab, TILE):
         ties += (_load_bits(row, start + lane, vocab) == least).to(tl.int32)
-    ranks += tl.minimum(tl.sum(ties, 0), most_ties)
+    kept_count += tl.minimum(tl.sum(ties, 0), max_ties)
 
-    above, record = tl.zeros([], tl.int32), tl.full([], -1, tl.int64)
-    state = start_hash(seed, tl.load(positions + own))
-    best, best_value, best_tie = tl.full([], -float("inf"), tl.float64), value, above
-    for start in range(0, ranks, TILE):
-        hashes = tl.where(start + lane < ranks, hash_of(state, start + lane), -1)
-        while tl.max(hashes, 0) > record:
-            rank = tl.min(tl.where(hashes > record, start + lane, _TOP), 0)
-            record = hash_of(state, rank)
-            noise = gumbel(record)
-            if tl.log(_prob(value).to(tl.float64)) + noise > best:
+    count_above = tl.zeros([], tl.int32)
+    highest_hash = tl.full([], -1, tl.int64)
+    state = start_hash(seed, tl.load(positions + row_index))
+    best_score = tl.full([], -float("inf"), tl.float64)
+    best_value = value
+    best_tie = count_above
+    for start in range(0, kept_count, TILE):
+        hashes = tl.where(start + lane < kept_count, hash_of(state, start + lane), -1)
+        while tl.max(hashes, 0) > highest_hash:
+            rank = tl.min(tl.where(hashes > highest_hash, start + lane, _INT32_MAX), 0)
+            highest_hash = hash_of(state, rank)
+            noise = gumbel(highest_hash)
+            # `value` belongs to an earlier rank, so it is an upper bound for this one.
+            if tl.log(_to_float(value).to(tl.float64)) + noise > best_score:
                 mass = tl.zeros([], tl.float32)
-                value, above, mass = _least_kept(
-                    row, vocab, rank + 1, mass + 2, least, value, above, mass, TILE, PIVOTS
+                # A top-p of 2 never binds, so this finds the value at `rank`.
+                value, count_above, mass = _least_kept(
+                    row, vocab, rank + 1, mass + 2, least, value, count_above, mass, TILE, PIVOTS
                 )
-                score = tl.log(_prob(value).to(tl.float64)) + noise
-                if score > best:
-                    best, best_value, best_tie = score, value, rank - above
+                score = tl.log(_to_float(value).to(tl.float64)) + noise
+                if score > best_score:
+                    best_score = score
+                    best_value = value
+                    best_tie = rank - count_above
 
+    # Of the tokens with the winning value, take the one at index `best_tie` in order of id.
     tokens = tl.zeros([TILE], tl.int32)
     for start in range(0, vocab, TILE):
         is_tie = (_load_bits(row, start + lane, vocab) == best_value).to(tl.int32)
@@ -164,13 +201,22 @@ def draw_rows(
     tl.store(drawn + tl.program_id(0), tl.sum(tokens, 0))
 
 
-def truncate_triton(probs: Tensor, *filters: Tensor) -> None:
-    own = (part.contiguous() for part in filters)
-    truncate_rows[len(probs),](probs, *own, probs.shape[1], TILE, PIVOTS, num_warps=WARPS)
+def truncate_triton(probs: Tensor, top_ks: Tensor, top_ps: Tensor, min_ps: Tensor) -> None:
+    rows, vocab = probs.shape
+    filters = (part.contiguous() for part in (top_ks, top_ps, min_ps))
+    truncate_rows[rows,](probs, *filters, vocab, TILE, PIVOTS, num_warps=WARPS)
 
 
-def draw_by_rank_triton(probs: Tensor, *others: Tensor) -> Tensor:
-    drawn = others[-1].new_empty(len(others[-1]))
-    inputs = (part.contiguous() for part in (probs, *others))
+def draw_by_rank_triton(
+    probs: Tensor,
+    top_ks: Tensor,
+    top_ps: Tensor,
+    min_ps: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+    seeds: Tensor,
+) -> Tensor:
+    drawn = seeds.new_empty(len(seeds))
+    inputs = (part.contiguous() for part in (probs, top_ks, top_ps, min_ps, positions, rows, seeds))
     draw_rows[len(drawn),](*inputs, drawn, probs.shape[1], TILE, PIVOTS, num_warps=WARPS)
     return drawn

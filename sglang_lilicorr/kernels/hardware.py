@@ -1,4 +1,4 @@
-"""What this machine's processor computes quickly."""
+"""Reports this machine's processor, and whether it has bfloat16 instructions."""
 
 import platform
 import re

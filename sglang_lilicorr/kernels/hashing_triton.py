@@ -1,4 +1,4 @@
-"""`kernels.hashing` and the Gumbel noise of a hash, for other Triton kernels."""
+"""Provides the hash and the Gumbel noise of `kernels.hashing` to other Triton kernels."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
-    """One round of MurmurHash3, on 32 bits held in 64."""
+    """Mix one word into MurmurHash3's state. Both are 32-bit values held in int64."""
     word = ((word & 0xFFFFFFFF) * 0xCC9E2D51) & 0xFFFFFFFF
     word = (((word << 15) | (word >> 17)) * 0x1B873593) & 0xFFFFFFFF
     state ^= word
@@ -15,12 +15,14 @@ def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def start_hash(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Return the hash's state after the seed and the position, which all columns share."""
     state = _absorb(_absorb(tl.zeros([], tl.int64), seed), seed >> 32)
     return _absorb(state, position.to(tl.int64))
 
 
 @triton.jit
 def hash_of(state: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Finish the hash that `start_hash` began, for each of `columns`."""
     state = _absorb(state, columns.to(tl.int64)) ^ 16
     state = ((state ^ (state >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
     state = ((state ^ (state >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
@@ -29,5 +31,6 @@ def hash_of(state: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gumbel(hashed: tl.tensor) -> tl.tensor:
-    whole = tl.full([], 0xFFFFFFFF, tl.int64).to(tl.float64)
-    return -tl.log(tl.maximum(-tl.log(hashed.to(tl.float64) / whole), 1 / (whole + 1)))
+    """Turn a 32-bit hash into Gumbel noise, in float64."""
+    max_hash = tl.full([], 0xFFFFFFFF, tl.int64).to(tl.float64)
+    return -tl.log(tl.maximum(-tl.log(hashed.to(tl.float64) / max_hash), 1 / (max_hash + 1)))

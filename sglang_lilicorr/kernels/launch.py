@@ -1,9 +1,13 @@
-"""What counts as one launch, and whether a Triton kernel or its torch twin makes it."""
+"""Defines what counts as one launch, and tells when Triton kernels can run.
+
+The CPU's graph recorder and the tests that count launches observe each torch operator. They must
+see a kernel as one step too, even where its torch twin runs many operators.
+"""
 
 import functools
 import os
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +22,16 @@ R = TypeVar("R")
 
 
 def on_triton(tensor: Tensor) -> bool:
+    """True if Triton kernels can run on this tensor: on a GPU, or in Triton's interpreter."""
     return tensor.is_cuda or os.getenv("TRITON_INTERPRET") == "1"
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Observe `function` as one step. As a GPU kernel may, it can loop over its inputs' values."""
+    """Make a `LaunchObserver` see a call of `function` as one launch, and nothing inside it.
+
+    Like a GPU kernel, the function may then branch and loop on the values of its inputs, even in a
+    recorded graph.
+    """
 
     @functools.wraps(function)
     def launch(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -40,12 +49,25 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
 
 
 class LaunchObserver(TorchDispatchMode):
-    """Sees each operator and each `kernel` after it has run."""
+    """A dispatch mode that is told of each torch operator and each `kernel` after it has run."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = op(*args, **(kwargs or {}))
         self.launched(op, args, kwargs or {}, result)
         return result
 
-    def launched(self, target: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def launched(
+        self,
+        target: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        result: object,
+    ) -> None:
+        """Take note of one launch. `target` is the operator, or the undecorated kernel."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""`tree.layout.lay_out` in Triton: a program writes one node's token, position and mask row."""
+"""Implements `tree.layout.lay_out` in Triton. Each program handles one node."""
 
 import triton
 import triton.language as tl
@@ -18,26 +18,32 @@ def lay_out_nodes(
     positions: tl.tensor,
     cells: tl.tensor,
     SPANS_PREFIX: tl.constexpr,
-    GROWN: tl.constexpr,
+    GROWN_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     NODES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    request, node, other = tl.program_id(0), tl.program_id(1), tl.arange(0, NODES)
+    """Write a node's token, its position, its row of the mask, and that row's offsets (`cells`)."""
+    request = tl.program_id(0)
+    node = tl.program_id(1)
+    other = tl.arange(0, NODES)
     length = tl.load(lengths + request).to(tl.int64)
-    own, grown = request * WIDTH + node, request * GROWN + node
-    row = own.to(tl.int64) * WIDTH
+    batch_node = request * WIDTH + node
+    tree_node = request * GROWN_WIDTH + node
+    row = batch_node.to(tl.int64) * WIDTH
     if SPANS_PREFIX:
+        # Each row of this mask starts with the columns of its request's prefix. Skip those of this
+        # request's rows so far, and then those of all earlier requests.
         row += (node + 1) * length
         for start in range(0, request, TILE):
             lane = start + tl.arange(0, TILE)
             row += WIDTH * tl.sum(tl.load(lengths + lane, mask=lane < request, other=0), 0)
 
-    seen = tl.load(ancestors + grown * GROWN + other, mask=other < WIDTH)
-    tl.store(mask + row + other, seen.to(tl.uint8), mask=other < WIDTH)
-    tl.store(cells + own * WIDTH + other, row + other, mask=other < WIDTH)
-    tl.store(tokens + own, tl.load(tree_tokens + grown))
-    tl.store(positions + own, length + tl.load(depths + grown))
+    is_ancestor = tl.load(ancestors + tree_node * GROWN_WIDTH + other, mask=other < WIDTH)
+    tl.store(mask + row + other, is_ancestor.to(tl.uint8), mask=other < WIDTH)
+    tl.store(cells + batch_node * WIDTH + other, row + other, mask=other < WIDTH)
+    tl.store(tokens + batch_node, tl.load(tree_tokens + tree_node))
+    tl.store(positions + batch_node, length + tl.load(depths + tree_node))
 
 
 def lay_out_triton(
@@ -49,13 +55,15 @@ def lay_out_triton(
     mask: Tensor,
     spans_prefix: bool,
 ) -> tuple[Tensor, ...]:
-    requests, grown = tokens.shape
+    requests, grown_width = tokens.shape
     inputs = (part.contiguous() for part in (tokens, depths, ancestors, lengths))
     layout = (
         tokens.new_empty(requests, width),
         tokens.new_empty(requests, width),
         tokens.new_empty(requests * width * width),
     )
-    nodes = triton.next_power_of_2(width)
-    lay_out_nodes[requests, width](*inputs, mask, *layout, spans_prefix, grown, width, nodes, TILE)
+    padded_width = triton.next_power_of_2(width)
+    lay_out_nodes[requests, width](
+        *inputs, mask, *layout, spans_prefix, grown_width, width, padded_width, TILE
+    )
     return layout

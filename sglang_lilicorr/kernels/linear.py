@@ -1,4 +1,4 @@
-"""The product of a linear layer, on the weights where they are."""
+"""Computes a linear layer's product on a CPU, without keeping a repacked copy of its weights."""
 
 import torch
 import torch.nn.functional as F
@@ -8,16 +8,16 @@ from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 
 _QUAD = 4
-"""The product reads so many inputs at a time."""
+"""The C++ kernel reads this many inputs at a time, so their number must be a multiple of it."""
 _ROWS_BOUND_BY_MEMORY = 16
 """With more rows, arithmetic limits a product, and a CPU's bfloat16 instructions are faster."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the product that suits the device and the number of rows."""
+    """Return `F.linear(x, weight, bias)`, from our C++ kernel where it applies and is faster."""
     outputs, inputs = weight.shape
-    is_usual = x.shape[-1] == inputs > 0 and (bias is None or bias.shape == (outputs,))
-    if not is_usual or inputs % _QUAD or not weight.is_contiguous():
+    has_valid_shapes = x.shape[-1] == inputs > 0 and (bias is None or bias.shape == (outputs,))
+    if not has_valid_shapes or inputs % _QUAD or not weight.is_contiguous():
         return F.linear(x, weight, bias)
     rows = x.numel() // inputs
     suits_onednn = rows > _ROWS_BOUND_BY_MEMORY and x.dtype == torch.bfloat16

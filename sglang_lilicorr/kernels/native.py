@@ -1,7 +1,8 @@
-"""Our C++ kernels for a CPU: built once for this machine, and launched with addresses and sizes.
+"""Builds our C++ kernels for this machine's CPU, and launches them with addresses and sizes.
 
-A wrapper asks `runs_natively`, gets its results' memory from `output`, and calls `launch`. Where
-the answer is no, as it is without a compiler, the wrapper's torch twin runs.
+A kernel's Python wrapper first asks `runs_natively`. If it does, the wrapper gets memory for the
+results from `output`, and calls `launch`. Otherwise, as on a machine without a compiler, the
+wrapper runs the kernel's torch twin.
 """
 
 import ctypes
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 Field: TypeAlias = Tensor | int | float | None
 """One member of a kernel's struct. A tensor stands for its address, and None for a null one."""
 LATER = torch.empty(0, device="cpu")
-"""In a `Series`, it stands for a tensor whose address changes from run to run."""
+"""In a `Series`, this placeholder stands for a tensor whose address changes from run to run."""
 
 _HEADER_BYTES = 16
 """A launch begins with its kernel's address and the number of its fields."""
@@ -36,19 +37,24 @@ _FLAGS = (
     "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-strict-aliasing -fopenmp -shared -fPIC"
 )
 _DTYPES = (torch.float32, torch.bfloat16)
+# These are the failures in the `Status` of library.cpp.
 _ERRORS = {
     1: "a slot or a position that is out of range",
-    2: "another number of fields than its struct has",
+    2: "the wrong number of fields for its struct",
 }
 
 
 def on_native(tensor: Tensor) -> bool:
-    """True if the tensor is on a CPU that has the kernels."""
+    """True if the tensor is on the CPU and the C++ kernels could be built."""
     return tensor.is_cpu and library() is not None
 
 
 def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
-    """True if the kernels can read these tensors, which must share one of their number types."""
+    """True if the C++ kernels can read these floating-point tensors.
+
+    They must be on the CPU, be all float32 or all bfloat16, have contiguous rows, and need no
+    gradient.
+    """
     for tensor in (first, *others):
         if tensor is None:
             continue
@@ -60,46 +66,48 @@ def runs_natively(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def longs(tensor: Tensor) -> Tensor:
-    """Whole numbers as the kernels read them."""
+    """Return integers as the kernels read them: contiguous, and in int64."""
     return tensor.long().contiguous()
 
 
 @kernel
 def output(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Memory for a kernel's result. In a graph, it has the same address in every replay."""
+    """Allocate memory for a kernel's result. In a graph, every replay gets the same address."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 @kernel
 def launch(name: str, dtype: torch.dtype | None, *fields: Field) -> None:
-    """Run the kernel of this name on the members of its struct, in their order.
+    """Run the C++ kernel called `name`. `fields` are the members of its struct, in their order.
 
-    `dtype` chooses among a kernel's number types, if it has several.
+    `dtype` chooses the float32 or the bfloat16 variant, and is None for a kernel that has no
+    variants.
     """
     run(encode(name, dtype, *fields))
 
 
 def encode(name: str, dtype: torch.dtype | None, *fields: Field) -> bytes:
-    """A launch as `run` takes it. The caller keeps the tensors alive."""
+    """Pack a launch into the bytes that `run` takes. The caller must keep the tensors alive."""
     words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
     layout = "".join(["d" if type(field) is float else "q" for field in fields])
     return struct.pack("qq" + layout, entry_point_address(name, dtype), len(words), *words)
 
 
 class Series:
-    """Launches that are encoded once, and run in one call."""
+    """A sequence of launches that is encoded once, and then run in one call into C++."""
 
     def __init__(self) -> None:
         self._launches = bytearray()
         self._open_offsets: list[int] = []
 
     def add(self, name: str, dtype: torch.dtype | None, *fields: Field) -> None:
-        """A field that is `LATER` takes the address of the next tensor that `run` is given."""
+        """Append a launch. For each field that is `LATER`, `run` must be given a tensor."""
         start = len(self._launches) + _HEADER_BYTES
         self._open_offsets += [start + 8 * i for i, field in enumerate(fields) if field is LATER]
         self._launches += encode(name, dtype, *fields)
 
     def run(self, *tensors: Tensor) -> None:
+        """Fill in the addresses of `tensors` for the `LATER` fields, in order, and launch."""
         for offset, tensor in zip(self._open_offsets, tensors, strict=True):
             struct.pack_into("q", self._launches, offset, tensor.data_ptr())
         run(bytes(self._launches))
@@ -107,13 +115,15 @@ class Series:
 
 def run(launches: bytes) -> None:
     """Run encoded launches, one after another, on torch's threads."""
-    if status := _entry_point("run")(launches, len(launches) // 8, torch.get_num_threads()):
+    words = len(launches) // 8
+    status = _entry_point("run")(launches, words, torch.get_num_threads())
+    if status:
         raise RuntimeError(f"A CPU kernel was given {_ERRORS[status]}.")
 
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None if it cannot be built."""
+    """Load the kernels, building them first if needed. Return None if they cannot be built."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return ctypes.CDLL(str(_cached_or_built(Path(scratch))))
@@ -127,11 +137,11 @@ def library() -> ctypes.CDLL | None:
 
 
 def _cached_or_built(scratch: Path) -> Path:
-    """The library for these sources, this compiler and this processor."""
+    """Return the path of the library for these sources, this compiler and this processor."""
     command = [*os.getenv("CXX", "g++").split(), *_FLAGS.split()]
     sources = [path.read_text() for path in sorted(_SOURCES.iterdir())]
-    facts = repr((command, sources, sorted(torch.cpu.get_capabilities().items())))
-    name = f"kernels-{hashlib.sha256(facts.encode()).hexdigest()[:16]}.so"
+    cache_key = repr((command, sources, sorted(torch.cpu.get_capabilities().items())))
+    name = f"kernels-{hashlib.sha256(cache_key.encode()).hexdigest()[:16]}.so"
     cached = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "sglang-lilicorr", name)
     if cached.is_file():
         return cached
@@ -140,8 +150,9 @@ def _cached_or_built(scratch: Path) -> Path:
     subprocess.run(command, check=True, capture_output=True, text=True)
     try:
         cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cached.parent) as beside:
-            Path(shutil.copy(built, beside)).replace(cached)
+        # A rename within one file system is atomic, so no other process loads half a library.
+        with tempfile.TemporaryDirectory(dir=cached.parent) as staging:
+            Path(shutil.copy(built, staging)).replace(cached)
     except OSError as error:
         logger.info("The CPU kernels were not cached. Set XDG_CACHE_HOME to keep them: %s", error)
         return built
@@ -155,6 +166,7 @@ def _entry_point(name: str) -> "ctypes._NamedFuncPointer":
 
 @cache
 def entry_point_address(name: str, dtype: torch.dtype | None) -> int | None:
+    """Return the address of a kernel's entry point, as `library.cpp` exports it."""
     suffix = "" if dtype is None else str(dtype).replace("torch.", "_")
     entry_point = _entry_point(f"launch_{name}{suffix}")
     return ctypes.cast(entry_point, ctypes.c_void_p).value

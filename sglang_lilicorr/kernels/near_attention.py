@@ -1,6 +1,8 @@
-"""The second half of a split attention: a few masked keys, merged into the unmasked prefix's part.
+"""Finishes an attention that is split into a long unmasked prefix and a few masked keys.
 
-A library's kernel reads the long prefix, which every query sees whole. So no mask grows with it.
+A library's kernel attends over the *far* keys: the part of the prefix that every query of a request
+sees. This module attends over the *near* keys, which need a mask, such as a tree's nodes, and
+merges the two results. So no mask has to grow with the prefix.
 """
 
 from typing import NamedTuple
@@ -13,27 +15,32 @@ from sglang_lilicorr.kernels.near_attention_triton import attend_near_triton
 
 
 class Far(NamedTuple):
-    """Attention over the prefix alone."""
+    """The result of the attention over the far keys alone."""
 
     output: Tensor
     """[N * Q, heads, D]"""
     log_mass: Tensor
-    """[N * Q, heads], float32, with any strides: the log-sum-exp, or not finite for no key."""
+    """[N * Q, heads], float32, any strides: the scores' log-sum-exp. Not finite without a key."""
     log_unit: float
-    """What makes it a natural logarithm."""
+    """The factor that turns `log_mass` into a natural logarithm, such as ln 2 for base 2."""
 
 
 class Near(NamedTuple):
+    """The T keys of each request that need a mask."""
+
     slots: Tensor
-    """[N, T]: in the KV cache. A negative one is not read."""
+    """[N, T]: their slots in the KV cache. A negative slot is not read."""
     visible: Tensor
-    """[N, Q, T], uint8"""
+    """[N, Q, T], uint8: which of them each query sees."""
 
 
 class Scales(NamedTuple):
+    """A layer's settings for its attention scores and values."""
+
     scores: float
-    """With the keys' own scale, if the cache is quantised."""
+    """The softmax scale, times the keys' scale if the cache is quantised."""
     values: float
+    """The values' scale if the cache is quantised, and otherwise 1."""
     cap: float
     """The soft cap on scores; 0 for none."""
     sinks: Tensor | None = None
@@ -44,7 +51,11 @@ class Scales(NamedTuple):
 def attend_near(
     queries: Tensor, keys: Tensor, values: Tensor, far: Far | None, near: Near, scales: Scales
 ) -> Tensor:
-    """[N * Q, heads, D], for queries of that shape and caches [slots, KV heads, D]."""
+    """Return the attention over the far and the near keys together, as [N * Q, heads, D].
+
+    `queries` has that shape too, and `keys` and `values` are the caches [slots, KV heads, D]. `far`
+    is None if all keys are near.
+    """
     if on_triton(queries):
         output, log_mass, log_unit = far or (None, None, 1.0)
         parts = output, log_mass, log_unit, near.slots, near.visible
@@ -55,26 +66,31 @@ def attend_near(
 def attend_near_torch(
     queries: Tensor, keys: Tensor, values: Tensor, far: Far | None, near: Near, scales: Scales
 ) -> Tensor:
-    is_read, groups = near.slots >= 0, (keys.shape[1], -1)
+    is_read = near.slots >= 0
+    head_groups = (keys.shape[1], -1)
     k, v = (
         cache[near.slots.clamp(min=0)].float().where(is_read[..., None, None], 0.0)
         for cache in (keys, values)
     )
-    q = queries.float().unflatten(1, groups).unflatten(0, near.visible.shape[:2])
+    q = queries.float().unflatten(1, head_groups).unflatten(0, near.visible.shape[:2])
+
     scores = torch.einsum("nqhgd,nthd->nqhgt", q, k) * scales.scores
     if scales.cap:
         scores = scales.cap * torch.tanh(scores / scales.cap)
     is_seen = near.visible.bool() & is_read.unsqueeze(1)
     scores = scores.where(is_seen[:, :, None, None], -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
+
+    # The sink and the far keys each enter the softmax's denominator as one more key.
+    log_total = scores.logsumexp(-1, keepdim=True)
     if scales.sinks is not None:
-        total = total.logaddexp(scales.sinks.float().view(*groups, 1))
+        log_total = log_total.logaddexp(scales.sinks.float().view(*head_groups, 1))
     if far is not None:
-        far_score = (far.log_mass * far.log_unit).reshape(total.shape)
+        far_score = (far.log_mass * far.log_unit).reshape(log_total.shape)
         has_far = far_score.isfinite()
-        total = total.logaddexp(far_score).where(has_far, total)
-    weights = (scores - total.clamp(min=-1e30)).exp()
-    mixed = torch.einsum("nqhgt,nthd->nqhgd", weights, v) * scales.values
+        log_total = log_total.logaddexp(far_score).where(has_far, log_total)
+    weights = (scores - log_total.clamp(min=-1e30)).exp()
+    output = torch.einsum("nqhgt,nthd->nqhgd", weights, v) * scales.values
     if far is not None:
-        mixed += (far.output.reshape(mixed.shape) * (far_score - total).exp()).where(has_far, 0.0)
-    return mixed.reshape(*queries.shape[:2], -1).to(queries.dtype)
+        far_share = (far_score - log_total).exp()
+        output += (far.output.reshape(output.shape) * far_share).where(has_far, 0.0)
+    return output.reshape(*queries.shape[:2], -1).to(queries.dtype)

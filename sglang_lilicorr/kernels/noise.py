@@ -1,8 +1,10 @@
-"""Draws whose Gumbel noise is a hash of a seed and the position, so that a drafter can see it.
+"""Draws tokens with Gumbel noise that is a hash of a seed and the position.
 
-A text is then a function of its seed alone, whatever is drafted. To spare a hash for each token,
-a draw is two races: among `BINS` bins of tokens by their mass, and then inside the winning bin.
-Likely tokens seldom share a bin, so a bin's noise is as good as its token's own.
+A text is then a function of its seed alone, whatever is drafted, and the drafter can know the noise
+in advance. To avoid a hash for every token of the vocabulary, a draw has two stages. Token t
+belongs to bin `t % BINS`. The first stage draws a bin by its mass, and the second a token of that
+bin. Likely tokens seldom share a bin, so a bin's noise tells the drafter nearly all about its
+token.
 """
 
 import torch
@@ -21,7 +23,7 @@ from sglang_lilicorr.kernels.noise_triton import (
 
 @kernel
 def draw_by_bin(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Tensor) -> Tensor:
-    """A token from each of these `rows` of contiguous `probs`, which need not sum to one."""
+    """Draw a token from each of `rows` of the contiguous `probs`, which need not sum to one."""
     if on_triton(probs):
         return draw_by_bin_triton(probs, positions, rows, seeds)
     return draw_by_bin_torch(probs, positions, rows, seeds)
@@ -29,9 +31,10 @@ def draw_by_bin(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Tensor) -
 
 @kernel
 def noise_of(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) -> Tensor:
-    """The noise, less its mean, that `tokens` [N, S, K] meet at S positions from `starts` on.
+    """Return the noise, less its mean, that the target's draws will add to `tokens` [N, S, K].
 
-    Token t of request i races in bin `t % bins[i]`. Where that is 0, the noise is unknown.
+    The S slots of request i are at the positions from `starts[i]` on, and its token t gets the
+    noise of bin `t % bins[i]`. Where `bins[i]` is 0, the noise is unknown and the result is 0.
     """
     if on_triton(tokens):
         return noise_of_triton(tokens, starts, seeds, bins)
@@ -40,26 +43,29 @@ def noise_of(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) -> Ten
 
 def draw_by_bin_torch(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Tensor) -> Tensor:
     vocab = probs.shape[1]
-    layers, rest = divmod(vocab, BINS)
-    masses = probs[:, : vocab - rest].unflatten(1, (layers, BINS)).sum(1)
-    masses += F.pad(probs[:, vocab - rest :], (0, BINS - rest))
-    columns = torch.arange(BINS + layers + 1, device=probs.device)
+    full_layers, tail = divmod(vocab, BINS)
+    masses = probs[:, : vocab - tail].unflatten(1, (full_layers, BINS)).sum(1)
+    masses += F.pad(probs[:, vocab - tail :], (0, BINS - tail))
+
+    # The first BINS columns of the noise are for the bins, and the others for a bin's members.
+    columns = torch.arange(BINS + full_layers + 1, device=probs.device)
     noise = gumbel(seeds, positions[rows], columns)
-    bins = _race(masses[rows], noise[:, :BINS])
-    members = bins + BINS * columns[: layers + 1]
+    bins = _gumbel_argmax(masses[rows], noise[:, :BINS])
+    members = bins + BINS * columns[: full_layers + 1]
     weights = probs[rows.unsqueeze(1), members.clamp(max=vocab - 1)] * (members < vocab)
-    return members.gather(1, _race(weights, noise[:, BINS:]))[:, 0]
+    return members.gather(1, _gumbel_argmax(weights, noise[:, BINS:]))[:, 0]
 
 
 def noise_of_torch(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) -> Tensor:
     if not bins.any():
         return torch.zeros_like(tokens, dtype=torch.float32)
-    slots, bins = tokens.shape[1], bins[:, None, None]
+    slots = tokens.shape[1]
+    bins = bins[:, None, None]
     positions = starts.unsqueeze(1) + torch.arange(slots, device=tokens.device)
     columns = (tokens % bins.clamp(min=1)).flatten(0, 1)
     noise = gumbel(seeds.repeat_interleave(slots), positions.flatten(), columns)
     return (noise.view_as(tokens) - GUMBEL_MEAN).float() * (bins > 0)
 
 
-def _race(weights: Tensor, noise: Tensor) -> Tensor:
+def _gumbel_argmax(weights: Tensor, noise: Tensor) -> Tensor:
     return (weights.double().log() + noise).where(weights > 0, -torch.inf).argmax(1, keepdim=True)

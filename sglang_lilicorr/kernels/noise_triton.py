@@ -1,4 +1,4 @@
-"""`kernels.noise` in Triton. A draw reads its row once."""
+"""Implements `draw_by_bin` and `noise_of` of `kernels.noise` in Triton."""
 
 import torch
 import triton
@@ -9,13 +9,14 @@ from sglang_lilicorr.kernels.hashing_triton import gumbel, hash_of, start_hash
 
 BINS = 512
 GUMBEL_MEAN = 0.5772156649
-"""Of Gumbel noise."""
+"""The mean of Gumbel noise, which is the Euler-Mascheroni constant."""
 LAYERS = 16
-_MEAN = tl.constexpr(GUMBEL_MEAN)
+"""How many tokens of each bin a program loads at a time."""
+_GUMBEL_MEAN = tl.constexpr(GUMBEL_MEAN)
 
 
 @triton.jit
-def _race(weights: tl.tensor, state: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def _gumbel_argmax(weights: tl.tensor, state: tl.tensor, columns: tl.tensor) -> tl.tensor:
     scores = tl.log(tl.maximum(weights.to(tl.float64), 1e-45)) + gumbel(hash_of(state, columns))
     return tl.argmax(tl.where(weights > 0, scores, -float("inf")), 0)
 
@@ -32,16 +33,22 @@ def draw_bins(
     LAYERS: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
-    own, bins = tl.load(rows + tl.program_id(0)), tl.arange(0, BINS)
-    row, masses = probs + own * vocab, tl.zeros([LAYERS, BINS], tl.float32)
-    state = start_hash(tl.load(seeds + tl.program_id(0)), tl.load(positions + own))
+    """Draw a bin by its mass, and then one of its members. Token t is in bin t % BINS."""
+    row_index = tl.load(rows + tl.program_id(0))
+    bins = tl.arange(0, BINS)
+    row = probs + row_index * vocab
+    masses = tl.zeros([LAYERS, BINS], tl.float32)
+    state = start_hash(tl.load(seeds + tl.program_id(0)), tl.load(positions + row_index))
     for start in range(0, vocab, LAYERS * BINS):
         tokens = start + tl.arange(0, LAYERS)[:, None] * BINS + bins[None, :]
         masses += tl.load(row + tokens, mask=tokens < vocab, other=0.0)
-    winner, layers = _race(tl.sum(masses, 0), state, bins), tl.arange(0, MEMBERS)
-    members = winner + layers * BINS
+    winning_bin = _gumbel_argmax(tl.sum(masses, 0), state, bins)
+    layers = tl.arange(0, MEMBERS)
+    members = winning_bin + layers * BINS
     weights = tl.load(row + members, mask=members < vocab, other=0.0)
-    tl.store(drawn + tl.program_id(0), winner + _race(weights, state, BINS + layers) * BINS)
+    tl.store(
+        drawn + tl.program_id(0), winning_bin + _gumbel_argmax(weights, state, BINS + layers) * BINS
+    )
 
 
 @triton.jit
@@ -54,24 +61,30 @@ def noise_slots(
     K: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
-    request, slot, rank = tl.program_id(0), tl.program_id(1), tl.arange(0, RANKS)
-    cells, count = (request * tl.num_programs(1) + slot) * K + rank, tl.load(bins + request)
+    """Store the noise of the K candidates at one slot of one request."""
+    request = tl.program_id(0)
+    slot = tl.program_id(1)
+    rank = tl.arange(0, RANKS)
+    cells = (request * tl.num_programs(1) + slot) * K + rank
+    bin_count = tl.load(bins + request)
     state = start_hash(tl.load(seeds + request), tl.load(starts + request) + slot)
-    columns = tl.load(tokens + cells, mask=rank < K, other=0) % tl.maximum(count, 1)
-    values = gumbel(hash_of(state, columns)).to(tl.float32) - _MEAN
-    tl.store(noise + cells, tl.where(count > 0, values, 0.0), mask=rank < K)
+    columns = tl.load(tokens + cells, mask=rank < K, other=0) % tl.maximum(bin_count, 1)
+    values = gumbel(hash_of(state, columns)).to(tl.float32) - _GUMBEL_MEAN
+    tl.store(noise + cells, tl.where(bin_count > 0, values, 0.0), mask=rank < K)
 
 
-def draw_by_bin_triton(probs: Tensor, *others: Tensor) -> Tensor:
-    drawn, vocab = others[-1].new_empty(len(others[-1])), probs.shape[1]
-    inputs = (part.contiguous() for part in (probs, *others))
+def draw_by_bin_triton(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Tensor) -> Tensor:
+    vocab = probs.shape[1]
+    drawn = seeds.new_empty(len(seeds))
+    inputs = (part.contiguous() for part in (probs, positions, rows, seeds))
     members = triton.next_power_of_2(vocab // BINS + 1)
     draw_bins[len(drawn),](*inputs, drawn, vocab, BINS, LAYERS, members, num_warps=16)
     return drawn
 
 
-def noise_of_triton(tokens: Tensor, *others: Tensor) -> Tensor:
-    (requests, slots, topk), noise = tokens.shape, tokens.new_empty(tokens.shape, dtype=torch.float)
-    inputs = (part.contiguous() for part in (tokens, *others))
+def noise_of_triton(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) -> Tensor:
+    requests, slots, topk = tokens.shape
+    noise = tokens.new_empty(tokens.shape, dtype=torch.float)
+    inputs = (part.contiguous() for part in (tokens, starts, seeds, bins))
     noise_slots[requests, slots](*inputs, noise, topk, triton.next_power_of_2(topk), num_warps=1)
     return noise

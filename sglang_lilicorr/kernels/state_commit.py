@@ -1,4 +1,4 @@
-"""Takes every recurrent layer's state along the accepted path, from what the verify has kept."""
+"""Advances every recurrent layer's state along the accepted path, from the verify's trace."""
 
 from typing import NamedTuple
 
@@ -11,48 +11,65 @@ from sglang_lilicorr.kernels.state_commit_triton import commit_states_triton, co
 
 
 class StatePool(NamedTuple):
-    """Of all recurrent layers. A target with only short convolutions has empty states."""
+    """The state of all recurrent layers, and what the latest verify kept of each node.
+
+    A target whose only recurrent layers are short convolutions has empty `states`.
+    """
 
     windows: Tensor
     """[layers, slots, channels, taps - 1]: the convolutions' latest inputs."""
     states: Tensor
     """[layers, slots, heads, values, keys]"""
     inputs: Tensor
-    """[layers, nodes, channels]: the latest verify's, as is the next."""
+    """[layers, nodes, channels]: the convolutions' inputs in the latest verify."""
     trace: Trace
 
 
 class StateSlots(NamedTuple):
-    """Each [N]."""
+    """Where the states of a batch's requests are in the `StatePool`."""
 
-    own: Tensor
+    current: Tensor
+    """[N]: the slot of each request's running state."""
     checkpoints: Tensor
-    """Where the prefix cache wants the state at each multiple of `interval`; negative for none."""
+    """[N]: the slot for the prefix cache's copy of the state. A negative one means no copy."""
     interval: int
+    """That copy is written whenever a request's length reaches a multiple of this."""
 
 
 def with_traces(windows: Tensor, states: Tensor, nodes: int, by_channel: bool) -> StatePool:
-    """SGLang's states, with room for what a verify of so many `nodes` keeps."""
-    (layers, _, heads, values, keys), channels = states.shape, windows.shape[2]
-    key_heads = (channels - heads * values) // (2 * keys) if states.numel() else 0
-    sizes = (key_heads, keys), (heads, values), (heads, keys if by_channel else 1)
-    nodes_kept = nodes if states.numel() else 0
-    trace = (states.new_zeros(layers, nodes_kept, *size, dtype=torch.float32) for size in sizes)
-    return StatePool(windows, states, windows.new_zeros(layers, nodes, channels), Trace(*trace))
+    """Make a pool of SGLang's `windows` and `states`, with room for a verify of `nodes` nodes."""
+    layers, _, heads, value_dim, key_dim = states.shape
+    channels = windows.shape[2]
+    has_states = states.numel() > 0
+    # The convolution's channels are the values, the queries and the keys.
+    key_heads = (channels - heads * value_dim) // (2 * key_dim) if has_states else 0
+    traced_nodes = nodes if has_states else 0
+
+    def buffer(*shape: int) -> Tensor:
+        return states.new_zeros(layers, traced_nodes, *shape, dtype=torch.float32)
+
+    trace = Trace(
+        keys=buffer(key_heads, key_dim),
+        updates=buffer(heads, value_dim),
+        decays=buffer(heads, key_dim if by_channel else 1),
+    )
+    return StatePool(windows, states, windows.new_zeros(layers, nodes, channels), trace)
 
 
 @kernel
 def commit_states(
     pool: StatePool, slots: StateSlots, nodes: Tensor, starts: Tensor, ends: Tensor
 ) -> None:
-    """The requests went from `starts` to `ends` tokens, along the first of their `nodes` [N, Q].
+    """Advance each request's state from `starts` to `ends` tokens, along its `nodes` [N, Q].
 
-    A step of one node has moved the states itself, and leaves only the checkpoints to write.
+    A step of width 1 has already advanced the states itself, so only the checkpoints are left to
+    write.
     """
     if not on_triton(nodes):
         commit_states_torch(pool, slots, nodes, starts, ends)
         return
-    path = *slots[:2], nodes.contiguous(), starts, ends, slots.interval, nodes.shape[1]
+    width = nodes.shape[1]
+    path = slots.current, slots.checkpoints, nodes.contiguous(), starts, ends, slots.interval, width
     commit_windows_triton(pool.windows, pool.inputs, *path)
     if pool.states.numel():
         commit_states_triton(pool.states, *pool.trace, *path)
@@ -62,18 +79,21 @@ def commit_states_torch(
     pool: StatePool, slots: StateSlots, nodes: Tensor, starts: Tensor, ends: Tensor
 ) -> None:
     width = nodes.shape[1]
-    rows = zip(*(part.tolist() for part in (*slots[:2], starts, ends)), strict=True)
-    for request, (own, checkpoint, start, end) in enumerate(rows):
+    rows = zip(
+        *(part.tolist() for part in (slots.current, slots.checkpoints, starts, ends)), strict=True
+    )
+    for request, (current, checkpoint, start, end) in enumerate(rows):
         boundary = end - end % slots.interval
+        # The checkpoint goes first, because it starts from the state that the last stop overwrites.
         stops = [(checkpoint, boundary)] if checkpoint >= 0 and boundary > start else []
-        for slot, stop in [*stops, (own, end)]:
+        for slot, stop in [*stops, (current, end)]:
             if width == 1:
-                pool.windows[:, slot] = pool.windows[:, own]
-                pool.states[:, slot] = pool.states[:, own]
+                pool.windows[:, slot] = pool.windows[:, current]
+                pool.states[:, slot] = pool.states[:, current]
                 continue
             path = request * width + nodes[request, : stop - start]
-            known = torch.cat([pool.windows[:, own], pool.inputs[:, path].mT], dim=-1)
-            pool.windows[:, slot] = known[..., len(path) :]
+            history = torch.cat([pool.windows[:, current], pool.inputs[:, path].mT], dim=-1)
+            pool.windows[:, slot] = history[..., len(path) :]
             if pool.states.numel():
                 trace = Trace(*(part[:, path] for part in pool.trace))
-                pool.states[:, slot] = state_after(pool.states[:, own], trace)
+                pool.states[:, slot] = state_after(pool.states[:, current], trace)

@@ -1,4 +1,4 @@
-"""A row's best tokens and its log-sum-exp, without a softmax tensor."""
+"""Finds each row's best tokens and its log-sum-exp, without a softmax tensor."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,13 @@ from sglang_lilicorr.kernels import native
 from sglang_lilicorr.kernels.launch import kernel, on_triton
 from sglang_lilicorr.kernels.top_k_triton import top_k_triton
 
-_MOST_IN_A_TILE = 64
+_MAX_KERNEL_K = 64
+"""The largest K that the Triton and C++ kernels take. Beyond it, torch's top-k runs."""
 
 
 class TopK(NamedTuple):
+    """The K best tokens of each row, with what turns their logits into log-probabilities."""
+
     tokens: Tensor
     """[rows, K], best first."""
     logits: Tensor
@@ -23,9 +26,10 @@ class TopK(NamedTuple):
 
 @kernel
 def top_k(logits: Tensor, k: int) -> TopK:
-    if on_triton(logits) and k <= _MOST_IN_A_TILE:
+    """Return the `k` best tokens of each row of `logits` [rows, V]."""
+    if on_triton(logits) and k <= _MAX_KERNEL_K:
         return TopK(*top_k_triton(logits, k))
-    if native.runs_natively(logits) and k <= min(_MOST_IN_A_TILE, logits.shape[1]):
+    if native.runs_natively(logits) and k <= min(_MAX_KERNEL_K, logits.shape[1]):
         return top_k_native(logits, k)
     return top_k_torch(logits, k)
 
@@ -45,6 +49,6 @@ def top_k_torch(logits: Tensor, k: int) -> TopK:
     logits = logits.float()
     values, tokens = logits.topk(k)
     peak = values[:, :1]
-    # No weight may underflow: on a CPU that is slow.
+    # The clamp keeps exp() from underflowing, which is slow on a CPU.
     total = (logits - peak).clamp_(min=-80).exp_().sum(1, keepdim=True)
     return TopK(tokens, values, peak + total.log())

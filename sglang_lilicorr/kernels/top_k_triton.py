@@ -1,7 +1,7 @@
-"""`top_k` in Triton. Ties go to the lowest token.
+"""Implements `top_k` in Triton. Ties go to the lowest token id.
 
-One pass takes each short chunk's peak and mass. The K best tokens lie in the K chunks with the
-highest peaks, so only those are read again.
+One kernel finds the peak and the mass of each short chunk of a row. The K best tokens lie in the K
+chunks with the highest peaks, so a second kernel reads only those again.
 """
 
 import torch
@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 CHUNK = 256
-CHUNKS_A_PROGRAM = 16
-_FLOOR = tl.constexpr(-1e30)  # Stands in for minus infinity and NaN. Below it is only what is used.
+CHUNKS_PER_PROGRAM = 16
+# This replaces minus infinity and NaN in the logits. Minus infinity is then free to mark padding,
+# and the tokens that were already picked.
+_FLOOR = tl.constexpr(-1e30)
 _NO_TOKEN = tl.constexpr(2**30)
 
 
@@ -25,25 +27,27 @@ def _load_chunks(row: tl.tensor, chunks: tl.tensor, vocab: int, CHUNK: tl.conste
 @triton.jit
 def scan_chunks(
     logits: tl.tensor,
-    parts: tl.tensor,
+    chunk_stats: tl.tensor,
     row_stride: int,
     vocab: int,
     CHUNK: tl.constexpr,
-    EACH: tl.constexpr,
+    PROGRAM_CHUNKS: tl.constexpr,
 ) -> None:
-    row, count = tl.program_id(0).to(tl.int64), tl.cdiv(vocab, CHUNK)
-    chunks = tl.program_id(1) * EACH + tl.arange(0, EACH)
+    """Store each chunk's peak, and its mass: the sum of exp(logit - peak)."""
+    row = tl.program_id(0).to(tl.int64)
+    count = tl.cdiv(vocab, CHUNK)
+    chunks = tl.program_id(1) * PROGRAM_CHUNKS + tl.arange(0, PROGRAM_CHUNKS)
     _, x = _load_chunks(logits + row * row_stride, chunks, vocab, CHUNK)
     peaks = tl.maximum(tl.max(x, 1), _FLOOR)
-    own = parts + 2 * row * count + chunks
-    tl.store(own, peaks, mask=chunks < count)
-    tl.store(own + count, tl.sum(tl.exp(x - peaks[:, None]), 1), mask=chunks < count)
+    pointers = chunk_stats + 2 * row * count + chunks
+    tl.store(pointers, peaks, mask=chunks < count)
+    tl.store(pointers + count, tl.sum(tl.exp(x - peaks[:, None]), 1), mask=chunks < count)
 
 
 @triton.jit
 def select_tokens(
     logits: tl.tensor,
-    parts: tl.tensor,
+    chunk_stats: tl.tensor,
     tokens: tl.tensor,
     values: tl.tensor,
     log_partitions: tl.tensor,
@@ -54,14 +58,18 @@ def select_tokens(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    row, count = tl.program_id(0).to(tl.int64), tl.cdiv(vocab, CHUNK)
-    chunk, rank = tl.arange(0, CHUNKS), tl.arange(0, RANKS)
-    own = parts + 2 * row * count + chunk
-    peaks = tl.load(own, mask=chunk < count, other=-float("inf"))
-    masses = tl.load(own + count, mask=chunk < count, other=0.0)
+    """Store one row's log-sum-exp, and pick its K best tokens from its K best chunks."""
+    row = tl.program_id(0).to(tl.int64)
+    count = tl.cdiv(vocab, CHUNK)
+    chunk = tl.arange(0, CHUNKS)
+    rank = tl.arange(0, RANKS)
+    pointers = chunk_stats + 2 * row * count + chunk
+    peaks = tl.load(pointers, mask=chunk < count, other=-float("inf"))
+    masses = tl.load(pointers + count, mask=chunk < count, other=0.0)
     peak = tl.max(peaks, 0)
     tl.store(log_partitions + row, peak + tl.log(tl.sum(masses * tl.exp(peaks - peak), 0)))
 
+    # Unused ranks point past the last chunk, where every token loads as padding.
     best_chunks = tl.zeros([RANKS], tl.int32) + count
     for i in range(K):
         best = tl.argmax(peaks, 0, tie_break_left=True)
@@ -80,16 +88,20 @@ def select_tokens(
 def top_k_triton(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     if logits.stride(1) != 1:
         logits = logits.contiguous()
-    (rows, vocab), stride = logits.shape, logits.stride(0)
+    rows, vocab = logits.shape
+    stride = logits.stride(0)
     chunks = triton.cdiv(vocab, CHUNK)
-    parts = logits.new_empty(rows, 2, chunks, dtype=torch.float32)
+    chunk_stats = logits.new_empty(rows, 2, chunks, dtype=torch.float32)
     results = (
-        parts.new_empty(rows, k, dtype=torch.long),
-        parts.new_empty(rows, k),
-        parts.new_empty(rows, 1),
+        chunk_stats.new_empty(rows, k, dtype=torch.long),
+        chunk_stats.new_empty(rows, k),
+        chunk_stats.new_empty(rows, 1),
     )
-    programs = triton.cdiv(chunks, CHUNKS_A_PROGRAM)
-    scan_chunks[rows, programs](logits, parts, stride, vocab, CHUNK, CHUNKS_A_PROGRAM)
-    ranks, padded = triton.next_power_of_2(k), triton.next_power_of_2(chunks)
-    select_tokens[rows,](logits, parts, *results, stride, vocab, k, ranks, CHUNK, padded)
+    programs = triton.cdiv(chunks, CHUNKS_PER_PROGRAM)
+    scan_chunks[rows, programs](logits, chunk_stats, stride, vocab, CHUNK, CHUNKS_PER_PROGRAM)
+    ranks = triton.next_power_of_2(k)
+    padded_chunks = triton.next_power_of_2(chunks)
+    select_tokens[rows,](
+        logits, chunk_stats, *results, stride, vocab, k, ranks, CHUNK, padded_chunks
+    )
     return results

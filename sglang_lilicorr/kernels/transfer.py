@@ -1,4 +1,4 @@
-"""Host values to the device."""
+"""Copies values from the host to the device."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,9 @@ def upload(
     device: torch.device | str,
     dtype: torch.dtype = torch.long,
 ) -> Tensor:
-    """Without waiting: a copy from memory that is not pinned would wait for the device."""
+    """Return `values` as a tensor on `device`, without waiting for the device.
+
+    They go through pinned memory, because a copy from pageable memory would wait.
+    """
     pinned = torch.device(device).type == "cuda"
     return torch.tensor(values, dtype=dtype, pin_memory=pinned).to(device, non_blocking=True)

@@ -75,7 +75,7 @@ def test_the_drafting_kernels_equal_their_twins():
 
 
 def test_a_launch_with_a_missing_field_is_refused():
-    with pytest.raises(RuntimeError, match="another number of fields"):
+    with pytest.raises(RuntimeError, match="wrong number of fields"):
         native.launch("silu_and_mul", torch.float32, None, None, 0)
 
 
