@@ -1,4 +1,5 @@
-// Attention that reads the paged KV cache in place: decode, prefill, blocks and trees alike.
+// Computes attention over the paged KV cache in place, for decode, prefill, blocks and trees.
+// `cpu/attention.py` launches it, and `cpu/attention_torch.py` holds the torch twin.
 //
 // Each lane of a vector is one query: one head of one new token. The queries of a task share a
 // KV head, so a key is read once for all of them, and the softmax needs no sum across lanes.
@@ -13,7 +14,7 @@ struct Attend {
   const T* keys;
   const T* values;
   const int32_t* slot_table;
-  const Int* slot_map;  // From the table's slots to this layer's. It may be null.
+  const Int* slot_map;  // Maps the table's slots to this layer's. It may be null.
   const Int* spans;     // [3, requests]: the row in the table, the cached tokens, the new tokens.
   const uint8_t* mask;  // [requests, nodes, nodes]. It may be null.
   const float* sinks;   // [heads]. It may be null.
@@ -26,16 +27,16 @@ struct Attend {
 
 namespace attention_parts {
 
-constexpr int MOST_VECTORS = REGISTERS == 32 ? 3 : 1;
-constexpr int STRIP = 8;   // So many keys, or columns of the values, are summed side by side.
-constexpr int BLOCK = 32;  // The softmax takes so many keys at a time.
+constexpr int MAX_VECTORS = REGISTERS == 32 ? 3 : 1;
+constexpr int STRIP = 8;   // This many keys, or columns of the values, are summed side by side.
+constexpr int BLOCK = 32;  // The softmax takes this many keys at a time.
 
-// Some of the queries of one request and one KV head.
+// A task is one thread's unit of work: some of the queries of one request and one KV head.
 struct Task {
   Int request, kv_head, first_token, first_query, queries;
 };
 
-// One request's tokens, and which of them each new token sees.
+// Describes one request's tokens, and which of them each new token sees.
 template <class T>
 struct Sequence {
   const Attend<T>& a;
@@ -48,7 +49,7 @@ struct Sequence {
     return a.mask[(request * a.nodes + token) * a.nodes + other];
   }
 
-  // A node of a tree stands at its depth, whatever its index.
+  // A tree's node is positioned by its depth, which is the number of its ancestors.
   Int position_of(Int key) const {
     if (key < cached || !a.mask) return key;
     Int depth = 0;
@@ -76,11 +77,13 @@ struct Sequence {
 template <class T>
 inline void prefetch(const T* values, Int count) {
   for (Int i = 0; i < count; i += CACHE_LINE / sizeof(T)) {
-    __builtin_prefetch(values + i, 0, TO_SECOND_LEVEL);
+    __builtin_prefetch(values + i, 0, INTO_L2_CACHE);
   }
 }
 
-// The running state of a task. All its vectors have one query a lane.
+// Runs one task as an online softmax, with one query in each lane of its vectors. `peak` is the
+// highest score so far, `total` the sum of exp(score - peak), and `weighted` the sum of the values
+// under those weights.
 template <int VECTORS, class T>
 class Softmax {
   using Row = Floats[VECTORS];
@@ -88,9 +91,9 @@ class Softmax {
  public:
   Softmax(const Attend<T>& a, const Task& task) : a(a), task(task), sequence{a, task.request} {
     queries = reinterpret_cast<Row*>(workspace<struct Queries>(a.key_size * VECTORS));
-    mixed = reinterpret_cast<Row*>(workspace<struct Mixed>(a.value_size * VECTORS));
+    weighted = reinterpret_cast<Row*>(workspace<struct Weighted>(a.value_size * VECTORS));
     std::memset(queries, 0, a.key_size * sizeof(Row));
-    std::memset(mixed, 0, a.value_size * sizeof(Row));
+    std::memset(weighted, 0, a.value_size * sizeof(Row));
     for (int v = 0; v < VECTORS; v++) peak[v] = splat(std::numeric_limits<float>::lowest());
     for (Int query = 0; query < task.queries; query++) add_query(query);
   }
@@ -101,10 +104,10 @@ class Softmax {
       locate(start, count);
       for (int key = 0; key < count; key += STRIP) score(key, start + BLOCK + key);
       for (int key = 0; key < count; key++) cap_and_mask(start + key, scores[key]);
-      weigh(count);
+      update_softmax(count);
       Int column = 0;
-      for (; column + STRIP <= a.value_size; column += STRIP) mix<STRIP>(column, count);
-      for (; column < a.value_size; column++) mix<1>(column, count);
+      for (; column + STRIP <= a.value_size; column += STRIP) add_values<STRIP>(column, count);
+      for (; column < a.value_size; column++) add_values<1>(column, count);
     }
     for (Int query = 0; query < task.queries; query++) write(query);
   }
@@ -116,8 +119,8 @@ class Softmax {
   const Int group = a.heads / a.kv_heads;
   Int first_key = sequence.end, end_key = 0;
   Ints first_visible[VECTORS] = {}, last_visible[VECTORS] = {};
-  Row *queries, *mixed;
-  Row peak, total = {}, fade, scores[BLOCK];
+  Row *queries, *weighted;
+  Row peak, total = {}, rescale, scores[BLOCK];
   const T *keys[BLOCK], *values[BLOCK];
 
   Int token_of(Int query) const { return (task.first_query + query) / group; }
@@ -130,7 +133,8 @@ class Softmax {
   }
 
   void add_query(Int query) {
-    const Int v = query / LANES, lane = query % LANES, token = token_of(query);
+    const Int v = query / LANES, lane = query % LANES;
+    const Int token = token_of(query);
     const T* from = a.queries + (task.first_token + token) * a.query_stride;
     for (Int i = 0, offset = head_of(query) * a.key_size; i < a.key_size; i++) {
       queries[i][v][lane] = from[offset + i] * float(a.scale);
@@ -146,7 +150,7 @@ class Softmax {
     }
   }
 
-  // The last key fills up the last strip.
+  // Finds a block's keys and values in the cache. Repeats of the last key pad a short block.
   void locate(Int start, int count) {
     for (int key = 0; key < BLOCK; key++) {
       const Int slot = sequence.slot_of(start + std::min(key, count - 1));
@@ -155,7 +159,7 @@ class Softmax {
     }
   }
 
-  // The dot products of all queries with a strip of keys. Meanwhile the next block is fetched.
+  // Multiplies all queries with a strip of keys, and prefetches that strip of the next block.
   void score(int first, Int upcoming) {
     for (Int key = upcoming; key < std::min(upcoming + STRIP, end_key); key++) {
       const Int slot = sequence.slot_of(key);
@@ -178,7 +182,7 @@ class Softmax {
     }
   }
 
-  // Caps one key's scores, and takes it from the queries that may not see it.
+  // Caps one key's scores, and sets them to minus infinity for the queries that may not see it.
   void cap_and_mask(Int key, Row& row) const {
     const int32_t position = sequence.position_of(key);
     for (int v = 0; v < VECTORS; v++) {
@@ -194,26 +198,30 @@ class Softmax {
       if (!sequence.mask_allows(token, key - sequence.cached)) {
         row[query / LANES][query % LANES] = -INFINITE;
       }
-      if (++head == group) head = 0, token++;
+      if (++head == group) {
+        head = 0;
+        token++;
+      }
     }
   }
 
-  // Turns the scores into weights. Earlier blocks fade by as much as the peak has risen.
-  void weigh(int count) {
+  // Turns the scores into weights. The earlier blocks' sums are rescaled to the new peak.
+  void update_softmax(int count) {
     for (int v = 0; v < VECTORS; v++) {
       Floats highest = peak[v], sum = {};
       for (int key = 0; key < count; key++) highest = maximum(highest, scores[key][v]);
       for (int key = 0; key < count; key++) {
         sum += scores[key][v] = exponential(scores[key][v] - highest);
       }
-      fade[v] = exponential(peak[v] - highest);
-      total[v] = total[v] * fade[v] + sum;
+      rescale[v] = exponential(peak[v] - highest);
+      total[v] = total[v] * rescale[v] + sum;
       peak[v] = highest;
     }
   }
 
+  // Adds a block's weighted values to `weighted`, for COLUMNS columns from `first` on.
   template <int COLUMNS>
-  void mix(Int first, int count) {
+  void add_values(Int first, int count) {
     Row sums[COLUMNS] = {};
     for (int key = 0; key < count; key++) {
 #pragma GCC unroll 8
@@ -227,7 +235,7 @@ class Softmax {
     for (int column = 0; column < COLUMNS; column++) {
 #pragma GCC unroll 8
       for (int v = 0; v < VECTORS; v++) {
-        mixed[first + column][v] = mixed[first + column][v] * fade[v] + sums[column][v];
+        weighted[first + column][v] = weighted[first + column][v] * rescale[v] + sums[column][v];
       }
     }
   }
@@ -235,9 +243,10 @@ class Softmax {
   // A query that sees nothing, as padding may, gets zeros.
   void write(Int query) const {
     const Int v = query / LANES, lane = query % LANES;
-    const float share = total[v][lane] == 0 ? 0 : 1 / total[v][lane];
-    T* to = a.output + ((task.first_token + token_of(query)) * a.heads + head_of(query)) * a.value_size;
-    for (Int i = 0; i < a.value_size; i++) to[i] = mixed[i][v][lane] * share;
+    const float normaliser = total[v][lane] == 0 ? 0 : 1 / total[v][lane];
+    T* to =
+        a.output + ((task.first_token + token_of(query)) * a.heads + head_of(query)) * a.value_size;
+    for (Int i = 0; i < a.value_size; i++) to[i] = weighted[i][v][lane] * normaliser;
   }
 };
 
@@ -251,23 +260,25 @@ void run_task(const Attend<T>& a, const Task& task) {
 
 }  // namespace attention_parts
 
-// `tokens` rows of the output exist. Those that no request owns are zero.
+// The output has `tokens` rows. Those after the last request's are padding, and are set to zero.
 template <class T>
 void attend(const Attend<T>& a) {
   using namespace attention_parts;
-  constexpr Int MOST_QUERIES = MOST_VECTORS * LANES;
+  constexpr Int MAX_QUERIES = MAX_VECTORS * LANES;
   std::vector<Task> tasks;
   Int first_token = 0;
   for (Int request = 0; request < a.requests; request++) {
     const Sequence<T> sequence{a, request};
-    const Int tokens = sequence.end - sequence.cached, queries = tokens * a.heads / a.kv_heads;
-    if (!is_in_range(sequence.row, a.table_rows) || !is_in_range(tokens, a.tokens - first_token + 1) ||
+    const Int tokens = sequence.end - sequence.cached;
+    const Int queries = tokens * a.heads / a.kv_heads;
+    if (!is_in_range(sequence.row, a.table_rows) ||
+        !is_in_range(tokens, a.tokens - first_token + 1) ||
         !is_in_range(sequence.cached, a.table_columns - tokens + 1)) {
       return;
     }
     for (Int kv_head = 0; kv_head < a.kv_heads; kv_head++) {
-      for (Int first = 0; first < queries; first += MOST_QUERIES) {
-        const Int count = std::min(MOST_QUERIES, queries - first);
+      for (Int first = 0; first < queries; first += MAX_QUERIES) {
+        const Int count = std::min(MAX_QUERIES, queries - first);
         tasks.push_back({request, kv_head, first_token, first, count});
       }
     }
@@ -277,5 +288,5 @@ void attend(const Attend<T>& a) {
   std::fill(a.output + first_token * row_size, a.output + a.tokens * row_size, 0.0f);
 
 #pragma omp parallel for schedule(dynamic)
-  for (const Task& task : tasks) run_task<MOST_VECTORS>(a, task);
+  for (const Task& task : tasks) run_task<MAX_VECTORS>(a, task);
 }

@@ -1,5 +1,5 @@
-// From a lattice to a committed path. The modules `lookup`, `tree` and `accept` of `drafting`,
-// and `kernels/commit.py`, say what each kernel does and hold its torch twin.
+// These kernels lead from a lattice to a committed path. `tree/lookup.py`, `tree/growth.py`,
+// `tree/accept.py` and `kernels/commit.py` say what each one does, and hold its torch twin.
 #pragma once
 
 #include "vectors.h"
@@ -24,12 +24,16 @@ inline void find(const Find& a) {
     };
     Int best_count = 0, best_end = 0;
     for (Int end = 0; end < length; end++) {
-      const Int most = std::min(a.longest, end + 1);
+      const Int max_count = std::min(a.longest, end + 1);
       Int count = 0;
-      while (count < most && token_at(end - count) == token_at(length - count)) count++;
-      if (count >= best_count) best_count = count, best_end = end;
+      while (count < max_count && token_at(end - count) == token_at(length - count)) count++;
+      if (count >= best_count) {
+        best_count = count;
+        best_end = end;
+      }
     }
     a.matched[request] = best_count;
+    // A continuation that reaches the end of the text starts over, as a loop in the text would.
     const Int period = std::max<Int>(length - best_end, 1);
     for (Int depth = 0; depth < a.reach; depth++) {
       a.found[request * a.reach + depth] = token_at(best_end + 1 + depth % period);
@@ -49,7 +53,9 @@ struct Graft {
 };
 
 inline void graft_slot(const Graft& a, Int request, Int slot) {
-  const Int k = a.k, place = request * a.reach + slot, matched = a.matched[request];
+  const Int k = a.k;
+  const Int place = request * a.reach + slot;
+  const Int matched = a.matched[request];
   const Int drafted = slot < a.slots ? k : 0;
   const Int* tokens = a.tokens + (request * a.slots + slot) * k;
   const float* old_steps = a.log_probs + (request * a.slots + slot) * k * k;
@@ -59,33 +65,37 @@ inline void graft_slot(const Graft& a, Int request, Int slot) {
   for (Int j = 0; j < k; j++) a.new_tokens[place * (k + 1) + j] = drafted ? tokens[j] : 0;
   a.new_tokens[place * (k + 1) + k] = a.found[place];
 
-  // The drafter's opinion is the row of the previous found token, or else the mean of all rows.
+  // Take the drafter's probabilities after the previous found token. If that was no candidate,
+  // take their mean over all previous candidates.
   auto follows_found = [&](Int i) { return slot > 0 && tokens[i - k] == a.found[place - 1]; };
   Int sources = 0;
   for (Int i = 0; i < drafted; i++) sources += follows_found(i);
-  std::vector<float> opinion(drafted);
+  std::vector<float> drafter_probs(drafted);
   for (Int i = 0; i < drafted; i++) {
     for (Int j = 0; j < k; j++) {
       const float step = steps[i * (k + 1) + j] = std::fmax(old_steps[i * k + j], a.unlikely);
-      if (!sources || follows_found(i)) opinion[j] += std::exp(step) / (sources ? sources : k);
+      if (!sources || follows_found(i)) {
+        drafter_probs[j] += std::exp(step) / (sources ? sources : k);
+      }
     }
   }
   auto is_found = [&](Int j) { return matched > 0 && tokens[j] == a.found[place]; };
   float agreement = 0;
-  for (Int j = 0; j < drafted; j++) agreement += is_found(j) ? opinion[j] : 0;
+  for (Int j = 0; j < drafted; j++) agreement += is_found(j) ? drafter_probs[j] : 0;
   agreement = std::min(agreement, 1.0f);
 
-  float odds = a.bias + a.per_log_length * std::log(std::max<Int>(matched + slot, 1));
+  float log_odds = a.bias + a.per_log_length * std::log(std::max<Int>(matched + slot, 1));
   if (drafted) {
-    odds += a.per_log_agreement * std::log(agreement + 0.01f);
-    odds += a.per_log_doubt * std::log(1.01f - agreement);
+    log_odds += a.per_log_agreement * std::log(agreement + 0.01f);
+    log_odds += a.per_log_doubt * std::log(1.01f - agreement);
   } else {
-    odds += a.past_the_block;
+    log_odds += a.past_the_block;
   }
-  const float trust = matched > 0 ? 1 / (1 + std::exp(-odds)) : 0;
+  // `trust` is the probability that the found token is right. The others share the rest.
+  const float trust = matched > 0 ? 1 / (1 + std::exp(-log_odds)) : 0;
   const float rest = (1 - trust) / std::max(1 - agreement, 1e-4f);
   for (Int j = 0; j < drafted; j++) {
-    if (!is_found(j)) found_row[j] = std::log(std::max(opinion[j] * rest, 1e-37f));
+    if (!is_found(j)) found_row[j] = std::log(std::max(drafter_probs[j] * rest, 1e-37f));
   }
   if (matched > 0) found_row[k] = std::log(std::max(trust, 1e-37f));
   // The first slot follows the bonus token, so all its rows are the found path's.
@@ -110,10 +120,12 @@ struct Grow {
   double impossible;
 };
 
-// A best-first search. The frontier scores the path through each node to each next candidate.
+// Grows one tree, best path first. The frontier scores the path through each node to each
+// candidate of the next slot.
 inline void grow_tree(const Grow& a, Int request) {
   const Int k = a.k, width = a.width;
-  Int *tokens = a.tokens + request * width, *parents = a.parents + request * width;
+  Int* tokens = a.tokens + request * width;
+  Int* parents = a.parents + request * width;
   Int* depths = a.depths + request * width;
   bool* ancestors = a.ancestors + request * width * width;
   std::vector<float> frontier(width * k, -INFINITE);
@@ -165,7 +177,7 @@ struct Accept {
   Int requests, width;
 };
 
-// A parent stands before its children, so one pass over the nodes walks the path.
+// A parent comes before its children, so one pass over the nodes walks the path.
 inline void accept(const Accept& a) {
   for (Int request = 0; request < a.requests; request++) {
     const Int first = request * a.width;

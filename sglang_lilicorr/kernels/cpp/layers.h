@@ -1,4 +1,4 @@
-// The small operators of a transformer layer, each in one pass over a token's row.
+// These are the small operators of a transformer layer. `cpu/layers.py` launches them.
 #pragma once
 
 #include "vectors.h"
@@ -62,7 +62,8 @@ struct Rotate {
   Int tokens, heads, head_size, token_stride, table_rows, pairs, is_neox;
 };
 
-// Rotary position embedding. NeoX pairs the two halves of the rotated part, and GPT-J neighbours.
+// Applies RoPE. The NeoX style pairs each channel in the first half of the rotated part with one
+// in the second half, and the GPT-J style pairs neighbouring channels.
 template <class T>
 void rotate(const Rotate<T>& a) {
   for_each(a.tokens, a.heads * a.head_size, [&](Int token) {
@@ -94,7 +95,7 @@ struct StoreRows {
   Int count, size, row_stride, cache_rows, cache_stride;
 };
 
-// cache[slots] = rows. As in torch, a negative slot counts from the end.
+// Does cache[slots] = rows. As in torch, a negative slot counts from the end.
 template <class T>
 void store_rows(const StoreRows<T>& a) {
   for (Int row = 0; row < a.count; row++) {
@@ -114,7 +115,7 @@ struct ConvolveBlocks {
   Int tokens, size, taps, groups, block, changes_stride;
 };
 
-// DFlash's short causal convolution, which does not reach before the start of a token's block.
+// Applies DFlash's short causal convolution, which stops at the start of a token's block.
 template <class T>
 void convolve_blocks(const ConvolveBlocks<T>& a) {
   const Int group_size = a.size / a.groups;

@@ -1,4 +1,7 @@
-// The library's entry points: one for each kernel and number type, and `run`, which calls them.
+// Exports an entry point for each kernel and number type, and `run`, which calls them.
+//
+// A kernel takes one struct, named `a` for arguments. `kernels/native.py` sends that struct's
+// fields as eight-byte words, in their order.
 
 #include "attention.h"
 #include "drafting.h"
@@ -11,6 +14,7 @@ enum Status { DONE, INDEX_OUT_OF_RANGE, WRONG_ARGUMENTS };
 // A launch is the address of an entry point, a count of fields, and the fields.
 using EntryPoint = bool (*)(const Int* fields, Int count);
 
+// Fills the kernel's struct and calls it. Returns false if the number of fields is wrong.
 template <class Arguments>
 static bool call(void (*kernel)(const Arguments&), const Int* fields, Int count) {
   Arguments arguments;
@@ -41,7 +45,7 @@ EXPORT_FLOATS(silu_and_mul)
 EXPORT_FLOATS(store_rows)
 EXPORT_FLOATS(top_k)
 
-// Runs launches that lie one after another.
+// Runs the launches in `words` in order, and stops at the first that fails.
 extern "C" Status run(const Int* words, int count, int threads) {
   omp_set_num_threads(threads);
   for (const Int* end = words + count; words < end; words += 2 + words[1]) {

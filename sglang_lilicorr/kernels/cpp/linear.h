@@ -1,9 +1,11 @@
-// output = input @ weight.T + bias, on the weights as the model holds them.
+// Computes output = input @ weight.T + bias, on the weights as the model holds them.
 //
 // With few rows, a product is as fast as its weights arrive from memory. So each thread reads its
-// weights once and in order, and asks for the next tile while it multiplies the current one.
-// A vector holds four consecutive inputs (a quad) of each of several rows, and meets one quad of
-// weights. In this kernel, a row's sum has the same order in any batch.
+// weights once and in order, and prefetches the next tile while it multiplies the current one.
+//
+// A quad is four consecutive inputs. A vector holds one quad of each of several rows, and is
+// multiplied with one quad of weights. A row's sum has the same order whatever else is in the
+// batch, so its result does not depend on the batch.
 #pragma once
 
 #include "vectors.h"
@@ -20,12 +22,12 @@ struct Linear {
 namespace linear_parts {
 
 constexpr int QUAD = 4;
-constexpr int ROWS_A_VECTOR = LANES / QUAD;
+constexpr int ROWS_PER_VECTOR = LANES / QUAD;
 // A tile's sums, its inputs and one quad of weights fill the registers.
 constexpr int TILE_VECTORS = REGISTERS == 32 ? 4 : 2;
-constexpr int TILE_ROWS = TILE_VECTORS * ROWS_A_VECTOR;
+constexpr int TILE_ROWS = TILE_VECTORS * ROWS_PER_VECTOR;
 constexpr int TILE_OUTPUTS = 6;
-// So many bytes of packed inputs stay in a core's second-level cache.
+// Rows are taken in panels of about this many packed bytes, which stay in a core's L2 cache.
 constexpr Int PANEL_BYTES = 400 << 10;
 
 inline Floats repeat_quad(const float* quad) {
@@ -38,10 +40,10 @@ inline Floats repeat_quad(const float* quad) {
 #endif
 }
 
-// Lays one tile's rows out as [quads, vectors]. The last row fills up the last vector.
+// Lays one tile's rows out as [quads, vectors]. Copies of the last row pad the last vector.
 template <class T>
 void pack(const Linear<T>& a, Int first_row, Int rows, Floats* packed) {
-  Int padded_rows = ceil_div(rows, ROWS_A_VECTOR) * ROWS_A_VECTOR;
+  Int padded_rows = ceil_div(rows, ROWS_PER_VECTOR) * ROWS_PER_VECTOR;
   for (Int row = 0; row < padded_rows; row++) {
     const T* from = a.input + (first_row + std::min(row, rows - 1)) * a.input_stride;
     float* to = reinterpret_cast<float*>(packed) + row * QUAD;
@@ -52,7 +54,7 @@ void pack(const Linear<T>& a, Int first_row, Int rows, Floats* packed) {
   }
 }
 
-// One tile's weights as floats. The last tile may have to be filled up.
+// Returns one tile's weights as floats. A last tile with too few outputs is padded with zeros.
 template <class T>
 const float* weights_of_tile(const Linear<T>& a, Int first_output, Int outputs) {
   const T* weights = a.weight + first_output * a.inputs;
@@ -66,26 +68,27 @@ const float* weights_of_tile(const Linear<T>& a, Int first_output, Int outputs) 
   return widened;
 }
 
-// Where a tile lies in the output, and which weights to ask for while it is multiplied.
+// Says where a tile lies in the output, and which weights to prefetch while it is multiplied.
 struct Tile {
   Int first_row, rows, first_output, outputs;
   const char* upcoming;
-  Int upcoming_bytes_a_quad;
+  Int prefetch_bytes_per_quad;
 };
 
+// Computes one tile of the output, with as few vectors as its rows need.
 template <int VECTORS, class T>
 void multiply(const Linear<T>& a, const Tile& tile, const Floats* packed, const float* weights) {
   if constexpr (VECTORS > 1) {
-    if (tile.rows <= (VECTORS - 1) * ROWS_A_VECTOR) {
+    if (tile.rows <= (VECTORS - 1) * ROWS_PER_VECTOR) {
       return multiply<VECTORS - 1>(a, tile, packed, weights);
     }
   }
-  const Int inputs = a.inputs, step = tile.upcoming_bytes_a_quad;
+  const Int inputs = a.inputs, step = tile.prefetch_bytes_per_quad;
   const char* upcoming = tile.upcoming;
   Floats sums[TILE_OUTPUTS][VECTORS] = {};
   for (Int k = 0; k < inputs; k += QUAD, packed += VECTORS, upcoming += step) {
-    __builtin_prefetch(upcoming, 0, TO_SECOND_LEVEL);
-    __builtin_prefetch(upcoming + step / 2, 0, TO_SECOND_LEVEL);
+    __builtin_prefetch(upcoming, 0, INTO_L2_CACHE);
+    __builtin_prefetch(upcoming + step / 2, 0, INTO_L2_CACHE);
 #pragma GCC unroll 8
     for (int output = 0; output < TILE_OUTPUTS; output++) {
       Floats quad = repeat_quad(weights + output * inputs + k);
@@ -125,7 +128,7 @@ void multiply(const Linear<T>& a, const Tile& tile, const Floats* packed, const 
 
 }  // namespace linear_parts
 
-// `inputs` is a multiple of four.
+// `inputs` must be a multiple of QUAD.
 template <class T>
 void linear(const Linear<T>& a) {
   using namespace linear_parts;
@@ -143,16 +146,16 @@ void linear(const Linear<T>& a) {
     for (Int i = 0; i < row_tiles; i++) {
       pack(a, start + i * TILE_ROWS, rows_of(i), packed + i * tile_vectors);
     }
-    // Each tile of rows asks for its share of the next weights.
-    const Int bytes_a_quad = ceil_div(TILE_OUTPUTS * QUAD * sizeof(T), row_tiles);
+    // Each tile of rows prefetches its share of the next weights.
+    const Int bytes_per_quad = ceil_div(TILE_OUTPUTS * QUAD * sizeof(T), row_tiles);
 
 #pragma omp for schedule(guided, 4) nowait
     for (Int first = 0; first < a.outputs; first += TILE_OUTPUTS) {
       const Int outputs = std::min<Int>(TILE_OUTPUTS, a.outputs - first);
       const float* weights = weights_of_tile(a, first, outputs);
       auto upcoming = reinterpret_cast<const char*>(a.weight + (first + TILE_OUTPUTS) * a.inputs);
-      for (Int i = 0; i < row_tiles; i++, upcoming += bytes_a_quad * (a.inputs / QUAD)) {
-        Tile tile{start + i * TILE_ROWS, rows_of(i), first, outputs, upcoming, bytes_a_quad};
+      for (Int i = 0; i < row_tiles; i++, upcoming += bytes_per_quad * (a.inputs / QUAD)) {
+        Tile tile{start + i * TILE_ROWS, rows_of(i), first, outputs, upcoming, bytes_per_quad};
         multiply<TILE_VECTORS>(a, tile, packed + i * tile_vectors, weights);
       }
     }

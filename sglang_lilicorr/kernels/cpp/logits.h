@@ -1,4 +1,4 @@
-// A row's best logits and its log-sum-exp.
+// Finds each row's best logits and its log-sum-exp. `kernels/top_k.py` holds the torch twin.
 #pragma once
 
 #include "vectors.h"
@@ -26,6 +26,8 @@ void top_k(const TopK<T>& a) {
       for (Int i = start; i < end; i += LANES) {
         highest = maximum(load(logits + i, end - i, -INFINITE), highest);
       }
+      // Most spans hold nothing better than the k-th best so far. The tokens of any other span are
+      // inserted into the sorted list one by one.
       if (found == a.k && maximum_of(highest) <= best[a.k - 1]) continue;
       for (Int token = start; token < end; token++) {
         const float logit = std::fmax(float(logits[token]), -INFINITE);  // A NaN ranks last.

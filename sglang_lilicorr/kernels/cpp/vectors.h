@@ -1,4 +1,5 @@
-// The widest float vectors of this processor, and the number types that the kernels read.
+// Defines what all kernels share: this processor's widest float vectors, the number types, index
+// checks and the parallel loop.
 #pragma once
 
 #include <algorithm>
@@ -37,12 +38,13 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 constexpr float INFINITE = std::numeric_limits<float>::infinity();
 constexpr Int CACHE_LINE = 64;
-constexpr int TO_SECOND_LEVEL = 2;  // The cache that `__builtin_prefetch` fills.
+constexpr int INTO_L2_CACHE = 2;  // This is the locality argument of `__builtin_prefetch`.
 
-// Below so many elements, waking the other threads takes longer than the work.
+// Below this many elements, waking the other threads takes longer than the work.
 constexpr Int PARALLEL_ELEMENTS = 16384;
 
-// The upper half of a float. Kernels compute in float, and round to the nearest when they store.
+// A bfloat16 is the upper half of a float. Kernels compute in float, and round to the nearest even
+// value when they store.
 struct BFloat16 {
   uint16_t bits;
 
@@ -66,7 +68,7 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-// The first `count` values. The other lanes hold `padding`.
+// Loads the first `count` values as floats, and fills the other lanes with `padding`.
 template <class T>
 inline Floats load(const T* values, Int count = LANES, float padding = 0) {
   Floats vector = splat(padding);
@@ -105,11 +107,12 @@ inline float maximum_of(Floats vector) {
   return vector[0];
 }
 
-// e^x, to two units in the last place. It is exactly 0 below -87, and stops growing at 88.
+// Computes e^x to two units in the last place. It is 0 below -87, and stops growing at 88.
 inline Floats exponential(Floats x) {
   Floats bounded = x < -87.0f ? splat(-87) : x > 88.0f ? splat(88) : x;
   // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds a float to a whole number.
   Floats n = (bounded * 1.44269504f + 12582912.0f) - 12582912.0f;
+  // ln 2 is split into two constants, so that the first product is exact.
   Floats rest = bounded - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = splat(1.0f / 5040);
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
@@ -119,7 +122,8 @@ inline Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * two_to_the_n;
 }
 
-// Working memory that this thread keeps between calls. Each `Purpose` has its own.
+// Returns working memory that this thread keeps between calls. `Purpose` is only a tag: each tag
+// has separate memory.
 template <class Purpose>
 inline Floats* workspace(Int vectors) {
   static thread_local std::vector<Floats> memory;
