@@ -1,1 +1,1 @@
-"""The maths of the portable CPU platform, in plain torch."""
+"""This package holds the CPU platform's computations and its graph recorder, without SGLang."""

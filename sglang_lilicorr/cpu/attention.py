@@ -1,4 +1,4 @@
-"""Attention over the paged KV cache on a CPU: decode, prefill, blocks and trees alike."""
+"""Computes attention over the paged KV cache on a CPU, for decode, prefill, blocks and trees."""
 
 from typing import NamedTuple
 
@@ -23,28 +23,34 @@ class Layer(NamedTuple):
     sinks: Tensor | None = None
     """[heads]: the score of a key that takes weight and has no value."""
     slot_map: Tensor | None = None
-    """From the table's slots to those of a sliding window's own pool."""
+    """Maps the table's slots to this layer's, if sliding windows have a separate pool."""
 
 
 class Attention:
-    """The attention of one forward, for all its layers."""
+    """Computes the attention of one forward. All layers call the same instance."""
 
     def __init__(self, sequences: Sequences) -> None:
         self._sequences = sequences
         self._plans: dict[tuple[Visibility, bool], list[attention_torch.Group]] = {}
 
     def __call__(self, queries: Tensor, layer: Layer) -> Tensor:
-        """[T, heads, D], for queries [T, heads, D]."""
+        """Return one layer's attention [T, heads, D], for `queries` of the same shape."""
         if native.runs_natively(queries, layer.keys, layer.values):
             return self.natively(queries, layer)
         return self.in_torch(queries, layer)
 
     def natively(self, queries: Tensor, layer: Layer) -> Tensor:
+        """Run the C++ kernel. The fields are those of `Attend` in `kernels/cpp/attention.h`."""
         table, spans, mask = self._sequences
-        keys, values, slot_map = layer.keys, layer.values, layer.slot_map
+        keys = layer.keys
+        values = layer.values
+        slot_map = layer.slot_map
         tokens, heads, key_size = queries.shape
         if queries.stride(1) != key_size:
             queries = queries.contiguous()
+        requests = spans.shape[1]
+        nodes = 0 if mask is None else mask.shape[1]
+        map_size = 0 if slot_map is None else len(slot_map)
         result = native.output((tokens, heads, values.shape[2]), queries.dtype)
         native.launch(
             "attend",
@@ -54,22 +60,23 @@ class Attention:
             None if slot_map is None else slot_map.long(),
             *(spans, mask),
             None if layer.sinks is None else layer.sinks.float().contiguous(),
-            *(tokens, spans.shape[1], 0 if mask is None else mask.shape[1]),
+            *(tokens, requests, nodes),
             *(heads, keys.shape[1], key_size, values.shape[2]),
             *(queries.stride(0), *keys.stride()[:2], *values.stride()[:2]),
-            *(*table.shape, table.stride(0), 0 if slot_map is None else len(slot_map), len(keys)),
+            *(*table.shape, table.stride(0), map_size, len(keys)),
             *layer.visibility,
             *(float(layer.scale), float(layer.cap)),
         )
         return result
 
     def in_torch(self, queries: Tensor, layer: Layer) -> Tensor:
-        """Layers that see the same slots share one plan."""
-        kind = layer.visibility, layer.slot_map is None
-        if kind not in self._plans:
-            self._plans[kind] = attention_torch.plan(
+        """Run the kernel's torch twin. Layers that see the same slots share one plan."""
+        plan_key = layer.visibility, layer.slot_map is None
+        if plan_key not in self._plans:
+            self._plans[plan_key] = attention_torch.plan(
                 self._sequences, layer.visibility, layer.slot_map, queries.dtype
             )
-        settings = layer.scale, layer.cap, layer.sinks
-        groups = self._plans[kind]
-        return attention_torch.attend(groups, queries, layer.keys, layer.values, *settings)
+        groups = self._plans[plan_key]
+        return attention_torch.attend(
+            groups, queries, layer.keys, layer.values, layer.scale, layer.cap, layer.sinks
+        )

@@ -1,7 +1,7 @@
-"""The torch twin of the attention kernel, for a machine without a compiler and for float16.
+"""Implements the attention kernel's torch twin, for float16 and for machines without a compiler.
 
-A request with L cached and W new tokens costs W x (L + W). Requests of equal W and similar L run
-as one padded batch.
+A request with L cached and W new tokens costs W x (L + W). Requests of equal W and similar L run as
+one padded batch, which is called a group.
 """
 
 from typing import NamedTuple
@@ -15,47 +15,53 @@ from sglang_lilicorr.kernels.launch import kernel
 
 
 class Group(NamedTuple):
-    """G requests with W new tokens each."""
+    """G requests with W new tokens each, which run as one padded batch."""
 
     tokens: Tensor
     """[G * W]: the group's rows in the flat batch."""
     slots: Tensor
-    """[G, keys]"""
+    """[G, keys]: the KV slots that each request reads."""
     bias: Tensor
-    """[G, 1, W, keys]: zero or minus infinity."""
+    """[G, 1, W, keys]: 0 where a token sees a key, and minus infinity elsewhere."""
 
 
 @kernel
 def plan(
     sequences: Sequences, visibility: Visibility, slot_map: Tensor | None, dtype: torch.dtype
 ) -> list[Group]:
-    """Who reads which slots."""
+    """Divide the requests into groups, and work out each group's KV slots and mask."""
     req_to_token, (rows, cached, counts), mask = sequences
     ends = cached + counts
     first_token = counts.cumsum(0) - counts
     groups = []
-    for members in _similar(counts.tolist(), ends.tolist()):
+    for members in _group_requests(counts.tolist(), ends.tolist()):
         index = torch.tensor(members)
-        start, end = cached[index, None, None], ends[index, None, None]
+        start = cached[index, None, None]
+        end = ends[index, None, None]
         token = torch.arange(int(counts[members[0]]))[:, None]
-        oldest = max(int(start.min()) - visibility.window, 0) if visibility.window >= 0 else 0
-        key = torch.arange(oldest, int(end.max()))
+        first_key = max(int(start.min()) - visibility.window, 0) if visibility.window >= 0 else 0
+        key = torch.arange(first_key, int(end.max()))
 
-        visible, own, others = (key < end).repeat(1, len(token), 1), start + token, key
+        visible = (key < end).repeat(1, len(token), 1)
+        query_position = start + token
+        key_position = key
         if mask is not None:
             node = (key - start).clamp(0, len(token) - 1)
             visible &= (key < start) | mask[index[:, None, None], token, node].bool()
+            # A tree's node is positioned by its depth, which is the number of its ancestors.
             depths = mask[index, : len(token), : len(token)].tril(-1).sum(-1)
-            own = start + depths.unsqueeze(2)
-            others = torch.where(key < start, key, start + depths.unsqueeze(1).gather(2, node))
+            query_position = start + depths.unsqueeze(2)
+            node_position = start + depths.unsqueeze(1).gather(2, node)
+            key_position = torch.where(key < start, key, node_position)
         elif visibility.causal:
             visible &= key <= start + token
         if visibility.window >= 0:
-            visible &= others >= own - visibility.window
+            visible &= key_position >= query_position - visibility.window
         if visibility.chunk:
-            visible &= others // visibility.chunk == own // visibility.chunk
+            visible &= key_position // visibility.chunk == query_position // visibility.chunk
 
-        # Padding repeats the last slot: what an unwritten one holds may not even be finite.
+        # Padding repeats the request's last slot. An unwritten slot might hold NaN, which a
+        # weight of zero would not cancel.
         slots = req_to_token[rows[index, None], key.minimum(end[:, 0] - 1)].long()
         bias = torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
         groups.append(
@@ -68,8 +74,8 @@ def plan(
     return groups
 
 
-def _similar(counts: list[int], ends: list[int]) -> list[list[int]]:
-    """Request indices in groups that padding at most doubles."""
+def _group_requests(counts: list[int], ends: list[int]) -> list[list[int]]:
+    """Group requests with equally many new tokens, so padding at most doubles each."""
     groups: list[list[int]] = []
     for i in sorted(range(len(ends)), key=lambda i: (counts[i], -ends[i])):
         longest = groups[-1][0] if groups else None
@@ -90,7 +96,7 @@ def attend(
     cap: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """[T, heads, D] for queries [T, heads, D], and caches [slots, KV heads, D]."""
+    """Return the attention [T, heads, D] of `queries` over the caches [slots, KV heads, D]."""
     output = queries.new_empty(*queries.shape[:2], values.shape[-1])
     for tokens, slots, bias in groups:
         q, k, v = (
@@ -98,23 +104,23 @@ def attend(
             for source, index in ((queries, tokens), (keys, slots), (values, slots))
         )
         if cap or sinks is not None:
-            mixed = _spelled_out(q, k, v, bias, scale, cap, sinks)
+            attended = _attend_without_sdpa(q, k, v, bias, scale, cap, sinks)
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
-        output.index_copy_(0, tokens, mixed.transpose(1, 2).flatten(0, 1))
+            attended = F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
+        output.index_copy_(0, tokens, attended.transpose(1, 2).flatten(0, 1))
     return output
 
 
-def _spelled_out(
+def _attend_without_sdpa(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, cap: float, sinks: Tensor | None
 ) -> Tensor:
-    """With a soft cap on the scores, or with sinks: keys that take weight and have no value."""
+    """Compute attention step by step, since torch's own has neither a soft cap nor sinks."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = (q @ k.mT).float() * scale
     if cap:
         scores = cap * torch.tanh(scores / cap)
     scores = scores + bias
-    total = scores.logsumexp(dim=-1, keepdim=True)
+    log_total = scores.logsumexp(dim=-1, keepdim=True)
     if sinks is not None:
-        total = torch.logaddexp(total, sinks.float()[:, None, None])
-    return (scores - total).exp().to(v.dtype) @ v
+        log_total = torch.logaddexp(log_total, sinks.float()[:, None, None])
+    return (scores - log_total).exp().to(v.dtype) @ v

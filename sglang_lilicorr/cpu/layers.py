@@ -1,6 +1,6 @@
-"""A layer's small operators as one C++ kernel each.
+"""Launches the C++ kernels for a transformer layer's small operators.
 
-The caller checks with `native.runs_natively` that the kernels take its tensors.
+The caller must check with `native.runs_natively` that the kernels can read its tensors.
 """
 
 from torch import Tensor
@@ -9,13 +9,14 @@ from sglang_lilicorr.kernels import native
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Normalise `x` in pieces as long as `weight`: whole rows, or each head of a row."""
     return _normalise(x, None, None, weight, epsilon)
 
 
 def add_and_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """The normalised sum, and the sum itself, which is the next residual."""
+    """Return the normalised `x + residual`, and that sum itself, which is the next residual."""
     total = native.output(x.shape, x.dtype)
     residual = residual.expand_as(x).contiguous()
     return _normalise(x, residual, total, weight, epsilon), total
@@ -25,14 +26,16 @@ def _normalise(
     x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, epsilon: float
 ) -> Tensor:
     result = native.output(x.shape, x.dtype)
-    flat, size = _by_token(x), len(weight)
-    sizes = len(flat), flat.shape[1] // size, size, flat.stride(0), float(epsilon)
+    flat = _as_rows(x)
+    size = len(weight)
+    heads = flat.shape[1] // size
+    sizes = len(flat), heads, size, flat.stride(0), float(epsilon)
     native.launch("rms_norm", x.dtype, result, total, flat, residual, weight, *sizes)
     return result
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
-    """The SiLU of each row's first half, times its second half."""
+    """Return the SiLU of each row's first half, times its second half."""
     size = x.shape[-1] // 2
     result = native.output((*x.shape[:-1], size), x.dtype)
     native.launch("silu_and_mul", x.dtype, result, x.contiguous(), result.numel() // size, size)
@@ -40,10 +43,11 @@ def silu_and_mul(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, table: Tensor, head_size: int, is_neox: bool) -> Tensor:
-    """Rotary position embedding. A row of `table` has a position's cosines, and then its sines."""
+    """Apply RoPE. Each row of `table` holds one position's cosines, and then its sines."""
     result = native.output(x.shape, x.dtype)
-    flat = _by_token(x if len(x) == len(positions) else x.reshape(len(positions), -1))
-    sizes = len(flat), flat.shape[1] // head_size, head_size, flat.stride(0)
+    flat = _as_rows(x if len(x) == len(positions) else x.reshape(len(positions), -1))
+    heads = flat.shape[1] // head_size
+    sizes = len(flat), heads, head_size, flat.stride(0)
     table_sizes = len(table), table.shape[1] // 2
     tensors = result, flat, native.longs(positions), table.contiguous()
     native.launch("rotate", x.dtype, *tensors, *sizes, *table_sizes, is_neox)
@@ -51,26 +55,26 @@ def rotate(x: Tensor, positions: Tensor, table: Tensor, head_size: int, is_neox:
 
 
 def store_rows(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """`cache[slots] = rows`, for a contiguous cache."""
+    """Do `cache[slots] = rows`, for a contiguous cache."""
     size = cache.stride(0)
-    flat = _by_token(rows).view(len(slots), size)
+    flat = _as_rows(rows).view(len(slots), size)
     sizes = len(slots), size, flat.stride(0), len(cache), size
     native.launch("store_rows", cache.dtype, cache, flat, native.longs(slots), *sizes)
 
 
 def convolve_blocks(x: Tensor, changes: Tensor, weights: Tensor, block: int) -> Tensor:
-    """DFlash's convolution of `x` [T, H] inside each block of so many tokens.
+    """Apply DFlash's causal convolution to `x` [T, H], inside each block of `block` tokens.
 
     A token's weights are `weights` [taps, H] plus its `changes` [T, taps, groups].
     """
     result = native.output(x.shape, x.dtype)
-    flat = _by_token(changes)
+    flat = _as_rows(changes)
     sizes = *x.shape, *changes.shape[1:], block, flat.stride(0)
     native.launch("convolve_blocks", x.dtype, result, x.contiguous(), flat, weights, *sizes)
     return result
 
 
-def _by_token(x: Tensor) -> Tensor:
-    """[tokens, the rest], with each row in one piece. It is a view wherever that is possible."""
+def _as_rows(x: Tensor) -> Tensor:
+    """Return `x` as [tokens, features] with contiguous rows, without a copy where possible."""
     flat = x if x.ndim == 2 else x.reshape(len(x) if x.ndim > 1 else 1, -1)
     return flat if flat.stride(1) == 1 else flat.contiguous()

@@ -1,18 +1,23 @@
-"""Graph capture on a CPU: record a function's operators once, and replay them without its Python.
+"""Captures graphs on a CPU: it records a function's operators, to replay them without its Python.
 
 Like a CUDA graph, a recording freezes which tensors, constants and branches the function used. A
-replay sees new input only where it was copied into those very tensors. Our C++ kernels that
-follow one another replay as one call.
+replay sees new input only where it was copied into those very tensors. Consecutive launches of our
+C++ kernels replay as one call.
+
+A value that the function read but did not compute is called *frozen*. The memory from
+`native.output` is frozen too, since `Scratch` gives it a fixed address.
 """
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.fx.node import Argument
 from torch.overrides import TorchFunctionMode
 
 from sglang_lilicorr.cpu.scratch import Scratch, address_of
@@ -24,52 +29,70 @@ _aten = torch.ops.aten
 _LITERALS = (bool, int, float, str, type(None), torch.dtype)
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
 _HOST_READS = (_aten.item, _aten.is_nonzero)
-_OUTPUT, _LAUNCH = inspect.unwrap(native.output), inspect.unwrap(native.launch)
+# An observer is told of the functions beneath the `kernel` decorator.
+_OUTPUT = inspect.unwrap(native.output)
+_LAUNCH = inspect.unwrap(native.launch)
 
 
-def needs_the_host(op: Any, args: tuple[Any, ...]) -> bool:
-    """Whether a GPU would have to stop and hand this operator's input to the host."""
+def needs_the_host(op: OpOverload, args: Sequence[object]) -> bool:
+    """True if on a GPU the host would have to wait for the values of this operator's input."""
     if op.overloadpacket in _INDEXING:
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
+        # A boolean index selects a number of elements that only the device knows.
+        indices = cast(Sequence[Tensor | None], args[1])
+        return any(index is not None and index.dtype == torch.bool for index in indices)
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     return op.overloadpacket in _HOST_READS or not tags.isdisjoint(op.tags)
 
 
-class _AsOnAGpu(TorchFunctionMode):
-    """The functions whose operators do not tell whether a GPU would sync."""
+class _RefuseHiddenSyncs(TorchFunctionMode):
+    """Handles the functions whose operators on a CPU do not show whether a GPU would sync."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func in (Tensor.tolist, Tensor.numpy):
             raise RuntimeError(f"{func.__name__}() would sync with the host inside a graph.")
-        if func is torch.nn.functional.one_hot:  # It reads back a range check on a CPU only.
+        if func is torch.nn.functional.one_hot:
+            # Its range check reads values on a CPU but not on a GPU, so it must not count.
             func = kernel(func)
         return func(*args, **(kwargs or {}))
 
 
 class _Recorder(LaunchObserver):
+    """Builds an fx graph of the launches that it observes."""
+
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self.frozen: dict[fx.Node, Any] = {}
+        self.frozen: dict[fx.Node, object] = {}
         self.scratch = Scratch()
         self._step = 0
         self._nodes: dict[int, fx.Node] = {}
-        self._alive: list[Any] = []  # So that no id or address is used twice.
+        # Values are looked up by id and by address, so none may be freed during the recording.
+        self._alive: list[object] = []
         self._computed_storage: set[int] = set()
 
-    def launched(self, target: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def launched(
+        self,
+        target: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        result: object,
+    ) -> None:
         self._step += 1
         if target is _OUTPUT:
-            self.scratch.add(result, self._step)
+            self.scratch.add(cast(Tensor, result), self._step)
             self._alive.append(result)
             return
-        is_operator = isinstance(target, torch._ops.OpOverload)
-        if is_operator and needs_the_host(target, args):
-            raise RuntimeError(f"{target} would sync with the host inside a graph.")
-        if is_operator and torch.Tag.inplace_view in target.tags and args[0] in self.scratch:
-            raise RuntimeError(f"{target} would reshape a kernel's result again in each replay.")
-        if is_operator and target.is_view and self._is_frozen_view(args[0], result):
-            return
+        is_operator = isinstance(target, OpOverload)
+        if isinstance(target, OpOverload):
+            self._check_replayable(target, args)
+            if target.is_view and self._is_frozen_view(cast(Tensor, args[0]), result):
+                return
         node = self.graph.call_function(
             target,
             tuple(map(self.reference, args)),
@@ -81,14 +104,24 @@ class _Recorder(LaunchObserver):
         elif not isinstance(result, _LITERALS):
             self._define(result, node)
 
-    def _is_frozen_view(self, source: Tensor, result: Any) -> bool:
-        """A view of a frozen tensor is itself frozen, and needs no step."""
+    def _check_replayable(self, op: OpOverload, args: Sequence[object]) -> None:
+        if needs_the_host(op, args):
+            raise RuntimeError(f"{op} would sync with the host inside a graph.")
+        if torch.Tag.inplace_view in op.tags and cast(Tensor, args[0]) in self.scratch:
+            raise RuntimeError(
+                f"{op} would reshape a kernel's result again in each replay. "
+                "Use the operator that returns a view."
+            )
+
+    def _is_frozen_view(self, source: Tensor, result: object) -> bool:
+        """True for a view of a frozen tensor. Such a view is frozen too, so no replay redoes it."""
         address = address_of(source)
         parts = result if isinstance(result, list | tuple) else [result]
         is_view = all(isinstance(part, Tensor) and address_of(part) == address for part in parts)
         return is_view and address not in self._computed_storage
 
-    def _define(self, value: Any, node: fx.Node) -> None:
+    def _define(self, value: object, node: fx.Node) -> None:
+        """Remember that `node` computes `value`."""
         if id(value) in self._nodes:  # An in-place operator returns its argument.
             return
         self._nodes[id(value)] = node
@@ -96,27 +129,35 @@ class _Recorder(LaunchObserver):
         if isinstance(value, Tensor) and value.numel() and value not in self.scratch:
             self._computed_storage.add(address_of(value))
 
-    def reference(self, value: Any) -> Any:
+    def reference(self, value: object) -> Argument:
+        """Return what stands for `value` in the graph. A value that is new to it is frozen."""
         if isinstance(value, _LITERALS):
             return value
         for part in value if isinstance(value, tuple) else [value]:
             if isinstance(part, Tensor):
                 self.scratch.note_use(part, self._step)
-        if id(value) not in self._nodes:
-            if type(value) in (list, tuple):
-                return [self.reference(item) for item in value]
-            if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
-                return self.graph.call_function(type(value), tuple(map(self.reference, value)))
-            if isinstance(value, Tensor) and address_of(value) in self._computed_storage:
-                raise RuntimeError("A tensor inside a graph was made without an operator.")
-            with self.graph.inserting_before():
-                self._nodes[id(value)] = self.graph.placeholder(f"frozen_{len(self.frozen)}")
-            self.frozen[self._nodes[id(value)]] = value
-        return self._nodes[id(value)]
+        if id(value) in self._nodes:
+            return self._nodes[id(value)]
+        if type(value) in (list, tuple):
+            return [self.reference(item) for item in cast(Sequence[object], value)]
+        if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
+            # Each replay must build this named tuple anew, from its fresh tensors.
+            return self.graph.call_function(type(value), tuple(map(self.reference, value)))
+        if isinstance(value, Tensor) and address_of(value) in self._computed_storage:
+            raise RuntimeError("A tensor inside a graph was made without an operator.")
+        with self.graph.inserting_before():
+            node = self.graph.placeholder(f"frozen_{len(self.frozen)}")
+        self._nodes[id(value)] = node
+        self.frozen[node] = value
+        return node
 
 
-def _join_launches(graph: fx.Graph, frozen: dict[fx.Node, Any]) -> None:
-    """Make one call of each series of launches. It is given the tensors that torch computes."""
+def _join_launches(graph: fx.Graph, frozen: dict[fx.Node, object]) -> None:
+    """Replace each run of consecutive C++ launches by one call of a `native.Series`.
+
+    Frozen arguments are encoded now. The tensors that torch computes move between replays, so the
+    call is given those.
+    """
     for are_launches, group in groupby(list(graph.nodes), lambda node: node.target is _LAUNCH):
         if not are_launches:
             continue
@@ -124,20 +165,22 @@ def _join_launches(graph: fx.Graph, frozen: dict[fx.Node, Any]) -> None:
         series = native.Series()
         computed = []
         for node in nodes:
-            arguments: Any = fx.map_arg(node.args, lambda source: frozen.get(source, native.LATER))
-            series.add(*arguments)
+            arguments = [
+                frozen.get(x, native.LATER) if isinstance(x, fx.Node) else x for x in node.args
+            ]
+            series.add(*arguments)  # type: ignore[arg-type]
             computed += [x for x in node.args if isinstance(x, fx.Node) and x not in frozen]
         with graph.inserting_before():
-            holder = graph.placeholder(f"frozen_{len(frozen)}")
-        frozen[holder] = series
+            series_node = graph.placeholder(f"frozen_{len(frozen)}")
+        frozen[series_node] = series
         with graph.inserting_before(nodes[0]):
-            graph.call_method("run", (holder, *computed))
+            graph.call_method("run", (series_node, *computed))
         for node in nodes:
             graph.erase_node(node)
 
 
 class Replay:
-    """A finished recording."""
+    """Runs a finished recording, and copies its results into the original outputs."""
 
     def __init__(self, recorder: _Recorder, outputs: list[Tensor]) -> None:
         graph = recorder.graph
@@ -159,9 +202,9 @@ class Replay:
 
 
 def record(function: Callable[[], list[Tensor]]) -> Callable[[], None]:
-    """Run `function`. Return a replay that refreshes the tensors which it returned, in place."""
+    """Run `function` once, and return a replay that refreshes its returned tensors in place."""
     recorder = _Recorder()
-    with torch.compiler.set_stance("force_eager"), _AsOnAGpu(), Substitutes(), recorder:
+    with torch.compiler.set_stance("force_eager"), _RefuseHiddenSyncs(), Substitutes(), recorder:
         outputs = function()
     recorder.graph.output(recorder.reference(outputs))
     return Replay(recorder, outputs).run

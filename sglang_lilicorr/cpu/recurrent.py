@@ -1,6 +1,6 @@
-"""Recurrent layers in plain torch: a prefill in chunks, and decoding token by token.
+"""Runs recurrent layers in plain torch: a prefill in chunks, and decoding token by token.
 
-A negative slot is padding. It works on slot 0, which belongs to no request.
+A negative slot is padding. It is redirected to slot 0, which belongs to no request.
 """
 
 from collections.abc import Sequence
@@ -16,41 +16,57 @@ from sglang_lilicorr.kernels.recurrence import Terms, Trace, solve, state_after
 
 
 class IntermediateStates(NamedTuple):
-    """Where stock SGLang wants the state after each token of a chain."""
+    """The buffer in which SGLang's own verify wants the state after each token of a chain."""
 
     states: Tensor
     """[rows, tokens, ...]"""
     rows: Tensor
+    """[N]: each request's row in `states`."""
 
 
 def prefill(terms: Terms, cuts: Sequence[int], start: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The outputs of the tokens from the first cut to the last, and the state at each cut."""
-    outputs, states = [], [start.float()]
+    """Return a request's outputs from the first cut to the last, and its state at each cut.
+
+    The tokens between two cuts are solved together, as a tree that is a chain.
+    """
+    outputs = []
+    states = [start.float()]
     for begin, end in pairwise(cuts):
         chunk = Terms(*(x if x is None else x[begin:end] for x in terms))  # type: ignore[arg-type]
-        output, trace = solve(chunk, torch.ones(1, end - begin, end - begin), states[-1][None])
+        ancestors = torch.ones(1, end - begin, end - begin)  # `solve` reads the lower triangle.
+        output, trace = solve(chunk, ancestors, states[-1][None])
         outputs.append(output)
         states.append(state_after(states[-1], Trace(*(part[0] for part in trace))))
     return torch.cat(outputs), states
 
 
 @kernel
-def decode(terms: Terms, states: Tensor, slots: Tensor, tape: IntermediateStates | None) -> Tensor:
-    """The outputs of equally many tokens a request. With a `tape`, the states stay as they are."""
+def decode(
+    terms: Terms, states: Tensor, slots: Tensor, intermediate: IntermediateStates | None
+) -> Tensor:
+    """Return the outputs of a batch in which each request has the same number of tokens.
+
+    `states[slots]` advance. But if `intermediate` is given, it gets the state after each token, and
+    `states` are not changed.
+    """
     slots = slots.clamp(min=0).long()
     q, k, v, g = (x.unflatten(0, (len(slots), -1)) for x in terms[:4])
-    state, outputs = states[slots].float(), []
+    state = states[slots].float()
+    outputs = []
     for token in range(q.shape[1]):
         state *= g[:, token].exp().unsqueeze(2)
-        key, update = k[:, token].unsqueeze(2), v[:, token].unsqueeze(3)
+        key = k[:, token].unsqueeze(2)
+        update = v[:, token].unsqueeze(3)
         if terms.beta is not None:
             beta = terms.beta.unflatten(0, (len(slots), -1))[:, token, :, None, None]
             update = beta * (update - state @ key.mT)
         state.addcmul_(update, key)
         outputs.append((state @ q[:, token].unsqueeze(3)).squeeze(3))
-        if tape is not None:
-            tape.states[tape.rows[: len(slots)], token] = state.to(tape.states.dtype)
-    if tape is None:
+        if intermediate is not None:
+            intermediate.states[intermediate.rows[: len(slots)], token] = state.to(
+                intermediate.states.dtype
+            )
+    if intermediate is None:
         states[slots] = state.to(states.dtype)
     return torch.stack(outputs, dim=1).flatten(0, 1)
 
@@ -61,21 +77,23 @@ def convolve(
     taps: Filter,
     windows: Tensor,
     slots: Tensor,
-    tape: IntermediateStates | None = None,
+    intermediate: IntermediateStates | None = None,
 ) -> Tensor:
-    """The outputs for `inputs` [N, channels, tokens]. It moves `windows[slots]` along."""
-    slots, held = slots.clamp(min=0).long(), windows.shape[2]
-    known = torch.cat([windows[slots], inputs.to(windows.dtype)], dim=2)
-    spans = known.unfold(2, held + 1, 1).transpose(1, 2)
-    windows[slots] = known[..., -held:]
-    if tape is not None:
-        tape.states[tape.rows[: len(slots)], : inputs.shape[2]] = spans[..., 1:]
+    """Return the outputs for `inputs` [N, channels, tokens], and shift these into the windows."""
+    slots = slots.clamp(min=0).long()
+    window_size = windows.shape[2]
+    history = torch.cat([windows[slots], inputs.to(windows.dtype)], dim=2)
+    spans = history.unfold(2, window_size + 1, 1).transpose(1, 2)
+    windows[slots] = history[..., -window_size:]
+    if intermediate is not None:
+        intermediate.states[intermediate.rows[: len(slots)], : inputs.shape[2]] = spans[..., 1:]
     return apply_filter(spans, taps).to(inputs.dtype).contiguous().mT
 
 
 @kernel
 def copy_slots(pools: Sequence[Tensor], sources: Tensor, targets: Tensor, is_due: Tensor) -> None:
-    """In pools [layers, slots, ...]."""
-    is_due = is_due[: len(sources)] & (targets[: len(sources)] >= 0)
+    """Copy `sources` to `targets` in pools [layers, slots, ...], for the rows that are due."""
+    targets = targets[: len(sources)]
+    is_due = is_due[: len(sources)] & (targets >= 0)
     for pool in pools:
-        pool[:, targets[: len(sources)][is_due]] = pool[:, sources[is_due]]
+        pool[:, targets[is_due]] = pool[:, sources[is_due]]

@@ -1,7 +1,7 @@
-"""The memory of the C++ kernels' results inside a graph.
+"""Plans the memory of the C++ kernels' results inside a graph.
 
-As in a CUDA graph's pool, each result has a fixed address, and a later result reuses the memory
-of one that is no longer read. Graphs never run at the same time, so all share one arena.
+As in a CUDA graph's pool, each result has a fixed address, and a later result reuses the memory of
+one that is no longer read. Graphs never run at the same time, so all share one arena.
 """
 
 from collections import defaultdict
@@ -16,6 +16,8 @@ _arena = torch.empty(0, dtype=torch.uint8)
 
 @dataclass
 class _Buffer:
+    """One result's size in bytes, the steps at which it is live, and its offset in the arena."""
+
     size: int
     first_step: int
     last_step: int
@@ -23,7 +25,7 @@ class _Buffer:
 
 
 class Scratch:
-    """One graph's results, by the address that each had while the graph was recorded."""
+    """Tracks one graph's results, by the address that each had while the graph was recorded."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, _Buffer] = {}
@@ -33,34 +35,39 @@ class Scratch:
         return address_of(tensor) in self._buffers
 
     def add(self, tensor: Tensor, step: int) -> None:
+        """Register a result that was allocated at this step of the recording."""
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._buffers[address_of(tensor)] = _Buffer(size, step, step)
 
     def note_use(self, tensor: Tensor, step: int) -> None:
+        """Keep a result live until this step. Any other tensor is ignored."""
         if buffer := self._buffers.get(address_of(tensor)):
             buffer.last_step = step
 
     def lay_out(self) -> None:
-        """Give every result its place, once all uses are known."""
+        """Give every result its offset in the arena. Call it once all uses are known."""
         global _arena
         end = 0
-        places: defaultdict[int, list[_Buffer]] = defaultdict(list)
+        # For each size, this lists the latest buffer at each offset that was given out.
+        latest_by_size: defaultdict[int, list[_Buffer]] = defaultdict(list)
         for buffer in self._buffers.values():
-            tenants = places[buffer.size]
-            finished = (i for i, old in enumerate(tenants) if old.last_step < buffer.first_step)
-            if (place := next(finished, None)) is None:
+            latest = latest_by_size[buffer.size]
+            finished = (i for i, old in enumerate(latest) if old.last_step < buffer.first_step)
+            reusable = next(finished, None)
+            if reusable is None:
                 buffer.offset = end
                 end += buffer.size
             else:
-                buffer.offset = tenants.pop(place).offset
-            tenants.append(buffer)
-        if end > len(_arena):  # Earlier graphs keep the smaller one.
+                buffer.offset = latest.pop(reusable).offset
+            latest.append(buffer)
+        if end > len(_arena):
+            # Earlier graphs keep the smaller arena. The new one must be writable in any mode.
             with torch.inference_mode(False):
                 _arena = torch.empty(end, dtype=torch.uint8)
         self._arena = _arena
 
     def moved(self, value: object) -> object:
-        """A result, or a view of one, at its place in the arena. Anything else as it is."""
+        """Return a result, or a view of one, at its place in the arena. Leave others alone."""
         if not isinstance(value, Tensor) or not (buffer := self._buffers.get(address_of(value))):
             return value
         memory = self._arena[buffer.offset : buffer.offset + buffer.size].view(value.dtype)
@@ -69,5 +76,5 @@ class Scratch:
 
 
 def address_of(tensor: Tensor) -> int:
-    """It is the same for a tensor and all its views."""
+    """Return the address of the tensor's storage, which all its views share."""
     return tensor.untyped_storage().data_ptr()

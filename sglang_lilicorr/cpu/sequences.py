@@ -1,4 +1,4 @@
-"""What attention knows of a batch: each request's tokens, and which of them a token sees."""
+"""Describes a batch to the attention: each request's tokens, and which of them a token sees."""
 
 from typing import NamedTuple
 
@@ -9,17 +9,18 @@ from sglang_lilicorr.kernels import native
 
 
 class Visibility(NamedTuple):
-    """What a layer lets a token see, where the batch brings no mask."""
+    """Which keys a layer lets a token see."""
 
     causal: bool
+    """It applies only where the batch brings no mask."""
     window: int
-    """Positions back from a token's own; negative for all."""
+    """How many positions a token sees before its own. A negative number means no limit."""
     chunk: int = 0
-    """If set, a token sees only the chunk of so many positions that it is in."""
+    """If set, positions form chunks of this size, and a token sees only its own chunk."""
 
 
 class Sequences(NamedTuple):
-    """The N requests of one forward."""
+    """The N requests of one forward, in the form that the attention kernel reads."""
 
     req_to_token: Tensor
     """SGLang's table of KV slots, in int32."""
@@ -32,7 +33,10 @@ class Sequences(NamedTuple):
 def sequences_of(
     req_to_token: Tensor, rows: Tensor, cached: Tensor, new: Tensor | int, mask: Tensor | None
 ) -> Sequences:
-    """In a graph, all its tensors have fixed addresses, so that no layer has to look them up."""
+    """Pack a batch into memory from `native.output`.
+
+    In a graph that memory has fixed addresses, so each layer's launch can be encoded in advance.
+    """
     spans = native.output((3, len(rows)), torch.long)
     spans[0] = rows
     spans[1] = cached

@@ -1,4 +1,4 @@
-"""Torch versions of the Triton kernels that SGLang's memory pools launch on any device."""
+"""Provides torch versions of the Triton kernels that SGLang's memory pools launch on any device."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ def read_slots(
     draft_token_num: int,
     **_unused: object,
 ) -> Tensor:
-    """The `draft_token_num` slots of each request from `start_offset` on, flat."""
+    """Return each request's `draft_token_num` KV slots from `start_offset` on, flattened."""
     columns = start_offset.unsqueeze(1) + torch.arange(draft_token_num)
     return req_to_token[req_pool_indices.unsqueeze(1), columns].flatten().long()
 
@@ -24,7 +24,7 @@ def write_slots(
     out_cache_loc: Tensor,
     batch_size: int,
 ) -> None:
-    """Deal the flat `out_cache_loc` out to each request's columns from start to end."""
+    """Write the flat `out_cache_loc` into each request's row, from its start to its end offset."""
     taken = 0
     for row, start, end in zip(
         req_pool_indices.tolist(), start_offset.tolist(), end_offset.tolist(), strict=True

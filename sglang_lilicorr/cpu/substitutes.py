@@ -1,7 +1,7 @@
-"""Our kernels in place of torch's functions, while a graph is recorded.
+"""Puts our kernels in place of torch's functions while a graph is recorded.
 
-That reaches the code which multiplies by itself, and not in one of SGLang's layers: a drafter's
-head, and stock DFLASH's use of the LM head. With few rows, torch's product is several times slower.
+This reaches code that calls torch directly instead of one of SGLang's layers: a drafter's head, and
+stock DFLASH's use of the LM head. With few rows, torch's product is several times slower than ours.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +17,8 @@ from sglang_lilicorr.kernels.native import runs_natively
 
 
 class Substitutes(TorchFunctionMode):
+    """A torch function mode that redirects linear layers, products and RMS norms to our kernels."""
+
     def __torch_function__(
         self,
         func: Callable[..., object],
@@ -25,9 +27,11 @@ class Substitutes(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         match func, args, kwargs or {}:
-            case F.linear, [Tensor() as x, Tensor(ndim=2) as weight, *rest], named if not named:
+            case F.linear, [Tensor() as x, Tensor(ndim=2) as weight, *rest], keywords if (
+                not keywords
+            ):
                 return linear(x, weight, *rest)  # type: ignore[arg-type]
-            case torch.matmul, [Tensor() as x, Tensor(ndim=2) as other], named if not named:
+            case torch.matmul, [Tensor() as x, Tensor(ndim=2) as other], keywords if not keywords:
                 if other.T.is_contiguous():
                     return linear(x, other.T)
             case F.rms_norm, [Tensor() as x, [_]], {"weight": Tensor() as w, "eps": float() as eps}:

@@ -97,7 +97,8 @@ def merge_near_keys(
         sink = tl.load(sinks + head).to(tl.float32)
         sink_peak = tl.maximum(peak, sink)
         weighted *= tl.exp(peak - sink_peak)[:, None]
-        peak, total = sink_peak, total * tl.exp(peak - sink_peak) + tl.exp(sink - sink_peak)
+        total = total * tl.exp(peak - sink_peak) + tl.exp(sink - sink_peak)
+        peak = sink_peak
 
     for start in range(0, NEAR, TILE):
         key = start + tl.arange(0, TILE)
