@@ -1,9 +1,8 @@
-"""Any tool's tensors to dense ones under their public names, checked against the configuration."""
+"""Turns any tool's tensors into dense ones under their public names, and checks them."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 Tensors = dict[str, Tensor]
 
-_DENSE = (torch.float32, torch.bfloat16, torch.float16)
-_RENAMED = {
+_DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_RENAMES = {
     r"^model\.": "",
     r"^encoder\.fc\.": "fc.",
     r"^encoder\.output_norm_enc\.": "hidden_norm.",
@@ -35,42 +34,38 @@ _BACKBONE_NORM = re.compile(r"(layers\..*|hidden_)?norm\.weight")
 
 
 def canonical(
-    config: DrafterConfig, raw: Mapping[str, Any], stored: Iterable[tuple[str, Tensor]], source: str
+    config: DrafterConfig,
+    raw: Mapping[str, object],
+    stored: Iterable[tuple[str, Tensor]],
+    source: str,
 ) -> tuple[DrafterConfig, Tensors]:
-    """`raw` is what `config` was parsed from. The optional parts are those that are stored."""
+    """Return the canonical tensors, and `config` completed with the optional parts among them.
+
+    `raw` is the JSON that `config` was parsed from, and `source` names the drafter in errors.
+    """
     fields = Fields(raw, source)
     scheme = fields.get("quantization_config")
-    block = scheme.get("weight_block_size") if isinstance(scheme, Mapping) else None
-    tensors = _unfused(dequantize(renamed(stored, source), source, block), config)
-    if not config.draft_vocab_size and "d2t" in tensors and not tensors["d2t"].any():
-        del tensors["d2t"]
-    if fields.get("markov_rank") == 0:  # A DSpark without a head is DFlash, which has no such part.
-        tensors = {
-            name: t for name, t in tensors.items() if not name.startswith("confidence_head.")
-        }
-    has_lm_head = fields.flag("has_own_lm_head", "lm_head.weight" in tensors)
-    config = replace(
-        config,
-        has_embed_tokens=fields.flag("has_embed_tokens", "embed_tokens.weight" in tensors),
-        has_own_lm_head=has_lm_head or bool(config.draft_vocab_size),
-        has_mask_embedding=MASK_VECTOR in tensors,
-        confidence_inputs=_confidence_inputs(config, tensors),
-    )
-    check_shapes(config, {name: tuple(t.shape) for name, t in tensors.items()}, source)
+    fp8_block = scheme.get("weight_block_size") if isinstance(scheme, Mapping) else None
+    tensors = dequantize(renamed(stored, source), source, fp8_block)
+    tensors = _split_qkv(tensors, config)
+    _drop_unused_parts(tensors, config, fields)
+    config = _with_optional_parts(config, tensors, fields)
+    check_shapes(config, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, source)
     for name, tensor in tensors.items():
         if name == "d2t":
-            tensors[name] = _checked_map(tensor, config.vocab_size, source)
-        elif tensor.dtype not in _DENSE:
+            tensors[name] = _checked_d2t(tensor, config.vocab_size, source)
+        elif tensor.dtype not in _DENSE_DTYPES:
             raise LiLiCorrError(
                 f"{source}: the tensor {name} is {tensor.dtype}. "
                 "Export the drafter in bfloat16, float16, float32, FP8 or NVFP4."
             )
         elif _BACKBONE_NORM.fullmatch(name) and fields.flag("use_gemma_norm"):
-            tensors[name] = tensor.float() + 1  # Gemma stores each gain less one.
+            tensors[name] = tensor.float() + 1  # Gemma's norms store each gain minus one.
     return config, tensors
 
 
 def renamed(stored: Iterable[tuple[str, Tensor]], source: str) -> Tensors:
+    """Return the tensors under their public names, without those that drafting never reads."""
     tensors: Tensors = {}
     for name, tensor in stored:
         name = _public_name(name)
@@ -90,30 +85,56 @@ def marks_a_drafter(name: str) -> bool:
 
 
 def _public_name(name: str) -> str:
-    for pattern, replacement in _RENAMED.items():
+    for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def _unfused(tensors: Tensors, config: DrafterConfig) -> Tensors:
-    """Laguna stores queries, keys and values as one matrix."""
+def _split_qkv(tensors: Tensors, config: DrafterConfig) -> Tensors:
+    """Split a fused projection of queries, keys and values, as Laguna stores it, into three."""
     heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
     sizes = [count * config.head_dim for count in heads]
-    for name in [name for name in tensors if ".qkv_proj." in name]:
-        names = [name.replace("qkv", part) for part in "qkv"]
-        if tensors[name].shape[:1] == (sum(sizes),) and not any(one in tensors for one in names):
-            tensors |= zip(names, map(torch.clone, tensors.pop(name).split(sizes)), strict=True)
+    for fused in [name for name in tensors if ".qkv_proj." in name]:
+        names = [fused.replace("qkv", part) for part in "qkv"]
+        # A tensor that cannot be split stays, so that `check_shapes` reports it.
+        if tensors[fused].shape[:1] == (sum(sizes),) and tensors.keys().isdisjoint(names):
+            parts = tensors.pop(fused).split(sizes)
+            tensors |= zip(names, map(torch.clone, parts), strict=True)
     return tensors
+
+
+def _drop_unused_parts(tensors: Tensors, config: DrafterConfig, fields: Fields) -> None:
+    # With the whole vocabulary, a d2t of zeros maps each token to itself.
+    if not config.draft_vocab_size and "d2t" in tensors and not tensors["d2t"].any():
+        del tensors["d2t"]
+    # A DSpark without a Markov head is served as DFlash, which has no confidence head.
+    if fields.get("markov_rank") == 0:
+        for name in [name for name in tensors if name.startswith("confidence_head.")]:
+            del tensors[name]
+
+
+def _with_optional_parts(config: DrafterConfig, tensors: Tensors, fields: Fields) -> DrafterConfig:
+    """Where config.json does not say whether a part exists, the stored tensors decide."""
+    has_lm_head = fields.flag("has_own_lm_head", "lm_head.weight" in tensors)
+    return replace(
+        config,
+        has_embed_tokens=fields.flag("has_embed_tokens", "embed_tokens.weight" in tensors),
+        has_own_lm_head=has_lm_head or bool(config.draft_vocab_size),
+        has_mask_embedding=MASK_VECTOR in tensors,
+        confidence_inputs=_confidence_inputs(config, tensors),
+    )
 
 
 def _confidence_inputs(config: DrafterConfig, tensors: Tensors) -> int:
     weight = tensors.get("confidence_head.proj.weight")
     if weight is None or not config.markov_rank:
         return 0
-    return config.hidden_size + config.markov_rank * (weight.numel() > config.hidden_size)
+    reads_markov_state = weight.numel() > config.hidden_size
+    return config.hidden_size + (config.markov_rank if reads_markov_state else 0)
 
 
-def _checked_map(offsets: Tensor, vocab_size: int, source: str) -> Tensor:
+def _checked_d2t(offsets: Tensor, vocab_size: int, source: str) -> Tensor:
+    """Return the map from draft to target tokens in int64, or raise if it is not a valid one."""
     if offsets.dtype in (torch.int32, torch.int64):
         ids = offsets.long() + torch.arange(len(offsets), device="cpu")
         if ids.min() >= 0 and ids.max() < vocab_size and len(ids.unique()) == len(ids):

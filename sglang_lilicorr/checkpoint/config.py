@@ -1,16 +1,23 @@
-"""A drafter's geometry and settings, whatever file they came from."""
+"""Describes a drafter's geometry and settings, whatever file they came from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_MARGINAL_TOPK, _CONDITIONAL_TOPK, _DOMINO_POOL = 8, 16, 512
-LAGUNA, MUSE = "DFlashLagunaForCausalLM", "MuseGlimmerAssistantModel"
+# These give K where the files do not: for a drafter without a head, and for one with a head.
+_MARGINAL_TOPK = 8
+_CONDITIONAL_TOPK = 16
+# Domino's head chooses its candidates among this many of the backbone's likeliest tokens.
+_DOMINO_POOL = 512
+
+# These two architectures need special handling: see `DrafterConfig.family`.
+LAGUNA = "DFlashLagunaForCausalLM"
+MUSE = "MuseGlimmerAssistantModel"
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """The LiLiCorr head. In config.json each field is `dflash_config.lilicorr_<name>`."""
+    """The sizes of the LiLiCorr head. In config.json each is `dflash_config.lilicorr_<name>`."""
 
     candidate_topk: int
     hidden_size: int
@@ -28,7 +35,7 @@ class HeadConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LatentConfig:
-    """Latent attention (MLA), under DeepSeek's names."""
+    """The sizes of latent attention (MLA), under DeepSeek's names."""
 
     q_lora_rank: int | None
     kv_lora_rank: int
@@ -39,7 +46,7 @@ class LatentConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
-    """A DFlash backbone with at most one head: LiLiCorr's, DFlash2's, DSpark's or Domino's."""
+    """Describes a DFlash backbone with at most one head: LiLiCorr, DFlash2, DSpark or Domino."""
 
     block_size: int
     hidden_size: int
@@ -58,48 +65,52 @@ class DrafterConfig:
     num_target_layers: int | None = None
     rope_scaling: Mapping[str, Any] | None = None
     attention_bias: bool = False
-    # None: full layers see the whole block, sliding layers only what came before.
+    # If this is None, full layers see the whole block, and sliding layers only earlier tokens.
     is_causal: bool | None = None
-    # The layers that attend to the last `sliding_window` positions only.
+    # These layers attend to the last `sliding_window` positions only.
     sliding_layers: tuple[int, ...] = ()
     sliding_window: int | None = None
     attention_sinks: bool = False
-    # In-block grouped convolutions; both are 0 where there are none.
+    # These size the grouped convolutions inside a block. Both are 0 if there are none.
     conv_kernel_size: int = 0
     conv_group_size: int = 0
     has_embed_tokens: bool = False
     has_own_lm_head: bool = False
     has_mask_embedding: bool = False
-    # The leading channels of each attention head that RoPE turns; None for all.
+    # RoPE rotates this many leading channels of each attention head, or all if it is None.
     rotary_dim: int | None = None
     rope_is_neox_style: bool = True
-    # None: whatever the target itself multiplies its table by, as Gemma does.
+    # If this is None, embeddings are scaled as the target scales its own, which Gemma does.
     input_embedding_scale: float | None = None
     attention_value_scale: float = 1.0
     output_multiplier: float = 1.0
     final_logit_softcapping: float | None = None
-    # The bonus token's own row drafts the first token.
+    # If set, the bonus token's own row drafts the first token, so a block has one more slot.
     sample_from_anchor: bool = False
-    # Row i of the drafter's LM head is then the token i + d2t[i].
+    # If set, the drafter's LM head has only this many rows, and row i is the token i + d2t[i].
     draft_vocab_size: int | None = None
+    # These two size DFlash2's head, and `markov_rank` DSpark's. They are 0 in other kinds.
     selector_rank: int = 0
     selector_top_k: int = 0
     markov_rank: int = 0
-    # Of Domino's state, and of its correction to the logits.
+    # These are the widths of Domino's GRU state, and of its correction to the logits.
     gru_hidden_dim: int = 0
     emb_dim: int = 0
-    # Of DSpark's confidence head, which is kept for other engines; 0 where there is none.
+    # This is the input width of DSpark's confidence head, or 0 if there is none. We do not run
+    # that head, but keep it in an export for other engines.
     confidence_inputs: int = 0
-    # LAGUNA norms each aux hidden state, and the context again in each layer. MUSE tells a
-    # Muse Glimmer target that `target_layer_ids` name outputs, as they do for any other target.
+    # This is LAGUNA, MUSE or None. A Laguna drafter normalises each aux hidden state, and the
+    # context again in each layer. MUSE tells a Muse Glimmer target that `target_layer_ids` name
+    # the layers' outputs, as they do for any other target.
     family: str | None = None
-    # Laguna's softplus gate on the attention's output: "per-head" or "per-element".
+    # Laguna has a softplus gate on the attention's output, either "per-head" or "per-element".
     gating: str | None = None
-    # The slope and the limit of gpt-oss's SwiGLU; None for SiLU.
+    # These are the slope and the limit of gpt-oss's SwiGLU. If None, the MLP uses SiLU.
     swiglu: tuple[float, float] | None = None
-    # With it, each head has a key of its own, whose last `rotary_dim` channels RoPE turns.
+    # With latent attention each head has its own key, whose last `rotary_dim` channels are rotated.
     latent: LatentConfig | None = None
-    # The target's real tokens, where the rest of `vocab_size` is padding. No file states it.
+    # This counts the target's real tokens if the rest of `vocab_size` is padding. It is not in
+    # the drafter's files: `fit.without_padding` sets it.
     unpadded_vocab_size: int | None = None
 
     @property
@@ -108,40 +119,46 @@ class DrafterConfig:
             return "LiLiCorr"
         if self.gru_hidden_dim:
             return "Domino"
-        return "DFlash2" if self.selector_rank else "DSpark" if self.markov_rank else "DFlash"
+        if self.selector_rank:
+            return "DFlash2"
+        return "DSpark" if self.markov_rank else "DFlash"
 
     @property
     def num_slots(self) -> int:
-        return self.block_size - 1 + (self.sample_from_anchor and self.head is None)
+        """The number of tokens that one block drafts."""
+        bonus_row_drafts = self.sample_from_anchor and self.head is None
+        return self.block_size if bonus_row_drafts else self.block_size - 1
 
     @property
     def gate_size(self) -> int:
+        """The number of outputs of Laguna's attention gate, or 0 without one."""
         sizes = {None: 0, "per-head": 1, "per-element": self.head_dim}
         return self.num_attention_heads * sizes[self.gating]
 
     @property
     def logits_size(self) -> int:
+        """The number of rows of the LM head that the drafter uses."""
         return self.draft_vocab_size or self.vocab_size
 
     @property
     def token_count(self) -> int:
-        """The target draws only tokens below this, so no other may be drafted."""
+        """The number of tokens that the target can draw. No higher id may be drafted."""
         return self.unpadded_vocab_size or self.vocab_size
 
     @property
     def draftable_rows(self) -> int:
-        """The leading rows of the LM head that stand for such tokens."""
+        """The number of leading rows of the LM head that stand for tokens the target can draw."""
         return self.draft_vocab_size or self.token_count
 
     @property
     def topk(self) -> int:
-        """K, the candidates of a slot."""
+        """K, the number of candidates at each slot."""
         if self.head is not None:
             return self.head.candidate_topk
-        free = _CONDITIONAL_TOPK if self.markov_rank or self.gru_hidden_dim else _MARGINAL_TOPK
-        return min(self.selector_top_k or free, self.draftable_rows)
+        default = _CONDITIONAL_TOPK if self.markov_rank or self.gru_hidden_dim else _MARGINAL_TOPK
+        return min(self.selector_top_k or default, self.draftable_rows)
 
     @property
     def pool(self) -> int:
-        """The likeliest tokens of a slot that the head reads. Only Domino's chooses among them."""
+        """How many of a slot's likeliest tokens the head reads. Only Domino reads more than K."""
         return min(_DOMINO_POOL, self.draftable_rows) if self.gru_hidden_dim else self.topk

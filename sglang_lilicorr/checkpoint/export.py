@@ -1,4 +1,4 @@
-"""Writing a drafter in the public format."""
+"""Writes a drafter in the public format."""
 
 import json
 import shutil
@@ -17,7 +17,8 @@ from sglang_lilicorr.checkpoint.scratch import publish, scratch_for, scratch_of
 from sglang_lilicorr.checkpoint.tensors import MASK_VECTOR, check_shapes, expected_shapes
 from sglang_lilicorr.errors import LiLiCorrError
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_WEIGHTS = "model.safetensors"
+_CONFIG = "config.json"
 
 
 def export_drafter(
@@ -31,10 +32,13 @@ def export_drafter(
     check_shapes(config, {name: tuple(t.shape) for name, t in tensors.items()}, str(folder))
     stored = {}
     for name, tensor in tensors.items():
-        kind = getattr(torch, dtype) if tensor.is_floating_point() else tensor.dtype
-        stored[name] = tensor.detach().to("cpu", kind, copy=True).contiguous()
+        stored_dtype = getattr(torch, dtype) if tensor.is_floating_point() else tensor.dtype
+        stored[name] = tensor.detach().to("cpu", stored_dtype, copy=True).contiguous()
         if not stored[name].isfinite().all():
-            raise LiLiCorrError(f"The tensor {name} is not finite, so {folder} was not written.")
+            raise LiLiCorrError(
+                f"The tensor {name} is not finite, so {folder} was not written. "
+                "Check the weights for NaN, or choose a wider type if they overflow this one."
+            )
     with scratch_for(folder) as scratch:
         public = public_config(config) | {"dtype": dtype}
         (scratch / _CONFIG).write_text(json.dumps(public, indent=2) + "\n")
@@ -52,9 +56,11 @@ def export_drafter(
 
 
 def _move_in(scratch: Path, folder: Path) -> None:
-    old = folder / _CONFIG
-    if old.exists() and old.read_bytes() != (scratch / _CONFIG).read_bytes():
-        old.unlink()  # It must never describe the new weights.
+    """Replace the drafter's files in a folder that exists, with config.json last."""
+    old_config = folder / _CONFIG
+    if old_config.exists() and old_config.read_bytes() != (scratch / _CONFIG).read_bytes():
+        # If we were killed half way, the old configuration would otherwise describe new weights.
+        old_config.unlink()
     for name in (MASK_FILE, _WEIGHTS, _CONFIG):
         if (scratch / name).exists():
             publish(scratch / name, folder / name)
@@ -63,7 +69,7 @@ def _move_in(scratch: Path, folder: Path) -> None:
 
 
 def lossless_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """The narrowest type that holds every value."""
+    """Return the name of the narrowest floating-point type that holds every value exactly."""
     floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
     for name in ("bfloat16", "float16"):
         if all(torch.equal(t.to(getattr(torch, name)).to(t.dtype), t) for t in floats):
@@ -74,9 +80,17 @@ def lossless_dtype(tensors: Mapping[str, Tensor]) -> str:
 def backbone_only(
     config: DrafterConfig, tensors: Mapping[str, Tensor]
 ) -> tuple[DrafterConfig, dict[str, Tensor]]:
-    """The plain DFlash drafter inside any other."""
-    config = replace(config, head=None, selector_rank=0, selector_top_k=0, markov_rank=0)
-    config = replace(config, confidence_inputs=0, gru_hidden_dim=0, emb_dim=0)
+    """Return the drafter without its head, which leaves a plain DFlash drafter."""
+    config = replace(
+        config,
+        head=None,
+        selector_rank=0,
+        selector_top_k=0,
+        markov_rank=0,
+        confidence_inputs=0,
+        gru_hidden_dim=0,
+        emb_dim=0,
+    )
     return config, {name: tensors[name] for name in expected_shapes(config)}
 
 
@@ -90,4 +104,4 @@ def check_unused(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise LiLiCorrError(f"Cannot make {path} ({error.strerror}). Name another.") from None
+        raise LiLiCorrError(f"Cannot make {path} ({error.strerror}). Name another path.") from None

@@ -1,4 +1,4 @@
-"""Typed access to config.json's keys, with errors that name the key."""
+"""Reads the keys of config.json with their types, and raises errors that name the key."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -7,26 +7,34 @@ from msgspec import Meta, ValidationError, convert
 
 from sglang_lilicorr.errors import LiLiCorrError
 
-_NESTS = ("transformer_layer_config", "dflash_config", "dspark_config")
-_LARGEST = 2**24
+_SECTIONS = ("transformer_layer_config", "dflash_config", "dspark_config")
+_MAX_INTEGER = 2**24
 
 
 class Fields:
-    """A drafter's section wins over the top level, and that over the backbone's. Null is absent."""
+    """A flat view of a drafter's config.json, in which a null counts as a missing key.
 
-    def __init__(self, raw: Mapping[str, Any], source: str) -> None:
+    If a key occurs twice, the drafter's section (`dflash_config` or `dspark_config`) wins over the
+    top level, and the top level wins over the backbone's section (`transformer_layer_config`).
+    """
+
+    def __init__(self, raw: Mapping[str, object], source: str) -> None:
         self._source = source
-        backbone, *sections = (self._as(dict, "an object", n, raw.get(n) or {}) for n in _NESTS)
-        layers = (backbone, raw, *sections)
-        self._values = {k: v for layer in layers for k, v in layer.items() if v is not None}
+        backbone, *sections = (
+            self._convert(dict, "an object", name, raw.get(name) or {}) for name in _SECTIONS
+        )
+        self._values: dict[str, Any] = {}
+        for section in (backbone, raw, *sections):
+            self._values |= {key: value for key, value in section.items() if value is not None}
 
     def error(self, message: str) -> LiLiCorrError:
+        """Return an error that starts with the file's name, for the caller to raise."""
         return LiLiCorrError(f"{self._source}: {message}")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self._values.get(key, default)
 
     def require(self, key: str) -> Any:
@@ -36,27 +44,32 @@ class Fields:
             )
         return self._values[key]
 
-    def integer(self, key: str, minimum: int = 1, maximum: int = _LARGEST) -> int:
+    def integer(self, key: str, minimum: int = 1, maximum: int = _MAX_INTEGER) -> int:
         kind = Annotated[int, Meta(ge=minimum, le=maximum)]
-        return self._as(kind, f"an integer from {minimum} to {maximum:,}", key, self.require(key))
+        return self._convert(
+            kind, f"an integer from {minimum} to {maximum:,}", key, self.require(key)
+        )
 
     def number(self, key: str) -> float:
+        """Return a required key's value, which must be a positive number."""
         return self.positive(key, self.require(key))
 
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if key in self else None
 
-    def positive(self, key: str, value: Any) -> float:
-        return self._as(Annotated[float, Meta(gt=0, lt=1e30)], "a positive number", key, value)
+    def positive(self, key: str, value: object) -> float:
+        """Check a number that the caller has found itself. `key` names it in the error."""
+        return self._convert(Annotated[float, Meta(gt=0, lt=1e30)], "a positive number", key, value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return self._as(bool, "true or false", key, self.get(key, default))
+        return self._convert(bool, "true or false", key, self.get(key, default))
 
     def divisible(self, key: str, value: int, by_key: str, by: int) -> None:
+        """Raise unless `value` is a multiple of `by`. The two keys name them in the error."""
         if value % by:
             raise self.error(f"`{key}` ({value}) must be a multiple of `{by_key}` ({by}).")
 
-    def _as(self, kind: object, described: str, key: str, value: object) -> Any:
+    def _convert(self, kind: object, described: str, key: str, value: object) -> Any:
         try:
             return convert(value, kind)
         except ValidationError:

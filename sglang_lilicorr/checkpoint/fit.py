@@ -1,7 +1,6 @@
-"""Whether a drafter was made for a target, as far as their sizes tell."""
+"""Checks by their sizes that a drafter was made for a target, and handles a padded vocabulary."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from transformers import PretrainedConfig
@@ -10,15 +9,16 @@ from sglang_lilicorr.checkpoint.canonical import Tensors
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
 
-_BY_DRAFT_TOKEN = "lm_head.weight", "markov_head.markov_w2.weight"
+_INDEXED_BY_DRAFT_TOKEN = "lm_head.weight", "markov_head.markov_w2.weight"
 
 
-def count_layers(text_config: Any) -> int:
+def count_layers(text_config: PretrainedConfig) -> int:
+    """Count the layers that a token passes. A looped model runs its layers several times."""
     return text_config.num_hidden_layers * getattr(text_config, "num_loops", 1)
 
 
 def count_tokens(text_config: PretrainedConfig) -> int:
-    """The tokens that the target can draw. Inkling's embedding has more rows than that."""
+    """Count the tokens that the target can draw. An embedding may have more rows (Inkling)."""
     unpadded = getattr(text_config, "unpadded_vocab_size", None)
     return int(min(unpadded or text_config.vocab_size, text_config.vocab_size))
 
@@ -26,7 +26,10 @@ def count_tokens(text_config: PretrainedConfig) -> int:
 def without_padding(
     config: DrafterConfig, tensors: Tensors, tokens: int
 ) -> tuple[DrafterConfig, Tensors]:
-    """The drafter for a target of `tokens` real tokens. It still embeds the others, as its mask."""
+    """Return the drafter restricted to drafting the target's `tokens` real tokens.
+
+    It can still embed the padding's ids, since its mask token may be one of them.
+    """
     if tokens >= config.vocab_size:
         return config, tensors
     config = replace(config, unpadded_vocab_size=tokens)
@@ -35,13 +38,16 @@ def without_padding(
     ids = tensors["d2t"] + torch.arange(config.draft_vocab_size)
     is_real = ids < tokens
     count = int(is_real.sum())
-    kept = {name: tensors[name][is_real] for name in _BY_DRAFT_TOKEN if name in tensors}
+    kept = {name: tensors[name][is_real] for name in _INDEXED_BY_DRAFT_TOKEN if name in tensors}
     kept["d2t"] = ids[is_real] - torch.arange(count)
     return replace(config, draft_vocab_size=count), tensors | kept
 
 
-def check_fit(drafter: DrafterConfig, text_config: Any, model_path: str) -> None:
-    """`text_config` is transformers' configuration of the target's language model."""
+def check_fit(drafter: DrafterConfig, text_config: PretrainedConfig, model_path: str) -> None:
+    """Raise unless the drafter's width, vocabulary and layers are those of the target.
+
+    `text_config` is transformers' configuration of the target's language model.
+    """
     layers = count_layers(text_config)
     # SGLang's `vocab_size` leaves out the padding, and transformers' counts it.
     rows = getattr(text_config, "padded_vocab_size", None) or text_config.vocab_size

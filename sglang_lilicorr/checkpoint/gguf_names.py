@@ -1,4 +1,4 @@
-"""llama.cpp's `dflash` architecture: its names beside the public ones."""
+"""Maps the names in llama.cpp's `dflash` architecture to the public ones."""
 
 ARCHITECTURE = "dflash"
 MASK_KEY = "tokenizer.ggml.mask_token_id"
@@ -27,7 +27,7 @@ KEYS = {
     "selector_rank": "selector_rank",
     "selector_top_k": "selector_top_k",
 }
-"""Metadata after `dflash.`"""
+"""Maps GGUF's metadata keys, without their prefix `dflash.`, to the keys of config.json."""
 ROPE_KEYS = {
     "rope.dimension_count": "rope_dim",
     "rope.scaling.type": "rope_type",
@@ -37,9 +37,9 @@ ROPE_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
-"""The same for the keys of `rope_parameters`."""
+"""Maps GGUF's metadata keys to those inside config.json's `rope_parameters`."""
 
-_TOP = {
+_TOP_LEVEL_TENSORS = {
     "fc.weight": "fc.weight",
     "enc.output_norm.weight": "hidden_norm.weight",
     "output_norm.weight": "norm.weight",
@@ -54,7 +54,7 @@ _TOP = {
     "conf_proj.weight": "confidence_head.proj.weight",
     "conf_proj.bias": "confidence_head.proj.bias",
 }
-_LAYER = {
+_LAYER_TENSORS = {
     "attn_norm.weight": "input_layernorm.weight",
     "attn_q.weight": "self_attn.q_proj.weight",
     "attn_k.weight": "self_attn.k_proj.weight",
@@ -75,15 +75,21 @@ _LAYER = {
 
 
 def public_name(name: str) -> str:
-    """An unknown name stays, so that the strict check can report it."""
+    """Return a GGUF tensor's public name. An unknown name is kept, for the check to report."""
     match name.split(".", 2):
-        case ["blk", layer, rest] if rest in _LAYER:
-            return f"layers.{layer}.{_LAYER[rest]}"
-    return _TOP.get(name, name)
+        case ["blk", layer, rest] if rest in _LAYER_TENSORS:
+            return f"layers.{layer}.{_LAYER_TENSORS[rest]}"
+    return _TOP_LEVEL_TENSORS.get(name, name)
 
 
 def gguf_name(name: str) -> str | None:
+    """Return a public tensor's name in GGUF, or None if llama.cpp has no such tensor."""
     match name.split(".", 2):
         case ["layers", layer, rest]:
-            return next((f"blk.{layer}.{k}" for k, v in _LAYER.items() if v == rest), None)
-    return next((key for key, value in _TOP.items() if value == name), None)
+            found = _key_of(_LAYER_TENSORS, rest)
+            return None if found is None else f"blk.{layer}.{found}"
+    return _key_of(_TOP_LEVEL_TENSORS, name)
+
+
+def _key_of(table: dict[str, str], wanted: str) -> str | None:
+    return next((key for key, value in table.items() if value == wanted), None)

@@ -1,4 +1,4 @@
-"""Models from the Hugging Face Hub, also through a mirror that serves files but does not list them.
+"""Downloads models from the Hugging Face Hub, also through a mirror that does not list files.
 
 transformers, SGLang and `snapshot_download` all ask for a repository's listing. Where there is
 none, we fetch the files by their usual names and give those libraries the folder.
@@ -60,7 +60,7 @@ class HubModel:
     cache_dir: str | None = None
 
     def loadable(self, with_weights: bool = True) -> str:
-        """What to give transformers or SGLang: the name, or the folder if there is no listing.
+        """Return what transformers or SGLang can load: the name, or without a listing the folder.
 
         The name may also be a local path, which is returned as it is.
         """
@@ -76,11 +76,12 @@ class HubModel:
         except HfHubHTTPError as error:
             return error.response.status_code in _NO_LISTING
         except (HTTPError, OSError, ValueError):
-            # This is no Hub id, or the Hub is out of reach. The libraries then use their cache.
+            # This is not a Hub id, or the Hub is out of reach. The libraries then use their cache.
             return False
         return False
 
     def fetch(self, file: str) -> Path:
+        """Download one file unless it is cached, and return its path."""
         return Path(
             hf_hub_download(self.name, file, revision=self.revision, cache_dir=self.cache_dir)
         )
@@ -106,7 +107,8 @@ class HubModel:
             except (EntryNotFoundError, HfHubHTTPError) as error:
                 failures.append(error)
             for index in self.fetch_existing([f"{name}.index.json"]):
-                for shard in sorted({*json.loads(index.read_bytes())["weight_map"].values()}):
+                weight_map = json.loads(index.read_bytes())["weight_map"]
+                for shard in sorted(set(weight_map.values())):
                     self.fetch(shard)
                 return index.parent
         raise failures[0]
@@ -129,7 +131,7 @@ class HubModel:
         except (HTTPError, OSError, ValueError) as error:
             cause = " ".join(str(error.__cause__ or error).split())
             raise LiLiCorrError(
-                f"{self.name} is no folder, and cannot be downloaded from the Hugging Face Hub: "
+                f"{self.name} is not a folder, and cannot be downloaded from the Hugging Face Hub: "
                 f"{cause} Check the name and the connection, or set HF_ENDPOINT to a mirror."
             ) from None
 
@@ -138,7 +140,8 @@ class HubModel:
         wanted = {module for name in _SETTINGS for module in _mapped_modules(folder / name)}
         asked: set[str] = set()
         while new := wanted - asked:
-            from transformers.dynamic_module_utils import get_relative_imports  # It is slow.
+            # This import is slow, and most models have no code of their own.
+            from transformers.dynamic_module_utils import get_relative_imports
 
             asked |= new
             for file in self.fetch_existing(f"{module}.py" for module in new):
@@ -146,8 +149,13 @@ class HubModel:
 
 
 def _mapped_modules(settings: Path) -> set[str]:
-    """The modules that a file's `auto_map` names. Those after `--` are another repository's."""
-    auto_map = json.loads(settings.read_bytes()).get("auto_map") if settings.exists() else None
+    """Return the modules of this repository that a settings file names in its `auto_map`."""
+    if not settings.exists():
+        return set()
+    auto_map = json.loads(settings.read_bytes()).get("auto_map")
     entries = auto_map.values() if isinstance(auto_map, dict) else auto_map or ()
-    classes = [x for entry in entries for x in (entry if isinstance(entry, list) else [entry])]
+    classes = []
+    for entry in entries:
+        classes += entry if isinstance(entry, list) else [entry]
+    # A name such as `owner/repository--module.Class` points to another repository.
     return {name.rpartition(".")[0] for name in classes if name and "--" not in name}

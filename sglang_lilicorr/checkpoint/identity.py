@@ -1,4 +1,4 @@
-"""Which drafter this is, and whether another one projects the same KV."""
+"""Fingerprints drafters, to tell them apart and to tell whether two project the same KV."""
 
 import hashlib
 import re
@@ -8,24 +8,31 @@ from torch import Tensor
 
 from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 
-_CONTEXT = r"(fc|hidden_norm|aux_hidden_norms)\..*|.*\.self_attn\.([kv]_proj|k_norm|kv_\w+)\..*"
-_SAMPLES = 1021
+_KV_TENSORS = r"(fc|hidden_norm|aux_hidden_norms)\..*|.*\.self_attn\.([kv]_proj|k_norm|kv_\w+)\..*"
+_SAMPLES_PER_TENSOR = 1021
 
 
 def affects_kv(name: str, config: DrafterConfig) -> bool:
-    """Whether this tensor lies between the aux hidden states and the draft's KV."""
+    """True if this tensor takes part in projecting the aux hidden states to the draft's KV."""
     is_normed_again = config.family == LAGUNA and ".input_layernorm." in name
-    return is_normed_again or re.fullmatch(_CONTEXT, name) is not None
+    return is_normed_again or re.fullmatch(_KV_TENSORS, name) is not None
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """Of a sample of each. Training changes nearly every value."""
+    """Return a short hash of the tensors' names and of a sample of their values.
+
+    A sample is enough, since training changes nearly every value.
+    """
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        sample = tensor.flatten()[:: tensor.numel() // _SAMPLES | 1]
+        stride = (tensor.numel() // _SAMPLES_PER_TENSOR) | 1  # It is odd, and never zero.
+        sample = tensor.flatten()[::stride]
         digest.update(name.encode() + sample.detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
 def kv_fingerprint(config: DrafterConfig, tensors: Mapping[str, Tensor]) -> str:
-    return fingerprint({name: one for name, one in tensors.items() if affects_kv(name, config)})
+    """Return a hash that two drafters share if one can use the KV that the other has cached."""
+    return fingerprint(
+        {name: weight for name, weight in tensors.items() if affects_kv(name, config)}
+    )

@@ -1,16 +1,16 @@
-"""The names and shapes of a checkpoint's tensors, read without their values."""
+"""Reads the names and shapes of a checkpoint's tensors, without their values."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from sglang_lilicorr.checkpoint.canonical import marks_a_drafter
 from sglang_lilicorr.checkpoint.gguf_read import holds_a_drafter, is_gguf
 from sglang_lilicorr.checkpoint.lfs import refuse_pointer
-from sglang_lilicorr.checkpoint.load import read_json
+from sglang_lilicorr.checkpoint.load import explaining_damage, read_json
 from sglang_lilicorr.checkpoint.locate import locate
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.checkpoint.tensors import Shapes
@@ -25,7 +25,7 @@ def is_drafter(source: str) -> bool:
 
     Raises LiLiCorrError for a file that is too damaged to tell.
     """
-    # A large target has an index, which spares us its download.
+    # A sharded model's index lists its tensors, which spares us the download of a large target.
     if index := TargetFiles(source).find(_INDEX):
         return any(map(marks_a_drafter, _weight_map(index)))
     try:
@@ -41,17 +41,17 @@ def is_drafter(source: str) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files of the model in `folder`, in Hugging Face's layout or Mistral's."""
+    """List the weight files of the model in `folder`, in Hugging Face's layout or Mistral's."""
     if (folder / _INDEX).exists():
         shards = {folder / name for name in _weight_map(folder / _INDEX).values()}
         return sorted({*shards, *folder.glob("consolidated*.safetensors")})
-    # Files by rank hold SGLang's own slices of the tensors.
+    # A file with a rank in its name holds SGLang's slices of the tensors, not whole ones.
     files = [file for file in folder.glob("*.safetensors") if "-rank-" not in file.name]
     return sorted(files or folder.glob("pytorch_model*.bin"))
 
 
 def read_shapes(files: Iterable[Path]) -> Shapes:
-    """The shape of each tensor in safetensors files or torch's own. No file can run code."""
+    """Return the shape of each tensor in safetensors or torch files. No file can run code."""
     shapes: Shapes = {}
     for file in files:
         shapes |= _from_safetensors(file) if file.suffix == ".safetensors" else _from_torch(file)
@@ -59,7 +59,7 @@ def read_shapes(files: Iterable[Path]) -> Shapes:
 
 
 def check_shards(files: Sequence[Path]) -> None:
-    """A save that was cut short has fewer shards than their names say, and no index yet."""
+    """Raise if shards are missing, as after a save that was cut short before it wrote its index."""
     totals = [int(match[1]) for file in files if (match := _SHARD.search(file.name))]
     if totals and len(totals) < max(totals):
         raise LiLiCorrError(
@@ -75,13 +75,9 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 
 def _from_safetensors(file: Path) -> Shapes:
-    try:
-        with safe_open(file, "pt") as stored:
-            names = stored.keys()
-            return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
-    except (SafetensorError, OSError) as error:
-        refuse_pointer(file)
-        raise LiLiCorrError(f"{file} cannot be read ({error}). Download it again.") from None
+    with explaining_damage(file), safe_open(file, "pt") as stored:
+        names = stored.keys()
+        return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
 
 
 def _from_torch(file: Path) -> Shapes:

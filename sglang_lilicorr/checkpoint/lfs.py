@@ -1,4 +1,4 @@
-"""A clone without git-lfs has a short text in place of each large file."""
+"""Recognises the short text that a clone without git-lfs has in place of each large file."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,7 @@ _POINTER = b"version https://git-lfs"
 
 
 def refuse_pointer(file: Path) -> None:
-    """For a file that could not be read."""
+    """Raise if `file` is a git-lfs pointer. Call it when a read fails, for a better message."""
     with suppress(OSError), file.open("rb") as opened:
         if opened.read(len(_POINTER)) == _POINTER:
             raise LiLiCorrError(

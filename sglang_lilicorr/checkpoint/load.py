@@ -1,6 +1,8 @@
-"""A drafter in any layout, as one configuration and its canonical tensors. No file can run code."""
+"""Loads a drafter in any layout as a configuration and canonical tensors. No file can run code."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,10 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 
 def load_drafter(source: str | Path, revision: str | None = None) -> tuple[DrafterConfig, Tensors]:
-    """The configuration and the dense tensors, under their public names, checked strictly."""
+    """Return the configuration and the canonical tensors of the drafter at a path or a Hub id.
+
+    Raises LiLiCorrError unless the tensors are exactly those that the configuration calls for.
+    """
     path = locate(source, revision)
     if is_gguf(path):
         raw, stored = read_gguf(path)
@@ -35,12 +40,14 @@ def load_drafter(source: str | Path, revision: str | None = None) -> tuple[Draft
 
 
 def read_weights(path: Path) -> list[tuple[str, Tensor]]:
+    """Return the tensors of a safetensors file or folder as pairs, so that duplicates show."""
     return [item for file in _weight_files(path) for item in read_safetensors(file).items()]
 
 
 def read_json(path: Path) -> Any:
+    """Parse a JSON file, and refuse a key that it gives twice with different values."""
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_unambiguous)
+        return json.loads(path.read_bytes(), object_pairs_hook=_dict_without_conflicts)
     except OSError as error:
         raise LiLiCorrError(
             f"{path} cannot be read ({error.strerror}). Name the folder that holds {path.name}."
@@ -51,16 +58,24 @@ def read_json(path: Path) -> Any:
 
 
 def read_safetensors(file: Path) -> Tensors:
-    try:
+    with explaining_damage(file):
         return load_file(file)
+
+
+@contextmanager
+def explaining_damage(file: Path) -> Iterator[None]:
+    """Turn a failure to read a safetensors file into an error that names the cause and the fix."""
+    try:
+        yield
     except (SafetensorError, OSError) as error:
         refuse_pointer(file)
         raise LiLiCorrError(f"{file} cannot be read ({error}). Download it again.") from None
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
     values = dict(pairs)
     for key, value in pairs:
+        # The test of identity lets a single NaN pass, which is not equal to itself.
         if value is not values[key] and value != values[key]:
             raise ValueError(f"it gives `{key}` twice, with different values")
     return values
@@ -70,7 +85,7 @@ def _weight_files(path: Path) -> list[Path]:
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files or files[0].suffix != ".safetensors":
         raise LiLiCorrError(
-            f"{path} gives no .safetensors file and no GGUF file. Export the drafter as one; "
+            f"{path} has no .safetensors file and no GGUF file. Export the drafter as one; "
             "pickled weights (.bin, .pt) are never opened."
         )
     return files
@@ -87,12 +102,15 @@ def _read_mask_vector(file: Path, config: DrafterConfig) -> Tensor:
         ) from None
     match saved:
         case {"per_position": True}:
-            raise LiLiCorrError(f"{file}: a mask vector for each position is not supported.")
+            raise LiLiCorrError(
+                f"{file}: a mask vector for each position is not supported. "
+                "Use a drafter with a single mask vector."
+            )
         case {"embedding": Tensor() as vector, "mask_token_id": int() | Tensor() as token}:
             if torch.as_tensor(token).flatten().tolist() != [config.mask_token_id]:
                 raise LiLiCorrError(
                     f"{file} is for the mask token {token}, but config.json's `mask_token_id` is "
-                    f"{config.mask_token_id}. Use the files of one and the same export."
+                    f"{config.mask_token_id}. Use files from the same export."
                 )
             return vector.detach().squeeze()
     raise LiLiCorrError(f"{file} must hold `embedding` and `mask_token_id`. Export it again.")

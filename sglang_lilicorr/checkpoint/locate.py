@@ -1,4 +1,4 @@
-"""A path or a Hub id to a drafter's files on this machine."""
+"""Finds a drafter's files on this machine, given a path or a Hub id."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ MASK_FILE = "mask_embedding.pt"
 
 
 def locate(source: str | Path, revision: str | None = None) -> Path:
-    """A folder with config.json, or one weights file. A Hub id is downloaded first."""
+    """Return the drafter's folder, or its single weights file. A Hub id is downloaded first."""
     path = Path(source).expanduser()
     if not path.exists():
         path = _download(str(source), revision)
@@ -20,7 +20,7 @@ def locate(source: str | Path, revision: str | None = None) -> Path:
         return path.parent
     if path.is_dir() and not any(path.glob("*.safetensors")):
         names = [file.name for file in path.glob("*.gguf")]
-        return path / _only(names, source) if names else path
+        return path / _only_gguf_file(names, source) if names else path
     return path
 
 
@@ -35,10 +35,11 @@ def _download(source: str, revision: str | None) -> Path:
         folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
         if any(folder.glob("*.safetensors")):
             return folder
-        names = [one for one in list_repo_files(source, revision=revision) if one.endswith(".gguf")]
+        listing = list_repo_files(source, revision=revision)
+        names = [name for name in listing if name.endswith(".gguf")]
         if not names:
             return folder
-        return Path(hf_hub_download(source, _only(names, source), revision=revision))
+        return Path(hf_hub_download(source, _only_gguf_file(names, source), revision=revision))
     except (HFValidationError, OSError) as error:
         raise LiLiCorrError(
             f"The drafter {source} is neither a folder nor a Hub model that can be downloaded. "
@@ -48,16 +49,17 @@ def _download(source: str, revision: str | None) -> Path:
 
 
 def _download_by_name(model: HubModel) -> Path:
+    """Download a drafter from a mirror that does not list a repository's files."""
     folder = model.fetch("config.json").parent
     model.fetch_weights(["model.safetensors"])
     model.fetch_existing([MASK_FILE])
     return folder
 
 
-def _only(names: list[str], source: str | Path) -> str:
+def _only_gguf_file(names: list[str], source: str | Path) -> str:
     if len(names) > 1:
         raise LiLiCorrError(
-            f"{source} has several GGUF files. Add one's name after a slash: "
+            f"{source} has several GGUF files. Add a slash and the name of one of them: "
             f"{', '.join(sorted(names))}."
         )
     return names[0]

@@ -1,4 +1,7 @@
-"""config.json to a DrafterConfig. Nothing that changes the drafts is guessed."""
+"""Parses config.json into a `DrafterConfig`. Nothing that changes the drafts is guessed.
+
+Each helper that returns a dict gives some of the keyword arguments of `DrafterConfig`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,54 +17,61 @@ ARCHITECTURES = {
     "DSpark": "DSparkDraftModel",
     "Domino": "DominoDraftModel",
 }
-_KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {
+_KIND_BY_ARCHITECTURE = {name: kind for kind, name in ARCHITECTURES.items()} | {
     "DFlash2BeamDraftModel": "DFlash2",
     "MiniMaxDFlash2DraftModel": "DFlash2",
     "DFlash2DominoDraftModel": "Domino",
     **dict.fromkeys(("Qwen3DSparkModel", "Lfm2DSparkDraftModel", "LingDSparkModel"), "DSpark"),
     **dict.fromkeys((LAGUNA, MUSE), "DFlash"),
 }
-_MUSE_DEFAULTS = {"vocab_size": 202_048, "is_causal": False}  # Its files leave them out.
-_GATINGS = {True: "per-head", False: None, "disabled": None} | {
-    name: name for name in ("per-head", "per-element")
+# Muse Glimmer's files may leave these keys out.
+_MUSE_DEFAULTS = {"vocab_size": 202_048, "is_causal": False}
+_GATINGS: dict[str | bool, str | None] = {
+    True: "per-head",
+    "per-head": "per-head",
+    "per-element": "per-element",
+    False: None,
+    "disabled": None,
 }
-_SPECULATORS, _TAPS = "speculators_model_type", "target_layer_ids"
-# Settings that would change the drafts and that we do not implement, with the values that we do.
-_SERVED: dict[str, tuple[Any, ...]] = {
+# This key marks a file in the layout of the `speculators` library.
+_SPECULATORS_KEY = "speculators_model_type"
+# Other values of these settings would change the drafts in ways that we do not implement.
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swigluoai"),
     "conditional_head": ("gru",),
     "use_hc": (False,),
     "fc_norm": (False,),
     "mlp_bias": (False,),
 }
-_MOST_LAYERS, _LONGEST_BLOCK, _MOST_CANDIDATES = 1024, 256, 64
+_MAX_LAYERS = 1024
+_MAX_BLOCK_SIZE = 256
+_MAX_CANDIDATES = 64
 
 
-def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
+def parse_config(raw: object, source: str = "config.json") -> DrafterConfig:
+    """Validate the parsed JSON of a config.json. `source` names the file in errors."""
     if not isinstance(raw, Mapping):
         raise Fields({}, source).error("the file must hold one JSON object.")
-    if _SPECULATORS in raw and raw.get("lilicorr_hidden_size", 0) is None:
+    if _SPECULATORS_KEY in raw and raw.get("lilicorr_hidden_size", 0) is None:
+        # In this layout a null width means the backbone's, but to `Fields` it is missing.
         raw = {**raw, "lilicorr_hidden_size": 0}
     family = next((name for name in (LAGUNA, MUSE) if raw.get("architectures") == [name]), None)
     fields = Fields(_MUSE_DEFAULTS | dict(raw) if family == MUSE else raw, source)
     kind = _kind(fields)
     hidden = fields.integer("hidden_size")
-    for key, served in (_SERVED | {"target_hidden_size": (hidden,)}).items():
-        if fields.get(key, served[0]) not in served:
-            known = " or ".join(map(repr, served))
-            raise fields.error(f"`{key}` is {fields.get(key)!r}; only {known} is supported.")
+    _refuse_unsupported_values(fields, hidden)
 
-    layers = fields.integer("num_hidden_layers", maximum=_MOST_LAYERS)
-    # `shift_label` is Model-Optimizer's name for it.
-    from_anchor = fields.flag("shift_label", kind == "DSpark" and _SPECULATORS not in fields)
+    layers = fields.integer("num_hidden_layers", maximum=_MAX_LAYERS)
+    # `shift_label` is Model-Optimizer's name for `sample_from_anchor`.
+    from_anchor = fields.flag("shift_label", kind == "DSpark" and _SPECULATORS_KEY not in fields)
     return DrafterConfig(
-        block_size=fields.integer("block_size", 2, _LONGEST_BLOCK),
+        block_size=fields.integer("block_size", 2, _MAX_BLOCK_SIZE),
         hidden_size=hidden,
         intermediate_size=fields.integer("intermediate_size"),
         num_hidden_layers=layers,
         max_position_embeddings=fields.integer("max_position_embeddings"),
         rms_norm_eps=fields.number("rms_norm_eps"),
-        head=_head(fields, hidden) if kind == "LiLiCorr" else None,
+        head=_lilicorr_head(fields, hidden) if kind == "LiLiCorr" else None,
         attention_bias=fields.flag("attention_bias"),
         attention_sinks=fields.flag("attention_sink_bias"),
         has_embed_tokens=fields.flag("has_embed_tokens"),
@@ -71,7 +81,7 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
         gating=_gating(fields) if family == LAGUNA else None,
         swiglu=_swiglu(fields),
         **_vocabulary(fields, kind),
-        **_selector(fields, kind),
+        **_other_heads(fields, kind),
         **_scales(fields),
         **_aux_layers(fields),
         **_convolutions(fields, hidden),
@@ -79,7 +89,15 @@ def parse_config(raw: Any, source: str = "config.json") -> DrafterConfig:
     )
 
 
+def _refuse_unsupported_values(fields: Fields, hidden: int) -> None:
+    for key, supported in (_SUPPORTED_VALUES | {"target_hidden_size": (hidden,)}).items():
+        if fields.get(key, supported[0]) not in supported:
+            known = " or ".join(map(repr, supported))
+            raise fields.error(f"`{key}` is {fields.get(key)!r}; only {known} is supported.")
+
+
 def _kind(fields: Fields) -> str:
+    """Return the drafter's kind, which is a key of `ARCHITECTURES`."""
     by_type = {kind.lower(): kind for kind in ARCHITECTURES}
 
     def look_up(key: str, known: dict[str, str]) -> str:
@@ -92,10 +110,11 @@ def _kind(fields: Fields) -> str:
             )
         return known[name]
 
-    if _SPECULATORS in fields:
-        return look_up(_SPECULATORS, by_type)
-    kind = look_up("architectures", _KINDS)
+    if _SPECULATORS_KEY in fields:
+        return look_up(_SPECULATORS_KEY, by_type)
+    kind = look_up("architectures", _KIND_BY_ARCHITECTURE)
     projector = look_up("projector_type", by_type) if "projector_type" in fields else kind
+    # A drafter with a head may call its architecture DFlash, and name the head here.
     if kind not in ("DFlash", projector):
         raise fields.error(f"`projector_type` says {projector}, but `architectures` says {kind}.")
     return projector
@@ -117,22 +136,25 @@ def _swiglu(fields: Fields) -> tuple[float, float] | None:
 def _vocabulary(fields: Fields, kind: str) -> dict[str, Any]:
     vocab = fields.integer("vocab_size")
     mask = fields.integer("mask_token_id", 0, vocab - 1)
-    drafted = (
+    draft_vocab = (
         fields.integer("draft_vocab_size", 1, vocab) if "draft_vocab_size" in fields else vocab
     )
-    if drafted < vocab and kind in ("LiLiCorr", "Domino"):
+    if draft_vocab < vocab and kind in ("LiLiCorr", "Domino"):
         raise fields.error(f"`draft_vocab_size` must be `vocab_size`: {kind} needs every token.")
-    reduced = drafted if drafted < vocab else None
+    reduced = draft_vocab if draft_vocab < vocab else None
     return {"vocab_size": vocab, "mask_token_id": mask, "draft_vocab_size": reduced}
 
 
-def _selector(fields: Fields, kind: str) -> dict[str, Any]:
+def _other_heads(fields: Fields, kind: str) -> dict[str, Any]:
+    """Parse the head of a DFlash2, Domino or DSpark drafter."""
     if kind == "DFlash2":
-        top_k = fields.integer("selector_top_k", maximum=_MOST_CANDIDATES)
+        top_k = fields.integer("selector_top_k", maximum=_MAX_CANDIDATES)
         return {"selector_rank": fields.integer("selector_rank"), "selector_top_k": top_k}
     if kind == "Domino":
-        if (plain := fields.get("pure_draft_prefix_len", 1)) != 1:
-            raise fields.error(f"`pure_draft_prefix_len` is {plain!r}; only 1 is supported.")
+        if (prefix_length := fields.get("pure_draft_prefix_len", 1)) != 1:
+            raise fields.error(
+                f"`pure_draft_prefix_len` is {prefix_length!r}; only 1 is supported."
+            )
         return {key: fields.integer(key) for key in ("gru_hidden_dim", "emb_dim")}
     if kind != "DSpark" or fields.integer("markov_rank", minimum=0) == 0:
         return {}
@@ -151,7 +173,7 @@ def _scales(fields: Fields) -> dict[str, Any]:
     }
 
 
-def _head(fields: Fields, backbone_width: int) -> HeadConfig:
+def _lilicorr_head(fields: Fields, backbone_width: int) -> HeadConfig:
     known = {f"lilicorr_{name}" for name in (*HeadConfig.__annotations__, "enabled")}
     if unknown := [key for key in fields if key.startswith("lilicorr_") and key not in known]:
         raise fields.error(f"the key `{unknown[0]}` is unexpected. The head has {sorted(known)}.")
@@ -160,7 +182,7 @@ def _head(fields: Fields, backbone_width: int) -> HeadConfig:
     head = HeadConfig(
         candidate_topk=fields.integer("lilicorr_candidate_topk"),
         hidden_size=fields.integer("lilicorr_hidden_size", minimum=0) or backbone_width,
-        num_layers=fields.integer("lilicorr_num_layers", maximum=_MOST_LAYERS),
+        num_layers=fields.integer("lilicorr_num_layers", maximum=_MAX_LAYERS),
         num_heads=fields.integer("lilicorr_num_heads"),
         mlp_ratio=fields.number("lilicorr_mlp_ratio"),
         factor_dim=fields.integer("lilicorr_factor_dim"),
@@ -176,8 +198,10 @@ def _head(fields: Fields, backbone_width: int) -> HeadConfig:
 
 
 def _aux_layers(fields: Fields) -> dict[str, Any]:
-    """The speculators layout counts the embedding as layer 0."""
-    key, first = ("aux_hidden_state_layer_ids", 1) if _SPECULATORS in fields else (_TAPS, 0)
+    """Parse which of the target's layers give the aux hidden states."""
+    is_speculators = _SPECULATORS_KEY in fields
+    key = "aux_hidden_state_layer_ids" if is_speculators else "target_layer_ids"
+    first = 1 if is_speculators else 0  # That layout counts the embedding as layer 0.
     ids = fields.require(key)
     if not (
         isinstance(ids, list)
@@ -185,19 +209,22 @@ def _aux_layers(fields: Fields) -> dict[str, Any]:
         and all(type(i) is int and i >= first for i in ids)
         and ids == sorted(set(ids))
     ):
-        raise fields.error(f"`{key}` must be rising layer numbers from {first} on, not {ids!r}.")
+        raise fields.error(
+            f"`{key}` must be increasing layer numbers from {first} on, not {ids!r}."
+        )
     depth = fields.integer("num_target_layers") if "num_target_layers" in fields else None
     if depth is not None and ids[-1] - first >= depth:
         raise fields.error(
             f"`{key}` names layer {ids[-1]}, but `num_target_layers` is {depth}. The first layer "
             f"is {first}; if the layers were counted from {first + 1}, lower each by one."
         )
-    return {_TAPS: tuple(i - first for i in ids), "num_target_layers": depth}
+    return {"target_layer_ids": tuple(i - first for i in ids), "num_target_layers": depth}
 
 
 def _convolutions(fields: Fields, hidden: int) -> dict[str, Any]:
     if not (fields.get("conv_kernel_size") or fields.get("conv_group_size")):
         return {}
-    taps, group = fields.integer("conv_kernel_size"), fields.integer("conv_group_size")
+    taps = fields.integer("conv_kernel_size")
+    group = fields.integer("conv_group_size")
     fields.divisible("hidden_size", hidden, "conv_group_size", group)
     return {"conv_kernel_size": taps, "conv_group_size": group}

@@ -1,4 +1,4 @@
-"""What config.json says of the backbone's attention: heads, causality, RoPE and windows."""
+"""Parses what config.json says of the backbone's attention: heads, causality, RoPE and windows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,30 +6,35 @@ from typing import Any
 from sglang_lilicorr.checkpoint.config import LatentConfig
 from sglang_lilicorr.checkpoint.fields import Fields
 
-_SHARE = "partial_rotary_factor"
-_UNSCALED, _SCALED = ("default", "mrope"), ("yarn", "linear", "dynamic", "llama3")
-_MOST_STRETCH = 4096
+_ROTARY_FACTOR = "partial_rotary_factor"
+_UNSCALED_ROPE = ("default", "mrope")
+_SCALED_ROPE = ("yarn", "linear", "dynamic", "llama3")
+_MAX_SCALING_FACTOR = 4096
 
 
 def parse_attention(fields: Fields, layers: int) -> dict[str, Any]:
+    """Return the keyword arguments of `DrafterConfig` that describe the attention."""
     heads = fields.integer("num_attention_heads")
-    own = _latent(fields, heads) if _is_latent(fields, layers) else _grouped(fields, heads)
-    both = {"num_attention_heads": heads, "is_causal": _causality(fields)}
-    return both | own | _window(fields, layers)
+    specific = (
+        _latent(fields, heads) if _is_latent(fields, layers) else _grouped_query(fields, heads)
+    )
+    common = {"num_attention_heads": heads, "is_causal": _causality(fields)}
+    return common | specific | _window(fields, layers)
 
 
 def _is_latent(fields: Fields, layers: int) -> bool:
     key = "attention_modes" if "attention_modes" in fields else "attention_mode"
     given = fields.get(key, "gqa")
-    each = given if isinstance(given, list) and len(given) == layers else [given]
-    modes = {str(mode).lower() for mode in each}
+    per_layer = given if isinstance(given, list) and len(given) == layers else [given]
+    modes = {str(mode).lower() for mode in per_layer}
     if modes != {"mla"} and not modes <= {"gqa", "mha"}:
         raise fields.error(f"`{key}` is {given!r}. Use 'gqa', 'mha' or, for all layers, 'mla'.")
     return modes == {"mla"}
 
 
-def _grouped(fields: Fields, heads: int) -> dict[str, Any]:
-    kv_heads, head_dim = fields.integer("num_key_value_heads"), fields.integer("head_dim")
+def _grouped_query(fields: Fields, heads: int) -> dict[str, Any]:
+    kv_heads = fields.integer("num_key_value_heads")
+    head_dim = fields.integer("head_dim")
     fields.divisible("num_attention_heads", heads, "num_key_value_heads", kv_heads)
     return {"num_key_value_heads": kv_heads, "head_dim": head_dim} | _rope(fields, head_dim)
 
@@ -46,7 +51,10 @@ def _latent(fields: Fields, heads: int) -> dict[str, Any]:
     rope = _rope(fields, latent.qk_rope_head_dim)
     scaling = rope["rope_scaling"] or {"type": "yarn"}
     if rope["rotary_dim"] or scaling.get("rope_type", scaling.get("type")) != "yarn":
-        raise fields.error("latent attention turns all of `qk_rope_head_dim`, plain or by YaRN.")
+        raise fields.error(
+            "latent attention must rotate all of `qk_rope_head_dim`, with plain RoPE or YaRN. "
+            "Other scalings and a partial rotation are not supported."
+        )
     return rope | {
         "latent": latent,
         "num_key_value_heads": heads,
@@ -57,6 +65,7 @@ def _latent(fields: Fields, heads: int) -> dict[str, Any]:
 
 
 def _causality(fields: Fields) -> bool | None:
+    """Return whether a block is causal, or None if the file leaves that to each layer's type."""
     for key in ("is_causal", "causal"):
         if key in fields:
             return fields.flag(key)
@@ -68,25 +77,32 @@ def _rope(fields: Fields, head_dim: int) -> dict[str, Any]:
     given = fields.get(key, {})
     if not isinstance(given, Mapping):
         raise fields.error(f"`{key}` must be an object, not {given!r}.")
-    # Of M-RoPE's positions a drafter sees only the temporal one, so its sections do not matter.
+    # A drafter sees only the temporal one of M-RoPE's positions, so M-RoPE's keys are dropped.
     scaling = {name: value for name, value in given.items() if not name.startswith("mrope_")}
     theta = scaling.pop("rope_theta", None) or fields.require("rope_theta")
-    share = scaling.pop(_SHARE, None) or fields.get(_SHARE, 1)
-    turned = scaling.pop("rope_dim", None) or int(head_dim * fields.positive(_SHARE, share))
-    if type(turned) is not int or turned % 2 or not 0 < turned <= head_dim:
+    fraction = scaling.pop(_ROTARY_FACTOR, None) or fields.get(_ROTARY_FACTOR, 1)
+    rotary_dim = scaling.pop("rope_dim", None) or int(
+        head_dim * fields.positive(_ROTARY_FACTOR, fraction)
+    )
+    if type(rotary_dim) is not int or rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise fields.error(
-            f"RoPE would turn {turned!r} of the {head_dim} channels in `head_dim`. Give a "
-            f"`{_SHARE}` or `{key}.rope_dim` that leaves an even number of them."
+            f"RoPE would rotate {rotary_dim!r} of the {head_dim} channels in `head_dim`. Give a "
+            f"`{_ROTARY_FACTOR}` or `{key}.rope_dim` that leaves an even number of them."
         )
     kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind not in (*_UNSCALED, *_SCALED):
-        raise fields.error(f"`{key}` has the type {kind!r}. Use default, {', '.join(_SCALED)}.")
-    if kind in _SCALED and fields.positive(f"{key}.factor", scaling.get("factor")) > _MOST_STRETCH:
-        raise fields.error(f"`{key}.factor` must be at most {_MOST_STRETCH}.")
+    if kind not in (*_UNSCALED_ROPE, *_SCALED_ROPE):
+        raise fields.error(
+            f"`{key}` has the type {kind!r}. Use default, {', '.join(_SCALED_ROPE)}."
+        )
+    if (
+        kind in _SCALED_ROPE
+        and fields.positive(f"{key}.factor", scaling.get("factor")) > _MAX_SCALING_FACTOR
+    ):
+        raise fields.error(f"`{key}.factor` must be at most {_MAX_SCALING_FACTOR}.")
     return {
         "rope_theta": fields.positive("rope_theta", theta),
-        "rope_scaling": None if kind in _UNSCALED else scaling,
-        "rotary_dim": None if turned == head_dim else turned,
+        "rope_scaling": None if kind in _UNSCALED_ROPE else scaling,
+        "rotary_dim": None if rotary_dim == head_dim else rotary_dim,
         "rope_is_neox_style": fields.flag("rope_is_neox_style", fields.flag("is_neox_style", True)),
     }
 

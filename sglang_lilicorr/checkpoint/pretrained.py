@@ -1,4 +1,4 @@
-"""How transformers wants a target named."""
+"""Builds the arguments with which transformers loads a target."""
 
 from pathlib import Path
 
@@ -7,8 +7,13 @@ from sglang_lilicorr.checkpoint.hub import HubModel
 
 
 def pretrained_arguments(path: str, trust_remote_code: bool) -> dict[str, str | bool]:
-    """It wants a GGUF file's folder and its name apart."""
+    """Return the keyword arguments of `from_pretrained` for a folder, a Hub id or a GGUF file."""
+    arguments: dict[str, str | bool] = {"trust_remote_code": trust_remote_code}
     file = Path(path).expanduser()
-    where: dict[str, str | bool] = {"gguf_file": file.name} if is_gguf(file) else {}
-    source = str(file.parent) if where else HubModel(path).loadable()
-    return where | {"pretrained_model_name_or_path": source, "trust_remote_code": trust_remote_code}
+    if is_gguf(file):
+        # transformers takes a GGUF file's folder and its name separately.
+        arguments["pretrained_model_name_or_path"] = str(file.parent)
+        arguments["gguf_file"] = file.name
+    else:
+        arguments["pretrained_model_name_or_path"] = HubModel(path).loadable()
+    return arguments

@@ -1,4 +1,4 @@
-"""A DrafterConfig as the public config.json, spelled so that stock SGLang reads it alike."""
+"""Writes a `DrafterConfig` as the public config.json, in the spelling that stock SGLang reads."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from sglang_lilicorr.checkpoint.config import LAGUNA, DrafterConfig
 from sglang_lilicorr.checkpoint.parse import ARCHITECTURES
 
-_SAME_NAME = (
+_ALWAYS_WRITTEN = (
     "block_size",
     "hidden_size",
     "intermediate_size",
@@ -20,7 +20,7 @@ _SAME_NAME = (
     "rope_theta",
     "attention_bias",
 )
-_WHERE_SET = (
+_WRITTEN_IF_SET = (
     "num_target_layers",
     "rope_scaling",
     "sliding_window",
@@ -28,8 +28,8 @@ _WHERE_SET = (
     "has_own_lm_head",
     "draft_vocab_size",
 )
-# Each with its neutral value.
-_IN_SECTION = {
+# These go into `dflash_config`, unless they have the value given here.
+_SECTION_DEFAULTS = {
     "input_embedding_scale": None,
     "attention_value_scale": 1,
     "output_multiplier": 1,
@@ -40,12 +40,49 @@ _IN_SECTION = {
 
 
 def public_config(config: DrafterConfig) -> dict[str, Any]:
-    """The inverse of `parse_config`."""
-    dflash: dict[str, Any] = {
+    """Return the contents of config.json. This is the inverse of `parse_config`."""
+    kind = "DFlash" if config.gru_hidden_dim else config.kind  # SGLang has no class for Domino.
+    return {
+        "architectures": [config.family or ARCHITECTURES[kind]],
+        "model_type": "qwen3",
+        "hidden_act": "silu",
+        "tie_word_embeddings": False,
+        **{key: getattr(config, key) for key in _ALWAYS_WRITTEN},
+        **{key: getattr(config, key) for key in _WRITTEN_IF_SET if getattr(config, key)},
+        **({} if config.is_causal is None else {"is_causal": config.is_causal}),
+        "use_sliding_window": bool(config.sliding_layers),
+        "layer_types": [
+            "sliding_attention" if i in config.sliding_layers else "full_attention"
+            for i in range(config.num_hidden_layers)
+        ],
+        "dflash_config": _dflash_section(config),
+        **_variant_keys(config),
+    }
+
+
+def ignored_by_stock(config: DrafterConfig) -> list[str]:
+    """List this drafter's settings that stock SGLang 0.5.23 would silently ignore."""
+    scaled = config.output_multiplier != 1 or config.final_logit_softcapping
+    settings = {
+        "the head": config.family and config.kind != "DFlash",
+        "has_embed_tokens": config.has_embed_tokens,
+        "has_own_lm_head": config.has_own_lm_head,
+        "draft_vocab_size": config.draft_vocab_size,
+        "input_embedding_scale": config.input_embedding_scale,
+        "sample_from_anchor": config.sample_from_anchor and config.kind not in ("DSpark", "Domino"),
+        "the logits' scale and soft cap": scaled and config.kind in ("LiLiCorr", "DSpark"),
+    }
+    return [name for name, is_set in settings.items() if is_set]
+
+
+def _dflash_section(config: DrafterConfig) -> dict[str, object]:
+    dflash: dict[str, object] = {
         "mask_token_id": config.mask_token_id,
         "target_layer_ids": list(config.target_layer_ids),
     }
-    dflash |= {k: v for k, neutral in _IN_SECTION.items() if (v := getattr(config, k)) != neutral}
+    for key, default in _SECTION_DEFAULTS.items():
+        if getattr(config, key) != default:
+            dflash[key] = getattr(config, key)
     if config.attention_sinks:
         dflash["attention_sink_bias"] = True
     if config.conv_kernel_size:
@@ -60,42 +97,12 @@ def public_config(config: DrafterConfig) -> dict[str, Any]:
     if config.head is not None:
         dflash |= {"projector_type": "lilicorr", "lilicorr_enabled": True}
         dflash |= {f"lilicorr_{key}": value for key, value in asdict(config.head).items()}
-    kind = "DFlash" if config.gru_hidden_dim else config.kind  # SGLang has no class for Domino.
-    return {
-        "architectures": [config.family or ARCHITECTURES[kind]],
-        "model_type": "qwen3",
-        "hidden_act": "silu",
-        "tie_word_embeddings": False,
-        **{key: getattr(config, key) for key in _SAME_NAME},
-        **{key: getattr(config, key) for key in _WHERE_SET if getattr(config, key)},
-        **({} if config.is_causal is None else {"is_causal": config.is_causal}),
-        "use_sliding_window": bool(config.sliding_layers),
-        "layer_types": [
-            "sliding_attention" if i in config.sliding_layers else "full_attention"
-            for i in range(config.num_hidden_layers)
-        ],
-        "dflash_config": dflash,
-        **_unusual(config),
-    }
+    return dflash
 
 
-def ignored_by_stock(config: DrafterConfig) -> list[str]:
-    """The settings that stock SGLang 0.5.23 would leave out of its drafts without a word."""
-    scaled = config.output_multiplier != 1 or config.final_logit_softcapping
-    settings = {
-        "the head": config.family and config.kind != "DFlash",
-        "has_embed_tokens": config.has_embed_tokens,
-        "has_own_lm_head": config.has_own_lm_head,
-        "draft_vocab_size": config.draft_vocab_size,
-        "input_embedding_scale": config.input_embedding_scale,
-        "sample_from_anchor": config.sample_from_anchor and config.kind not in ("DSpark", "Domino"),
-        "the logits' scale and soft cap": scaled and config.kind in ("LiLiCorr", "DSpark"),
-    }
-    return [name for name, is_set in settings.items() if is_set]
-
-
-def _unusual(config: DrafterConfig) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
+def _variant_keys(config: DrafterConfig) -> dict[str, object]:
+    """Return the top-level keys that only some families and kinds of drafter have."""
+    keys: dict[str, object] = {}
     if config.family == LAGUNA:
         keys["gating"] = config.gating or False
     if config.swiglu:

@@ -1,4 +1,4 @@
-"""Writing files so that a kill at any moment leaves the old version or the new one."""
+"""Replaces a single file so that a kill at any moment leaves the old version or the new one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""An unchanged drafter under a QuaRot target, whose residual stream is the original's times Q."""
+"""Adapts a drafter to a target that was rotated by QuaRot after the drafter was trained.
+
+Such a target's residual stream is the original's times an orthogonal matrix Q. The drafter keeps
+working in the original basis, so what it takes from the target must be rotated back.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,38 +19,43 @@ from sglang_lilicorr.envs import UNROTATED_MODEL
 from sglang_lilicorr.errors import LiLiCorrError
 
 _DESCRIPTION = "quant_model_description.json"
-_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
+_LM_HEAD = "lm_head.weight"
 _TOLERANCE = 0.05
 
 
 class Fitted(NamedTuple):
-    """A drafter as it runs under one target."""
+    """A drafter, adapted to the target that it runs under."""
 
     config: DrafterConfig
     tensors: Tensors
     rotation: Tensor | None
-    """Q. The target's embeddings times its transpose are those that the drafter knows."""
+    """Q, or None without a rotation. The target's embeddings times Q^T are the original ones."""
 
 
 def fit_to(target: TargetFiles, config: DrafterConfig, tensors: Tensors) -> Fitted:
+    """Adapt a drafter to the target's rotation. If the target has none, nothing changes."""
     if (rotation := _read_rotation(target, config.hidden_size)) is None:
         return Fitted(config, tensors, None)
     by_layer = tensors["fc.weight"].float().unflatten(1, (-1, config.hidden_size))
-    if names := sorted((n for n in tensors if n.startswith("aux_hidden_norms.")), key=_place):
-        gains = torch.stack([tensors[name].float() for name in names])  # They do not rotate.
+    norms = [name for name in tensors if name.startswith("aux_hidden_norms.")]
+    if names := sorted(norms, key=_norm_index):
+        # A norm's gains belong to the original channels, so they move into the projection.
+        gains = torch.stack([tensors[name].float() for name in names])
         by_layer = by_layer * gains
         tensors = tensors | dict(zip(names, torch.ones_like(gains), strict=True))
     tensors = tensors | {"fc.weight": (by_layer @ rotation).flatten(1)}
     if not config.has_own_lm_head:
-        tensors[_LM_HEAD] = _known_lm_head(target, rotation, config)
+        tensors[_LM_HEAD] = _unrotated_lm_head(target, rotation, config)
     return Fitted(replace(config, has_own_lm_head=True), tensors, rotation)
 
 
-def _place(name: str) -> int:
+def _norm_index(name: str) -> int:
     return int(name.split(".")[1])
 
 
 def _read_rotation(target: TargetFiles, width: int) -> Tensor | None:
+    """Return the target's Q, or None if its files describe no rotation."""
     description = target.find(_DESCRIPTION)
     match read_json(description) if description else None:
         case {"optional": {"quarot": {"rotation_map": {"global_rotation": str(name)}}}}:
@@ -57,8 +66,9 @@ def _read_rotation(target: TargetFiles, width: int) -> Tensor | None:
     stored = read_safetensors(file).get("global_rotation") if file else None
     if stored is not None and stored.shape == (width, width):
         rotation = stored.float()
-        some = rotation[:: width // 64 + 1]
-        if torch.allclose(some @ some.T, torch.eye(len(some), device="cpu"), atol=_TOLERANCE):
+        # Checking about 64 rows for orthogonality is much cheaper than checking all.
+        sample = rotation[:: width // 64 + 1]
+        if torch.allclose(sample @ sample.T, torch.eye(len(sample), device="cpu"), atol=_TOLERANCE):
             return rotation
     raise LiLiCorrError(
         f"{description} says that the target is rotated, but {name} in that folder does not hold "
@@ -66,8 +76,12 @@ def _read_rotation(target: TargetFiles, width: int) -> Tensor | None:
     )
 
 
-def _known_lm_head(target: TargetFiles, rotation: Tensor, config: DrafterConfig) -> Tensor:
-    """Rotation folds the final norm's gains into the LM head, and the drafter knows it without."""
+def _unrotated_lm_head(target: TargetFiles, rotation: Tensor, config: DrafterConfig) -> Tensor:
+    """Return the target's LM head as it was before the rotation.
+
+    Rotation folds the final norm's gains into the LM head, so rotating that head back is not
+    enough. It comes from the original model, or from the embedding if the two were tied.
+    """
     shape = (config.vocab_size, config.hidden_size)
     if source := UNROTATED_MODEL.get():
         original = TargetFiles(source)
@@ -79,19 +93,21 @@ def _known_lm_head(target: TargetFiles, rotation: Tensor, config: DrafterConfig)
                 f"{list(shape)} in safetensors. Name the model that the target was rotated from."
             )
         return head
-    embedding, head = target.tensor(_EMBEDDING), target.tensor(_LM_HEAD)
+    embedding = target.tensor(_EMBEDDING)
+    head = target.tensor(_LM_HEAD)
     if embedding is not None and embedding.shape == shape and embedding.is_floating_point():
         embedding = embedding.float() @ rotation.T
         if head is None or (head.shape == shape and _was_tied(embedding, head, rotation)):
             return embedding
     raise LiLiCorrError(
         f"{target.source} is rotated, and its files no longer hold the LM head that the drafter "
-        f"knows. Set {UNROTATED_MODEL.name} to the folder or Hub id of the model before rotation."
+        f"was trained with. Set {UNROTATED_MODEL.name} to the folder or Hub id of the model "
+        "before rotation."
     )
 
 
 def _was_tied(embedding: Tensor, head: Tensor, rotation: Tensor) -> bool:
-    """Then each channel of the head is the embedding's times a gain."""
+    """True if each channel of the LM head, rotated back, is the embedding's times some gain."""
     rows = slice(None, None, len(head) // 1024 + 1)
     cosines = torch.cosine_similarity(embedding[rows], head[rows].float() @ rotation.T, dim=0)
     return bool(cosines.abs().median() > 1 - _TOLERANCE)

@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, even if the command that writes them is killed."""
+"""Makes a command's output appear whole or not at all, even if the command is killed."""
 
 import fcntl
 import os
@@ -15,15 +15,19 @@ _SUFFIX = ".lilicorr-partial"
 
 
 def scratch_of(output: Path) -> Path:
-    """Inside a folder that exists, which may be a mount point; otherwise beside the output."""
+    """Return the scratch folder for `output`, which must be on the same file system.
+
+    A folder that exists may be a mount point, so its scratch goes inside it. Any other output has
+    its scratch beside it.
+    """
     return output / _SUFFIX if output.is_dir() else output.with_name(f".{output.name}{_SUFFIX}")
 
 
 @contextmanager
 def scratch_for(output: Path) -> Iterator[Path]:
-    """Yield an empty folder on `output`'s file system, from which to `publish`.
+    """Yield an empty, locked folder on `output`'s file system, from which to `publish`.
 
-    Its name is always the same, so what a killed command left there goes with the next one.
+    Its name is always the same, so the next command removes what a killed one has left there.
     """
     try:
         with ExitStack() as cleanup:
@@ -38,10 +42,12 @@ def scratch_for(output: Path) -> Iterator[Path]:
             files.mkdir()
             yield files
     except BlockingIOError:
-        raise LiLiCorrError(f"Another command is writing {output}. Wait for it.") from None
+        raise LiLiCorrError(
+            f"Another command is writing {output}. Wait until it has finished."
+        ) from None
     except (OSError, SafetensorError) as error:
         raise LiLiCorrError(
-            f"{output} was not written ({error}). Make room, or name another path."
+            f"{output} was not written ({error}). Free some disk space, or name another path."
         ) from None
 
 

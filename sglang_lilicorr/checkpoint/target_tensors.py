@@ -1,4 +1,4 @@
-"""Whether the tensors of a weight update are the target's, by their names and shapes.
+"""Checks by their names and shapes that the tensors of a weight update are the target's.
 
 SGLang's loaders take each tensor whose name they can match, skip the rest, and report success. A
 drafter's layers have the names of a Qwen3 model's, so they would overwrite the target's first ones.
@@ -9,17 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from sglang_lilicorr.checkpoint.canonical import marks_a_drafter
-from sglang_lilicorr.checkpoint.tensors import Shapes
+from sglang_lilicorr.checkpoint.tensors import Shapes, list_faults
 from sglang_lilicorr.errors import LiLiCorrError
 
 # Trainers and versions of transformers put one model's tensors under different prefixes.
 _WRAPPERS = re.compile(r"^((model|language_model|llm|backbone|thinker|transformer)\.)+")
 # Every target has a prefix before these names, and published drafters have none.
-_DRAFTERS_SPELLING = ("layers.", "norm.", "embed_tokens.")
+_DRAFTER_PREFIXES = ("layers.", "norm.", "embed_tokens.")
 _LAYER = re.compile(r"^layers\.\d+")
 # Experts come one by one or stacked, so they count as one tensor.
 _EXPERTS = re.compile(r"\.experts\..*")
-# What a quantised layer or RoPE may store besides the tensors that the target started from.
+# A quantised layer or RoPE may store these, even if the target's first checkpoint did not.
 _COMPANION = re.compile(
     r"\.(\w*(scale|zero)\w*|qweight|g_idx|weight_(packed|shape|g_idx)|rotary_emb\.\w+)$"
 )
@@ -28,11 +28,13 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 _UNSPLIT = re.compile(r"(layers\.\d+\.input_layer)?norm\.weight")
 # SGLang neither fuses nor renames these, and gives each rank a share of their columns.
 _SPLIT_INPUTS = re.compile(r"layers\.\d+\.(mlp\.down_proj|self_attn\.o_proj)\.weight")
-_EMBEDDING, _NORM, _LM_HEAD = "embed_tokens", "norm", "lm_head"
+_EMBEDDING = "embed_tokens"
+_NORM = "norm"
+_LM_HEAD = "lm_head"
 
 
 class TargetTensors:
-    """The tensors that a served target is known to have.
+    """Knows the tensors of a served target, and checks weight updates against them.
 
     `stored` are those of the checkpoint that it started from, and are empty if it had none, as
     under `--load-format dummy`. `parameters` are SGLang's own, which are fused and split by rank.
@@ -50,32 +52,38 @@ class TargetTensors:
         for name, shape in parameters.items():
             if _UNSPLIT.fullmatch(_unwrapped(name)):
                 self._shapes[_unwrapped(name)].add(_squeezed(shape))
-        # Without a checkpoint, these give the sizes of the MLP and of the attention.
-        shares = [count for count in range(1, dense_ranks + 1) if dense_ranks % count == 0]
+        # Without a checkpoint, only these parameters tell the sizes of the MLP and the attention.
+        # Each may be split over all ranks, or over any number of them that divides the total.
+        split_counts = [count for count in range(1, dense_ranks + 1) if dense_ranks % count == 0]
         self._split_inputs = {
-            _unwrapped(name): {(shape[0], shape[1] * count) for count in shares}
+            _unwrapped(name): {(shape[0], shape[1] * count) for count in split_counts}
             for name, shape in parameters.items()
             if not stored and len(shape) == 2 and _SPLIT_INPUTS.fullmatch(_unwrapped(name))
         }
 
-        loaded = {key for name in parameters for key in _unfused(_key(name))}
-        checkpointed = {_key(name) for name in stored}
+        # `_keys` and `_modules` are what an update may hold, and `_required` what a whole one must.
+        loaded = {key for name in parameters for key in _with_unfused_names(_normalised(name))}
+        checkpointed = {_normalised(name) for name in stored}
         self._keys = loaded | checkpointed | {f"{_LM_HEAD}.weight"}
         self._modules = {module for key in self._keys for module in _modules_above(key)}
-        self._required = _parts(loaded) & _parts(checkpointed) if stored else _layers(loaded)
+        self._required = (
+            _model_parts(loaded) & _model_parts(checkpointed) if stored else _layers(loaded)
+        )
         if is_tied:
             self._required.discard(_LM_HEAD)
 
     def check(self, shapes: Shapes) -> None:
-        """Raise unless each tensor is the target's. They may be any part of it."""
+        """Raise unless each tensor is one of the target's. They need not be all of them."""
         faults = [fault for name, shape in shapes.items() if (fault := self._fault(name, shape))]
         _refuse("These are not the target's weights", faults)
 
     def check_whole(self, shapes: Shapes) -> None:
         """Raise unless this is a checkpoint of the whole target."""
         self.check(shapes)
-        found = _parts(map(_key, shapes))
-        matrices = (_key(name) for name, shape in shapes.items() if len(_squeezed(shape)) > 1)
+        found = _model_parts(map(_normalised, shapes))
+        matrices = (
+            _normalised(name) for name, shape in shapes.items() if len(_squeezed(shape)) > 1
+        )
         without_a_matrix = _layers(self._required) - _layers(matrices)
         missing = sorted(self._required - found | without_a_matrix)
         _refuse("This is not the whole target", [f"{part} is missing" for part in missing])
@@ -90,13 +98,17 @@ class TargetTensors:
         _refuse("These are not the target's weights", faults)
 
     def check_for_a_drafter(self, names: Iterable[str]) -> None:
-        """All that can be checked of tensors that a user's own loader will rename or reshape."""
+        """Raise if the names are a drafter's.
+
+        Nothing more can be checked of tensors that a user's own loader will rename or reshape.
+        """
         faults = [f"{name} is a drafter's" for name in names if marks_a_drafter(name)]
         _refuse("These are not the target's weights", faults)
 
     def _fault(self, name: str, shape: tuple[int, ...]) -> str | None:
+        """Say why this tensor is not the target's, or return None if it is."""
         is_known = name in self._stored or name in self._parameters
-        if not is_known and (marks_a_drafter(name) or name.startswith(_DRAFTERS_SPELLING)):
+        if not is_known and (marks_a_drafter(name) or name.startswith(_DRAFTER_PREFIXES)):
             return f"{name} is named as a drafter's"
         wanted = self._shapes.get(_unwrapped(name))
         if wanted and _squeezed(shape) not in wanted:
@@ -104,7 +116,7 @@ class TargetTensors:
         split = self._split_inputs.get(_unwrapped(name))
         if split and shape not in split:
             return f"{name} has shape {list(shape)}, not {list(max(split))}"
-        return None if self._has_place_for(_key(name)) else f"the target has no {name}"
+        return None if self._has_place_for(_normalised(name)) else f"the target has no {name}"
 
     def _has_place_for(self, key: str) -> bool:
         if key in self._keys:
@@ -123,9 +135,8 @@ class TargetTensors:
 
 def _refuse(verdict: str, faults: list[str]) -> None:
     if faults:
-        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
         raise LiLiCorrError(
-            f"{verdict}: {'; '.join(faults[:4])}{more}. Send weights of the model that the server "
+            f"{verdict}: {list_faults(faults, 4)}. Send weights of the model that the server "
             "started with, or a drafter's folder to /update_weights_from_disk."
         )
 
@@ -134,8 +145,8 @@ def _unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _key(name: str) -> str:
-    """One spelling for the names that different tools give the same tensor."""
+def _normalised(name: str) -> str:
+    """Return one spelling for the names that different tools give the same tensor."""
     return _EXPERTS.sub(".experts.weight", _unwrapped(name))
 
 
@@ -143,7 +154,8 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def _unfused(key: str) -> Iterator[str]:
+def _with_unfused_names(key: str) -> Iterator[str]:
+    """Yield a parameter's name, and those of the checkpoint's tensors that were fused into it."""
     yield key
     for fused, parts in _FUSED.items():
         yield from (key.replace(fused, part) for part in parts if fused in key)
@@ -158,8 +170,8 @@ def _layers(keys: Iterable[str]) -> set[str]:
     return {layer[0] for key in keys if (layer := _LAYER.match(key))}
 
 
-def _parts(keys: Iterable[str]) -> set[str]:
-    """The layers of a language model, the modules in them, and the model's two ends."""
+def _model_parts(keys: Iterable[str]) -> set[str]:
+    """Return the layers, their modules, and the embedding, norm and LM head that `keys` cover."""
     parts = set()
     for key in keys:
         module = key if key.endswith(".bias") else key.rpartition(".")[0]

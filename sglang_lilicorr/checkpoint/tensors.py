@@ -1,4 +1,4 @@
-"""The tensors that a configuration calls for, and the strict check against them."""
+"""Lists the tensors that a configuration calls for, and checks a drafter strictly against them."""
 
 from collections.abc import Mapping
 
@@ -8,10 +8,13 @@ from sglang_lilicorr.errors import LiLiCorrError
 HEAD_PREFIX = "lilicorr."
 DOMINO_PREFIXES = "prefix_gru.", "embed_proj."
 MASK_VECTOR = "mask_embedding"
+_CANDIDATE_FEATURES = 5
+"""How many numbers about each candidate the LiLiCorr head reads."""
 Shapes = dict[str, tuple[int, ...]]
 
 
 def expected_shapes(config: DrafterConfig) -> Shapes:
+    """Return the public name and the shape of every tensor that such a drafter has."""
     width = config.hidden_size
     shapes: Shapes = {
         "fc.weight": (width, len(config.target_layer_ids) * width),
@@ -19,8 +22,8 @@ def expected_shapes(config: DrafterConfig) -> Shapes:
         "norm.weight": (width,),
     }
     if config.family == LAGUNA:
-        taps = range(len(config.target_layer_ids))
-        shapes |= {f"aux_hidden_norms.{i}.weight": (width,) for i in taps}
+        aux_layers = range(len(config.target_layer_ids))
+        shapes |= {f"aux_hidden_norms.{i}.weight": (width,) for i in aux_layers}
     if config.has_embed_tokens:
         shapes["embed_tokens.weight"] = (config.vocab_size, width)
     if config.has_own_lm_head:
@@ -36,17 +39,17 @@ def expected_shapes(config: DrafterConfig) -> Shapes:
     if rank := config.markov_rank:
         shapes["markov_head.markov_w1.weight"] = (config.vocab_size, rank)
         shapes["markov_head.markov_w2.weight"] = (config.logits_size, rank)
-    if state := config.gru_hidden_dim:
-        shapes["prefix_gru.weight_ih_l0"] = (3 * state, width)
-        shapes["prefix_gru.weight_hh_l0"] = (3 * state, state)
-        shapes["embed_proj.0.weight"] = (config.emb_dim, width + state)
+    if state_size := config.gru_hidden_dim:
+        shapes["prefix_gru.weight_ih_l0"] = (3 * state_size, width)
+        shapes["prefix_gru.weight_hh_l0"] = (3 * state_size, state_size)
+        shapes["embed_proj.0.weight"] = (config.emb_dim, width + state_size)
         shapes["embed_proj.2.weight"] = (config.vocab_size, config.emb_dim)
     if config.confidence_inputs:
         shapes |= _linear("confidence_head.proj", config.confidence_inputs, 1)
     for i in range(config.num_hidden_layers):
-        shapes |= _under(f"layers.{i}.", _backbone_layer(config))
+        shapes |= _prefixed(f"layers.{i}.", _backbone_layer(config))
     if config.head is not None:
-        shapes |= _under(HEAD_PREFIX, _head(config, config.head))
+        shapes |= _prefixed(HEAD_PREFIX, _head(config, config.head))
     return shapes
 
 
@@ -61,14 +64,19 @@ def check_shapes(config: DrafterConfig, found: Mapping[str, tuple[int, ...]], so
         if found.get(name, shape) != shape
     ]
     if faults:
-        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise LiLiCorrError(
-            f"{source}: the tensors do not fit the configuration: {'; '.join(faults[:8])}{more}. "
-            "Use the weights and configuration of one and the same export."
+            f"{source}: the tensors do not fit the configuration: {list_faults(faults, 8)}. "
+            "Use the weights and the configuration from the same export."
         )
 
 
-def _under(prefix: str, shapes: Shapes) -> Shapes:
+def list_faults(faults: list[str], limit: int) -> str:
+    """Join the first `limit` faults for a message, and count the rest."""
+    more = f"; and {len(faults) - limit} more" if len(faults) > limit else ""
+    return "; ".join(faults[:limit]) + more
+
+
+def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
     return {prefix + name: shape for name, shape in shapes.items()}
 
 
@@ -78,7 +86,8 @@ def _linear(name: str, inputs: int, outputs: int, bias: bool = True) -> Shapes:
 
 
 def _attention(config: DrafterConfig) -> Shapes:
-    width, bias = config.hidden_size, config.attention_bias
+    width = config.hidden_size
+    bias = config.attention_bias
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
     return {
@@ -92,7 +101,9 @@ def _attention(config: DrafterConfig) -> Shapes:
 
 
 def _latent_attention(config: DrafterConfig, latent: LatentConfig) -> Shapes:
-    width, heads, rank = config.hidden_size, config.num_attention_heads, latent.kv_lora_rank
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    rank = latent.kv_lora_rank
     shapes: Shapes = {
         "kv_a_proj_with_mqa.weight": (rank + latent.qk_rope_head_dim, width),
         "kv_a_layernorm.weight": (rank,),
@@ -109,12 +120,13 @@ def _latent_attention(config: DrafterConfig, latent: LatentConfig) -> Shapes:
 
 
 def _backbone_layer(config: DrafterConfig) -> Shapes:
-    width, inner = config.hidden_size, config.intermediate_size
+    width = config.hidden_size
+    inner = config.intermediate_size
     attention = _latent_attention(config, config.latent) if config.latent else _attention(config)
     shapes: Shapes = {
         "input_layernorm.weight": (width,),
         "post_attention_layernorm.weight": (width,),
-        **_under("self_attn.", attention),
+        **_prefixed("self_attn.", attention),
         **_linear("mlp.gate_proj", width, inner, bias=False),
         **_linear("mlp.up_proj", width, inner, bias=False),
         **_linear("mlp.down_proj", inner, width, bias=False),
@@ -124,28 +136,29 @@ def _backbone_layer(config: DrafterConfig) -> Shapes:
     if config.attention_sinks:
         shapes["self_attn.attention_sink_bias"] = (config.num_attention_heads,)
     if taps := config.conv_kernel_size:
-        kernels = 2 * taps * (width // config.conv_group_size)
+        kernel_outputs = 2 * taps * (width // config.conv_group_size)
         for conv in ("attention_conv", "mlp_conv"):
             shapes[f"{conv}.base_kernel"] = (2, taps, width)
-            shapes |= _linear(f"{conv}.kernel_projection", width, kernels, bias=False)
+            shapes |= _linear(f"{conv}.kernel_projection", width, kernel_outputs, bias=False)
     return shapes
 
 
 def _head(config: DrafterConfig, head: HeadConfig) -> Shapes:
-    outer, width = config.hidden_size, head.hidden_size
+    backbone_width = config.hidden_size
+    width = head.hidden_size
     shapes: Shapes = {
         "slot_embedding": (1, 1, config.num_slots, 1, width),
         "rank_embedding": (1, 1, 1, head.candidate_topk, width),
         "relative_slot_bias": (head.num_heads, 2 * config.block_size - 1),
         "same_slot_bias": (head.num_heads,),
-        "feature_norm.weight": (5,),
-        "feature_norm.bias": (5,),
+        "feature_norm.weight": (_CANDIDATE_FEATURES,),
+        "feature_norm.bias": (_CANDIDATE_FEATURES,),
         "output_norm.weight": (width,),
         "anchor_norm.weight": (width,),
-        **(_linear("token_proj", outer, width) if outer != width else {}),
-        **_linear("pass_hidden_proj", outer, width),
-        **_linear("context_proj", outer, width),
-        **_linear("feature_mlp.up_proj", 5, width),
+        **(_linear("token_proj", backbone_width, width) if backbone_width != width else {}),
+        **_linear("pass_hidden_proj", backbone_width, width),
+        **_linear("context_proj", backbone_width, width),
+        **_linear("feature_mlp.up_proj", _CANDIDATE_FEATURES, width),
         **_linear("feature_mlp.down_proj", width, width),
         **_linear("factor_input_proj", 3 * width, width),
         **_linear("out_head", width, head.factor_dim),
@@ -162,5 +175,5 @@ def _head(config: DrafterConfig, head: HeadConfig) -> Shapes:
         **_linear("mlp.down_proj", head.mlp_size, width),
     }
     for i in range(head.num_layers):
-        shapes |= _under(f"layers.{i}.", layer)
+        shapes |= _prefixed(f"layers.{i}.", layer)
     return shapes
