@@ -6,6 +6,7 @@ decoding, SGLang's algorithms and ours all run on it with the same settings. Sta
 What SGLang asks a platform for:
     activation         decides whether this machine needs the platform.
     platform           is the platform class, which hands out the parts below.
+    setup              registers the attention backend, and installs the patches below.
     defaults           sets the launch defaults, and refuses flags that need a GPU.
     attention_backend  is the attention backend named `portable`.
     graph_backend      records and replays operator calls, in place of CUDA graphs.

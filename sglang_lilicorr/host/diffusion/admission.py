@@ -1,7 +1,7 @@
-"""Which requests run in a round, and how far their KV slots reach.
+"""Chooses the requests of a round, and how far their KV slots reach.
 
-Stock gives a request one block a round. We give it the slots up to its current block's end at once,
-and `rows` decides how many of them a forward fills.
+SGLang gives a request the slots of one block in each round. We give it all slots up to the end of
+its current block at once. `sglang_lilicorr.diffusion.rows` decides how many a forward fills.
 """
 
 import logging
@@ -16,7 +16,7 @@ import dllm_algorithms
 from sglang_lilicorr.diffusion.block import RequestOptions
 from sglang_lilicorr.host.compat.installed import names, scheduling
 from sglang_lilicorr.host.diffusion.progress import begin, progress_of
-from sglang_lilicorr.host.diffusion.requests import choices_of
+from sglang_lilicorr.host.diffusion.requests import options_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +25,14 @@ def fill_round(scheduler: Scheduler, adder: names.PrefillAdder, seeds: random.Ra
     """Put the round's requests into `adder`. Tensor-parallel ranks must have equal `seeds`."""
     queue = scheduler.dllm_manager.waiting_queue
     running = [req for req in queue if req.kv.holds_kv]
-    while len(running) > 1 and sum(map(_new_slots, running)) > _free_slots(scheduler):
+    while len(running) > 1 and sum(map(_slots_needed_now, running)) > _free_slots(scheduler):
         logger.warning("The KV cache is full. %s waits, to be prefilled again.", running[-1].rid)
         _retract(scheduler, running.pop())
     for req in running:
-        _add(adder, req, cached=0)
-    adder.log_input_tokens = adder.reprocessed_log_input_tokens = 0  # Those are decoding.
+        _add_to_round(adder, req, cached=0)
+    # The running requests are decoding, so their tokens must not be logged as prefill.
+    adder.log_input_tokens = 0
+    adder.reprocessed_log_input_tokens = 0
     for req in queue:
         if len(adder.can_run_list) == scheduler.max_running_requests:
             break
@@ -39,7 +41,7 @@ def fill_round(scheduler: Scheduler, adder: names.PrefillAdder, seeds: random.Ra
 
 
 def retract_all(scheduler: Scheduler) -> None:
-    """Every request gives up its KV and goes back to the head of the scheduler's own queue."""
+    """Free every request's KV, and put it back at the head of the scheduler's waiting queue."""
     for req in scheduler.dllm_manager.waiting_queue:
         if req.kv.holds_kv:
             _retract(scheduler, req)
@@ -48,23 +50,31 @@ def retract_all(scheduler: Scheduler) -> None:
 
 
 def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: random.Random) -> bool:
-    if req.dllm_config is None:  # SGLang leaves it out of some requests that it has refused.
+    """Add a waiting request to the round. Return False if the KV pool has no room for it."""
+    if req.dllm_config is None:
+        # SGLang does not set this on some of the requests that it has refused.
         req.init_diffusion_llm(scheduler.dllm_config)
     if progress_of(req) is None:
-        if req.to_finish:  # It runs one round to deliver its error, and may be unchecked.
-            choices = RequestOptions(dllm_algorithms.create("low_confidence", {"threshold": 0}))
+        if req.to_finish:
+            # A refused request runs one round to deliver its error. Its options may be invalid.
+            options = RequestOptions(dllm_algorithms.create("low_confidence", {"threshold": 0}))
         else:
-            choices = choices_of(req, seeds.getrandbits(63), scheduler.device)
-        begin(req, choices)
+            options = options_of(req, seeds.getrandbits(63), scheduler.device)
+        begin(req, options)
     req.init_next_round_input(scheduler.tree_cache)
     if req.dllm_config.requires_separate_context_encoding:
-        req.init_next_round_input()  # Only now does SGLang make room for a block.
-    lock = scheduler.tree_cache.lock(req.last_node)  # A cached prefix that is in use frees nothing.
-    if adder.can_run_list and _new_slots(req) + _later_slots(req) > adder.rem_total_tokens:
+        # For such a request, SGLang makes room for a block only on the second call.
+        req.init_next_round_input()
+    # Lock the cached prefix before counting free slots, since it can no longer be evicted.
+    lock = scheduler.tree_cache.lock(req.last_node)
+    needed = _slots_needed_now(req) + _slots_needed_later(req)
+    if adder.can_run_list and needed > adder.rem_total_tokens:
         scheduler.tree_cache.unlock(lock)
         return False
-    req.lock, progress_of(req).stored = lock, req.prefix_len
-    _add(adder, req, cached=req.prefix_len)
+    req.lock = lock
+    progress_of(req).stored = req.prefix_len
+    _add_to_round(adder, req, cached=req.prefix_len)
+    # The block's masks are not part of the prompt, so they are not logged as prefill.
     masks = req.extend_end - len(req.origin_input_ids) - len(req.output_ids)
     adder.log_input_tokens -= masks
     adder.reprocessed_log_input_tokens -= masks * req.retracted_stain
@@ -73,26 +83,30 @@ def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: ran
     return True
 
 
-def _add(adder: names.PrefillAdder, req: Req, cached: int) -> None:
+def _add_to_round(adder: names.PrefillAdder, req: Req, cached: int) -> None:
     req.extend_end = progress_of(req).block.end
     adder.can_run_list.append(req)
-    adder._update_prefill_budget(cached, req.extend_len, _later_slots(req), req.retracted_stain)
+    adder._update_prefill_budget(
+        cached, req.extend_len, _slots_needed_later(req), req.retracted_stain
+    )
 
 
 def _retract(scheduler: Scheduler, req: Req) -> None:
+    """Free a request's KV but keep its progress, so that no step is taken twice."""
     release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
     progress = progress_of(req)
     req.reset_for_retract()
-    req.dllm_incomplete_ids, req.dllm_algo_state = array("q"), progress
+    req.dllm_incomplete_ids = array("q")
+    req.dllm_algo_state = progress
 
 
-def _new_slots(req: Req) -> int:
+def _slots_needed_now(req: Req) -> int:
     held = req.kv.kv_allocated_len if req.kv.holds_kv else req.prefix_len
     return progress_of(req).block.end - held
 
 
-def _later_slots(req: Req) -> int:
-    """An estimate, as SGLang's own is. A request that outgrows it may cause a retraction."""
+def _slots_needed_later(req: Req) -> int:
+    """Estimate the answer's slots as SGLang does. A longer answer may cause a retraction."""
     left = req.sampling_params.max_new_tokens - len(req.output_ids)
     return min(max(left, 0), names.CLIP_MAX_NEW_TOKENS)
 

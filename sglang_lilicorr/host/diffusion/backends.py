@@ -1,6 +1,7 @@
-"""SGLang's GPU backends, made to store a block's KV before they read it.
+"""Registers GPU attention backends that store a forward's KV before they read any.
 
-Each one's module needs its own GPU library, so it is imported only when it is chosen.
+A row can then attend to another row of the same forward. Each backend's module needs its own GPU
+library, so it is imported only when it is chosen.
 """
 
 from sglang.srt.layers.attention.attention_registry import register_attention_backend

@@ -1,7 +1,7 @@
-"""An answer may fill the context, or the KV pool, although its last block reaches past the end.
+"""Lets an answer fill the context or the KV pool, although its last block reaches past the end.
 
 That block is unmasked whole, and its tokens past the end are dropped. So the worker gets a context
-and a pool with room for one more block, which the limits on requests do not count.
+and a pool with room for one more block, which the limits on a request's length do not count.
 """
 
 from sglang.srt.dllm.config import DllmConfig
@@ -17,7 +17,11 @@ _LAST_BLOCK = "SGLang lets an answer's last block reach past the context."
 
 
 def _spare_slots(block_size: int) -> int:
-    """The prefix cache makes a block a page, and SGLang keeps up to two pages from a request."""
+    """Return the slots that a request's tokens must leave free in the pool.
+
+    That is one block, and the two pages that SGLang may withhold from a request. With the prefix
+    cache on, a page is as large as a block.
+    """
     return block_size + 2 * get_schedule().page_size
 
 
@@ -25,7 +29,10 @@ def _spare_slots(block_size: int) -> int:
 def _lengthen_the_context(
     original: Original, worker: TpModelWorker, *args: object, **kwargs: object
 ) -> None:
-    """The slot table, the attention backend's buffers and the rotary cache are sized by it."""
+    """An answer's last block may reach past the context, so we lengthen the context by a block.
+
+    SGLang sizes the slot table, the attention backend's buffers and the rotary cache by it.
+    """
     runner = worker.model_runner
     runner.model_config.context_len += worker.dllm_algorithm.block_size
     with get_model().override(context_length=runner.model_config.context_len):
@@ -34,19 +41,26 @@ def _lengthen_the_context(
 
 
 @patch(capacity.POOL_SIZE, remove_when=capacity.COUNTS_SPARE_SLOTS)
-def _add_slots_for_a_block(original: Original, configurator: KVCacheConfigurator, most: int) -> int:
-    """A request that fills the pool would have no slots left for its last block."""
+def _add_slots_for_a_block(
+    original: Original, configurator: KVCacheConfigurator, available: int
+) -> int:
+    """A request that fills the KV pool would have no slots left for its last block."""
     block_size = DllmConfig.from_server_args(get_server_args()).block_size
     lost_to_rounding = get_schedule().page_size - 1
     spare = _spare_slots(block_size) + lost_to_rounding
-    return capacity.size_with(spare, original, configurator, most)
+    return capacity.size_with(spare, original, configurator, available)
 
 
 @patch(capacity.LIMITS, remove_when=_LAST_BLOCK)
 def _allow_all_that_fits(original: Original, worker: TpModelWorker) -> tuple[object, ...]:
-    """SGLang's limit on a prompt is a block shorter than in plain decoding."""
-    runner, block_size = worker.model_runner, worker.dllm_algorithm.block_size
-    context, pool = runner.model_config.context_len, runner.effective_logical_max_total_num_tokens
+    """SGLang's limit on a diffusion prompt is a block shorter than in plain decoding.
+
+    Its limits would also count the extra room that we have added for a last block.
+    """
+    runner = worker.model_runner
+    block_size = worker.dllm_algorithm.block_size
+    context = runner.model_config.context_len
+    pool = runner.effective_logical_max_total_num_tokens
     usable = min(context - block_size, pool - _spare_slots(block_size))
     shift = usable - min(context, pool)
     return capacity.shift_limits(

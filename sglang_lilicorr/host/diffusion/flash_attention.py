@@ -1,4 +1,4 @@
-"""FlashAttention 3 for a diffusion model's rows. SGLang's class has no graphs for them."""
+"""Runs a diffusion model's rows on FlashAttention 3, which SGLang's class cannot do in a graph."""
 
 import torch
 from sglang.srt.layers.attention import flashattention_backend as stock
@@ -13,22 +13,26 @@ from sglang_lilicorr.host.compat.installed import flash_attention
 
 
 class BlockFlashAttention(stock.FlashAttentionBackend):
-    """A row sees all of its request's slots up to its own end, so it needs no mask."""
+    """Stores each row's KV, and then attends to all of the request's slots up to the row's end.
+
+    A block is bidirectional, so this needs no mask.
+    """
 
     def __init__(self, runner: ModelRunner, block_size: int) -> None:
         super().__init__(runner, fa_impl_ver=3)
         self._block_size = block_size
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """All that a graph reads is in its batch."""
+        """Allocate nothing, since a graph reads only the tensors of its batch."""
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
-        """As above."""
+        """Do nothing, since all metadata is computed inside the graph."""
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
-        rows, page = forward_batch.req_pool_indices, self.page_size
+        rows = forward_batch.req_pool_indices
+        page = self.page_size
         self._pages = (self.req_to_token[:, ::page][rows] // page).contiguous()
         self._lengths = forward_batch.seq_lens.int()
         starts = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
@@ -50,7 +54,8 @@ class BlockFlashAttention(stock.FlashAttentionBackend):
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).contiguous()
         q, descales = cast_query(self, q, layer, len(self._lengths))
         return flash_attention.kernel(self, layer)(
-            *(q, *self.get_paged_mha_kv_cache(layer)),
+            q,
+            *self.get_paged_mha_kv_cache(layer),
             page_table=self._pages,
             cache_seqlens=self._lengths,
             cu_seqlens_q=self._starts,

@@ -1,4 +1,4 @@
-"""A request's progress, kept in the field that SGLang leaves to a diffusion algorithm."""
+"""Keeps a request's progress in the field that SGLang reserves for a diffusion algorithm."""
 
 import copy
 
@@ -13,14 +13,19 @@ def progress_of(req: Req) -> Progress:
     return req.dllm_algo_state
 
 
-def begin(req: Req, choices: RequestOptions) -> None:
-    size, prompt = req.dllm_config.block_size, req.origin_input_ids
+def begin(req: Req, options: RequestOptions) -> None:
+    """Give a newly admitted request its progress, at the first block of its answer."""
+    size = req.dllm_config.block_size
+    mask_id = req.dllm_config.mask_id
+    prompt = req.origin_input_ids
     last_start = len(prompt) + req.sampling_params.max_new_tokens - 1
-    known, mask_id = prompt + req.output_ids, req.dllm_config.mask_id
-    block = Block.after(known, size, mask_id, choices)
+    known = prompt + req.output_ids
+    block = Block.after(known, size, mask_id, options)
     if is_causal(req.dllm_config):
-        block = Block(choices, len(known), 0, [mask_id] * size, [0] * size)
-        # A cached prefix then ends before the last known token. Graphs must not see this flag.
+        # A causal model's blocks start right after the known text, not on a grid of block sizes.
+        block = Block(options, len(known), 0, [mask_id] * size, [0] * size)
+        # With this flag, SGLang ends a cached prefix before the last known token. We set it on a
+        # copy, because the graph runner shares the configuration and must not see the flag.
         req.dllm_config = copy.copy(req.dllm_config)
         req.dllm_config.requires_separate_context_encoding = True
     req.dllm_algo_state = Progress(block, last_start)

@@ -1,6 +1,6 @@
-"""What a request asks for: each option is honoured, or named in a refusal."""
+"""Reads a diffusion request's options. Each one is either honoured or named in a refusal."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
@@ -14,11 +14,12 @@ from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.host.scheduler.requests import refused_options
 from sglang_lilicorr.kernels.transfer import upload
 
+# Besides a rule's options, a request's `custom_params` may hold these two keys.
 RULE_KEY = "dllm_algorithm"
 STEPS_KEY = "return_dllm_steps"
 _ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides")
-# Each sampling parameter with its neutral value.
-_SAMPLING: dict[str, object] = {
+# The sampling parameters that a diffusion model cannot honour, with the values that turn them off.
+_NEUTRAL_VALUES: dict[str, object] = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
@@ -28,24 +29,26 @@ _SAMPLING: dict[str, object] = {
 
 
 def why_refused(req: Req) -> str | None:
+    """Return the error message for a request that we cannot serve, or else None."""
     params = req.sampling_params
-    names = [name for name, neutral in _SAMPLING.items() if getattr(params, name) != neutral]
+    names = [name for name, neutral in _NEUTRAL_VALUES.items() if getattr(params, name) != neutral]
     if req.logprob.token_ids_logprob and params.max_new_tokens == 0:
         names.append("scoring a prompt")
     if names:
         return _cannot_honour(names)
-    if type(_own_params(req).get(STEPS_KEY, False)) is not bool:
+    if type(_user_params(req).get(STEPS_KEY, False)) is not bool:
         return f"custom_params: {STEPS_KEY} must be true or false."
     try:
-        _rule(req)
+        _rule_of(req)
     except dllm_algorithms.RuleError as error:
         return f"custom_params: {error} {RULE_KEY} and {STEPS_KEY} are valid keys too."
     return None
 
 
 def why_refused_early(_scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
-    """What SGLang acts on, or drops, before it lets us check the request."""
-    names = refused_options(req) + [n for n in _ALSO_REFUSED if getattr(req, n) is not None]
+    """Refuse the options that SGLang acts on, or drops, before it calls `why_refused`."""
+    also_refused = [name for name in _ALSO_REFUSED if getattr(req, name) is not None]
+    names = refused_options(req) + also_refused
     if req.session_params is not None and req.session_params.id is not None:
         names.append("session_params")
     if names:
@@ -67,44 +70,51 @@ def _cannot_honour(names: list[str]) -> str:
     )
 
 
-def choices_of(req: Req, spare_seed: int, device: str) -> RequestOptions:
-    """Of a request that was not refused."""
-    params, sampling, bias, logprobs = req.sampling_params, None, None, None
+def options_of(req: Req, default_seed: int, device: str) -> RequestOptions:
+    """Translate the options of a request that was not refused into those of the diffusion step."""
+    params = req.sampling_params
+    sampling = None
     if params.top_k != 1:
         sampling = Sampling(
-            seed=spare_seed if params.sampling_seed is None else params.sampling_seed,
+            seed=default_seed if params.sampling_seed is None else params.sampling_seed,
             temperature=params.temperature,
             top_k=params.top_k if params.top_k < req.vocab_size else None,
             top_p=params.top_p,
             min_p=params.min_p,
         )
+    bias = None
     if params.logit_bias:
         tokens = upload([int(token) for token in params.logit_bias], device)
         bias = tokens, upload(list(params.logit_bias.values()), device, torch.float32)
+    logprobs = None
     if req.return_logprob:
-        scaled = sampling and not SGLANG_RETURN_ORIGINAL_LOGPROB  # As in plain decoding.
+        # As in plain decoding, a sampled request's logprobs are by default after the temperature.
+        is_scaled = sampling and not SGLANG_RETURN_ORIGINAL_LOGPROB
         logprobs = WantedLogprobs(
             top=req.logprob.top_logprobs_num,
             tokens=req.logprob.token_ids_logprob or (),
-            temperature=params.temperature if scaled else 1.0,
+            temperature=params.temperature if is_scaled else 1.0,
         )
-    return RequestOptions(_rule(req), sampling, bias, logprobs)
+    return RequestOptions(_rule_of(req), sampling, bias, logprobs)
 
 
 def wants_steps(req: Req) -> bool:
-    return bool(_own_params(req).get(STEPS_KEY))
+    """Whether the request asks for the step at which each of its tokens was written."""
+    return bool(_user_params(req).get(STEPS_KEY))
 
 
-def _rule(req: Req) -> dllm_algorithms.Rule:
-    """The server's options hold for its own rule, unless the request gives others."""
-    server, options = req.dllm_config, _own_params(req)
+def _rule_of(req: Req) -> dllm_algorithms.Rule:
+    """Build the request's rule. If that is the server's rule, it inherits the server's options."""
+    server = req.dllm_config
+    options = _user_params(req)
     options.pop(STEPS_KEY, None)
-    name = options.pop(RULE_KEY, server.algorithm)
+    # `create` refuses any value that is not the name of a rule.
+    name = cast(str, options.pop(RULE_KEY, server.algorithm))
     inherited = server.algorithm_config if name == server.algorithm else {}
     return dllm_algorithms.create(name, inherited | options)
 
 
-def _own_params(req: Req) -> dict[str, Any]:
-    """SGLang keeps keys of its own there, which begin with two underscores."""
+def _user_params(req: Req) -> dict[str, object]:
+    """Return a copy of `custom_params` without SGLang's keys, which begin with two underscores."""
     given = req.sampling_params.custom_params or {}
     return {key: value for key, value in given.items() if not key.startswith("__")}

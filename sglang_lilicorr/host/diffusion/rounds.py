@@ -1,4 +1,4 @@
-"""A scheduler round on our rows. `RegistryAlgorithm` installs these patches."""
+"""Patches the scheduler to fill and run each round with our rows. `results` reads the round."""
 
 import random
 from functools import cache
@@ -20,25 +20,29 @@ from sglang_lilicorr.host.launch.diffusion_config import rows_of
 from sglang_lilicorr.host.patching import Original, patch
 
 _SEVERAL_ROWS = "SGLang's diffusion scheduler lets a request have several rows in a forward."
-_seeds = cache(random.Random)
+# One generator for the life of the process. It seeds the requests that bring no seed.
+_seed_generator = cache(random.Random)
 
 
 @patch(
     "mem_cache.kv_cache_configurator.KVCacheConfigurator.resolve_max_num_reqs",
     remove_when=_SEVERAL_ROWS,
 )
-def _make_room_for_rows(original: Original, pools: KVCacheConfigurator, capacity: int) -> int:
-    """This number also sizes SGLang's graphs and buffers, and a request has several rows."""
+def _make_room_for_rows(
+    original: Original, configurator: KVCacheConfigurator, capacity: int
+) -> int:
+    """SGLang sizes its graphs and buffers for one row a request, and ours may have several."""
     config = DllmConfig.from_server_args(get_server_args())
-    return max(original(pools, capacity), min(rows_of(config), capacity // config.block_size))
+    rows = min(rows_of(config), capacity // config.block_size)
+    return max(original(configurator, capacity), rows)
 
 
 @patch("dllm.mixin.scheduler.SchedulerDllmMixin._process_dllm_batches", remove_when=_SEVERAL_ROWS)
 def _fill_round(
     _original: Original, scheduler: Scheduler, adder: names.PrefillAdder, **_: object
 ) -> ForwardMode:
-    """Stock gives a request the slots of one block a round."""
-    admission.fill_round(scheduler, adder, _seeds(scheduler.random_seed))
+    """SGLang gives a request the KV slots of only one block in each round."""
+    admission.fill_round(scheduler, adder, _seed_generator(scheduler.random_seed))
     return ForwardMode.DLLM_EXTEND
 
 
@@ -46,7 +50,7 @@ def _fill_round(
 def _run_round(
     _original: Original, worker: TpModelWorker, batch: ScheduleBatch, **_: object
 ) -> GenerationBatchResult:
-    """`DllmAlgorithm.run` sees neither the requests nor any row but their current block."""
+    """SGLang's `DllmAlgorithm.run` gets neither the requests nor any block but the current one."""
     denoiser = worker.dllm_algorithm.denoiser(worker.model_runner)
     denoiser.runner.tree_cache = batch.tree_cache
     replayed = denoiser.run({req: progress_of(req) for req in batch.reqs})
@@ -57,8 +61,8 @@ def _run_round(
     "managers.scheduler.Scheduler.pause_generation",
     remove_when="SGLang can retract a diffusion request.",
 )
-def _pause(original: Original, scheduler: Scheduler, order: PauseGenerationReqInput) -> object:
-    """Stock would queue each retracted request a second time, and crash when it goes on."""
-    if order.mode == "retract":
+def _pause(original: Original, scheduler: Scheduler, request: PauseGenerationReqInput) -> object:
+    """A pause that retracts would queue each diffusion request twice, and crash on resuming."""
+    if request.mode == "retract":
         admission.retract_all(scheduler)
-    return original(scheduler, order)
+    return original(scheduler, request)

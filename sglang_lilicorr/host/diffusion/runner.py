@@ -1,4 +1,4 @@
-"""A diffusion model's forward on rows of our own choice."""
+"""Runs a diffusion model's forward on the rows that our step has chosen."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,19 +25,22 @@ from sglang_lilicorr.kernels.transfer import upload
 
 
 class DiffusionRunner:
+    """Implements `interfaces.DiffusionRunner`, where the methods are described."""
+
     tree_cache: BasePrefixCache
-    """The scheduler's, which builds it after the worker."""
+    """The prefix cache. Each round sets it, since the scheduler builds it after the worker."""
 
     def __init__(self, runner: ModelRunner, block_size: int) -> None:
-        self._runner, self._size = runner, block_size
+        self._runner = runner
+        self._block_size = block_size
         self._allocator = runner.token_to_kv_pool_allocator
         self.block_forward = BlockForward(runner)
         self.block_forward.check_capture(block_size)
 
     def room_for_guesses(self, rows: int) -> int:
         rows = min(rows, len(self._runner.req_to_token_pool.free_slots))
-        evict_from_tree_cache(self.tree_cache, rows * self._size)
-        return min(rows, self._allocator.available_size() // self._size)
+        evict_from_tree_cache(self.tree_cache, rows * self._block_size)
+        return min(rows, self._allocator.available_size() // self._block_size)
 
     def forward(self, rows: Sequence[Row]) -> tuple[Tensor, bool]:
         if (is_causal := causal_rows()) is not None:
@@ -48,29 +51,39 @@ class DiffusionRunner:
 
     @contextmanager
     def _table_rows(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        """A guess borrows an idle row of the slot table: its request's, with slots of its own.
+        """Yield, for each of `rows`, the row of SGLang's slot table that it reads.
 
-        The guesses stand last. Whoever gets their slots next writes after this forward has read.
+        A real row reads its request's. A guess must not overwrite the request's KV, so it borrows
+        an idle table row: a copy of its request's, with temporary slots for the guessed block.
+        The guesses must be the last of `rows`.
         """
-        pool, size = self._runner.req_to_token_pool, self._size
-        table, own = pool.req_to_token, [row.req.kv.req_pool_idx for row in rows]
+        request_rows = [row.req.kv.req_pool_idx for row in rows]
         if not (guesses := [row for row in rows if row.is_guess]):
-            yield own
+            yield request_rows
             return
-        real, lent = len(rows) - len(guesses), pool.free_slots[: len(guesses)]
-        blocks = [(lent[at], row.start, at) for at, row in enumerate(guesses)]
-        for at, row in enumerate(guesses):
+        pool = self._runner.req_to_token_pool
+        table = pool.req_to_token
+        size = self._block_size
+        real_count = len(rows) - len(guesses)
+        borrowed = pool.free_slots[: len(guesses)]
+        # An entry is a table row, a position in it, and the guess whose slots go there. A guess
+        # gets its own slots, and those of the block before it if that is a guess too.
+        entries = [(borrowed[index], row.start, index) for index, row in enumerate(guesses)]
+        for index, row in enumerate(guesses):
             if row.follows is not None:
-                blocks.append((lent[at], row.start - size, row.follows - real))
-        places, starts, which = upload(blocks, table.device).unbind(1)
+                entries.append((borrowed[index], row.start - size, row.follows - real_count))
+        table_rows, starts, guess_indices = upload(entries, table.device).unbind(1)
         known = max(row.start for row in guesses)
-        table[places[: len(guesses)], :known] = table[upload(own[real:], table.device), :known]
+        source_rows = upload(request_rows[real_count:], table.device)
+        table[table_rows[: len(guesses)], :known] = table[source_rows, :known]
         slots = self._allocator.alloc(len(guesses) * size)
         try:
             positions = starts.unsqueeze(1) + torch.arange(size, device=table.device)
-            table[places.unsqueeze(1), positions] = slots.view(-1, size)[which].to(table.dtype)
-            yield own[:real] + lent
+            block_slots = slots.view(-1, size)[guess_indices]
+            table[table_rows.unsqueeze(1), positions] = block_slots.to(table.dtype)
+            yield request_rows[:real_count] + borrowed
         finally:
+            # The forward may still be running, but any later write to these slots queues behind it.
             self._allocator.free_segment(slots, start_pos=0)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -86,17 +99,24 @@ class DiffusionRunner:
 def _skip_lm_head(
     _original: Original, _processor: object, hidden: Tensor, *_: object
 ) -> LogitsProcessorOutput:
-    """The graph ends before the LM head, so that rows which only store KV skip it."""
+    """SGLang runs the LM head on every row, although many of ours only store KV.
+
+    We end the graph before the LM head, and later run that on the rows that need it.
+    """
     return LogitsProcessorOutput(next_token_logits=None, full_logits=hidden)
 
 
 def forward_batch_of(
     rows: Sequence[Row], table_rows: list[int], runner: ModelRunner
 ) -> ForwardBatch:
-    count, size, device = len(rows), len(rows[0].tokens), runner.device
+    """Build SGLang's batch, in which each row is a request that extends by one block."""
+    count = len(rows)
+    size = len(rows[0].tokens)
+    device = runner.device
     starts = [row.start for row in rows]
     ends = [start + size for start in starts]
     tokens = [token for row in rows for token in row.tokens]
+    # One copy to the device carries all four lists.
     sent = upload(table_rows + starts + ends + tokens, device)
     indices, prefix_lens, seq_lens, input_ids = sent.split([count, count, count, count * size])
     positions = prefix_lens.unsqueeze(1) + torch.arange(size, device=device)

@@ -1,9 +1,10 @@
-"""The launch arguments of a server that unmasks with one of our rules."""
+"""Checks and completes the launch arguments of a server that unmasks with one of our rules."""
 
 import logging
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.dllm.algorithm import algo_name_to_cls
+from sglang.srt.dllm.config import DllmConfig
 from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
 
@@ -35,6 +36,25 @@ def plan(server_args: ServerArgs) -> None:
             f"or stock SGLang's {', '.join(algo_name_to_cls)}."
         )
     config = load_config(server_args)
+    _check_flags(args, config)
+    if RECORD.get():
+        logger.warning("SGLANG_LILICORR_RECORD has no effect: a diffusion model has no drafter.")
+    backend = args.prefill_attention_backend or args.attention_backend
+    backend = backend or ("flashinfer" if is_causal(config) else _fastest_backend(server_args))
+    _check_backend(backend, config)
+    declare_resolution(
+        server_args,
+        "sglang-lilicorr",
+        attention_backend=args.attention_backend or backend,
+        max_running_requests=config.max_running_requests,
+        disable_prefill_cuda_graph=True,  # Prompts run as rows of the block graph.
+    )
+    if args.cuda_graph_max_bs_decode is None and args.cuda_graph_bs_decode is None:
+        # SGLang's graphs would hold one row for each request, and fuller forwards would be eager.
+        declare_resolution(server_args, "sglang-lilicorr", cuda_graph_max_bs_decode=rows_of(config))
+
+
+def _check_flags(args: ServerArgs, config: DllmConfig) -> None:
     refused = refused_flags(args, DIFFUSION)
     if args.page_size and args.page_size < config.block_size and config.block_size % args.page_size:
         refused.append(f"--page-size {args.page_size} with blocks of {config.block_size}")
@@ -46,16 +66,16 @@ def plan(server_args: ServerArgs) -> None:
         )
     if refused:
         raise LiLiCorrError(
-            f"--dllm-algorithm {name} does not support {', '.join(refused)}. Remove that."
+            f"--dllm-algorithm {args.dllm_algorithm} does not support {', '.join(refused)}. "
+            "Remove that."
         )
-    if RECORD.get():
-        logger.warning("SGLANG_LILICORR_RECORD has no effect: a diffusion model has no drafter.")
-    backend = args.prefill_attention_backend or args.attention_backend
-    backend = backend or ("flashinfer" if is_causal(config) else _fastest_backend(server_args))
+
+
+def _check_backend(backend: str, config: DllmConfig) -> None:
     if is_causal(config) and backend not in MASK_EACH_ROW:
         raise LiLiCorrError(
-            f"On {backend} attention no row can be causal, which this model's known text is. Leave "
-            "out --attention-backend."
+            f"This model reads its known text causally, but on {backend} attention no row can be "
+            "causal. Leave out --attention-backend."
         )
     if backend not in STORE_BEFORE_READING and lookahead_of(config):
         raise LiLiCorrError(
@@ -68,26 +88,13 @@ def plan(server_args: ServerArgs) -> None:
             "its own, and there is no lookahead. Leave out --attention-backend to avoid that.",
             backend,
         )
-    declare_resolution(
-        server_args,
-        "sglang-lilicorr",
-        attention_backend=args.attention_backend or backend,
-        max_running_requests=config.max_running_requests,
-        disable_prefill_cuda_graph=True,  # Prompts run as rows of the block graph.
-    )
-    if args.cuda_graph_max_bs_decode is None and args.cuda_graph_bs_decode is None:
-        # SGLang would stop at one row a request, and run fuller forwards eagerly.
-        declare_resolution(
-            server_args,
-            "sglang-lilicorr",
-            cuda_graph_max_bs_decode=rows_of(config),
-        )
 
 
 def _fastest_backend(server_args: ServerArgs) -> str:
-    """The first two split a long prefix over the card, and fill their tiles with a KV head's rows.
+    """Prefer FlashAttention, then FlashInfer, then Triton.
 
-    Triton's does neither, so a block of 4 tokens would use 4 of a tile's 128 rows.
+    The first two spread a long prefix over the GPU, and fill their tiles with all queries that
+    share a KV head. Triton's kernel does neither, so a block of 4 uses 4 of a tile's 128 rows.
     """
     platform = get_platform()
     if platform.is_hopper_with_cuda_12_3:

@@ -1,4 +1,4 @@
-"""A diffusion server's settings, from the YAML file, the checkpoint and the flags."""
+"""Builds a diffusion server's settings from the YAML file, the checkpoint and the flags."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -18,30 +18,37 @@ from sglang_lilicorr.host.compat.installed import flags, names
 from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
 
 STORE_BEFORE_READING = ("fa3", "flashinfer", "triton", PORTABLE_BACKEND)
-"""Attention backends, the first two through our subclasses."""
+"""The attention backends on which a row can read the KV of another row of the same forward.
+
+The first two can do so only through our subclasses.
+"""
 MASK_EACH_ROW = ("flashinfer", PORTABLE_BACKEND)
-"""Of those, the ones that can run causal rows beside the others."""
+"""The attention backends that can run causal and bidirectional rows in one forward."""
+# The settings that a checkpoint can supply, each with its possible names in config.json.
 _CHECKPOINT_KEYS = {
     "block_size": ("block_size", "block_length"),
     "mask_id": ("mask_token_id", "mask_id"),
 }
-_MAX_BLOCK = 1024
+_MAX_BLOCK_SIZE = 1024
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Setting:
+    """A value that is still to be checked, with its source for an error message."""
+
     value: object
     source: str
 
 
 def load_config(server_args: ServerArgs) -> DllmConfig:
+    """Return SGLang's diffusion configuration for one of our rules, with our own fields added."""
     args = resolving_view(server_args)
     model = ModelConfig.from_server_args(
         server_args, model_path=args.model_path, model_revision=args.revision
     )
     family = (model.hf_config.architectures or ["a model without `architectures`"])[0]
     if family == CAUSAL_FAMILY and not flags.HAS_NEMOTRON_DIFFUSION:
-        raise LiLiCorrError(f"{family} needs SGLang 1.0.")
+        raise LiLiCorrError(f"{family} needs SGLang 1.0. Upgrade SGLang to serve it.")
     if family not in FAMILIES:
         raise LiLiCorrError(
             f"--dllm-algorithm {args.dllm_algorithm} serves {', '.join(FAMILIES)}, not {family}. "
@@ -49,24 +56,24 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         )
     path = args.dllm_algorithm_config
     options = read_rule_file(path) if path else {}
-    given = {key: _Found(options.pop(key), path) for key in _CHECKPOINT_KEYS if key in options}
+    given = {key: _Setting(options.pop(key), path) for key in _CHECKPOINT_KEYS if key in options}
     try:
-        is_the_rules = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
-        lookahead = None if is_the_rules else options.pop("lookahead", None)
+        # `lookahead` is the server's setting, unless the rule has an option of that name.
+        is_rule_option = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
+        lookahead = None if is_rule_option else options.pop("lookahead", None)
         dllm_algorithms.create(args.dllm_algorithm, options)
     except dllm_algorithms.RuleError as error:
         where = f" In {path}, lookahead, block_size and mask_id are valid too." if options else ""
         raise LiLiCorrError(f"{error}{where}") from None
     if lookahead is not None:
-        _in_range("lookahead", _Found(lookahead, path), range(MOST_GUESSES + 1))
+        _in_range("lookahead", _Setting(lookahead, path), range(MOST_GUESSES + 1))
 
-    block_size, mask_id = (
-        _in_range(key, given.get(key) or _from_checkpoint(key, args, model, family), valid)
-        for key, valid in (
-            ("block_size", range(1 + (family == CAUSAL_FAMILY), _MAX_BLOCK + 1)),
-            ("mask_id", range(model.vocab_size)),
-        )
-    )
+    def checked(key: str, valid: range) -> int:
+        return _in_range(key, given.get(key) or _from_checkpoint(key, args, model, family), valid)
+
+    min_block_size = 2 if family == CAUSAL_FAMILY else 1
+    block_size = checked("block_size", range(min_block_size, _MAX_BLOCK_SIZE + 1))
+    mask_id = checked("mask_id", range(model.vocab_size))
     routed_by = getattr(model.hf_config, "block_size", None)
     if getattr(model.hf_config, "expert_capacity", None) is not None and block_size != routed_by:
         raise LiLiCorrError(
@@ -81,31 +88,36 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         max_running_requests=args.max_running_requests or max(16, 256 // block_size),
         first_done_first_out_mode=args.dllm_fdfo,
     )
-    config.lilicorr_lookahead, config.lilicorr_is_causal = lookahead, family == CAUSAL_FAMILY
+    config.lilicorr_lookahead = lookahead
+    config.lilicorr_is_causal = family == CAUSAL_FAMILY
     return config
 
 
 def lookahead_of(config: DllmConfig) -> int | None:
+    """Return the YAML file's `lookahead`, or None if it sets none."""
     return vars(config)["lilicorr_lookahead"]
 
 
 def is_causal(config: DllmConfig) -> bool:
+    """Whether the model reads its known text causally, as Nemotron's does."""
     return vars(config).get("lilicorr_is_causal", False)
 
 
 def rows_of(config: DllmConfig) -> int:
+    """Return the largest number of rows in one forward."""
     return most_rows(config.max_running_requests, config.block_size, lookahead_of(config))
 
 
-def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str) -> _Found:
+def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str) -> _Setting:
+    """Look in config.json, then in the tokenizer, and then in the family's defaults."""
     for name in _CHECKPOINT_KEYS[key]:
         if (value := getattr(model.hf_config, name, None)) is not None:
-            return _Found(value, f"{name} in config.json")
+            return _Setting(value, f"{name} in config.json")
     if key == "mask_id" and not args.skip_tokenizer_init:
         value = _mask_token(args.tokenizer_path, args.revision, args.trust_remote_code)
         if value is not None:
-            return _Found(value, "the tokenizer's mask token")
-    return _Found(FAMILIES[family][key], f"the default for {family}")
+            return _Setting(value, "the tokenizer's mask token")
+    return _Setting(FAMILIES[family][key], f"the default for {family}")
 
 
 @cache
@@ -114,10 +126,10 @@ def _mask_token(path: str, revision: str | None, trust_remote_code: bool) -> int
     return getattr(tokenizer, "mask_token_id", None)
 
 
-def _in_range(key: str, found: _Found, valid: range) -> int:
-    if type(found.value) is not int or found.value not in valid:
+def _in_range(key: str, setting: _Setting, valid: range) -> int:
+    if type(setting.value) is not int or setting.value not in valid:
         raise LiLiCorrError(
-            f"{key} must be a whole number from {valid[0]} to {valid[-1]}, not {found.value!r} "
-            f"({found.source}). Set `{key}` in the file of --dllm-algorithm-config."
+            f"{key} must be a whole number from {valid[0]} to {valid[-1]}, not {setting.value!r} "
+            f"({setting.source}). Set `{key}` in the file of --dllm-algorithm-config."
         )
-    return found.value
+    return setting.value

@@ -6,12 +6,14 @@ Start with `worker`, which the scheduler calls for each batch. It gives the step
 The drafter:
     draft_runner     runs the draft model, with its KV pool and its graphs.
     draft_model      is that model. `packing` keeps its quantised layers quantised.
-    draft_window     limits what it attends to. `draft_overrides` protects its configuration.
+    draft_window     limits what it attends to. `ring_size` sizes a ring of KV for that window.
+    draft_overrides  keeps the target's overrides out of its configuration.
     swap             replaces it while the server runs.
 The target:
     target_runner    runs the verify forward. `widths` has its graphs for each width.
     aux_hidden       gets the hidden states that the drafter reads, with help from `last_layer`.
     recurrent        verifies a tree in recurrent layers.
+    internals        returns its hidden states and routed experts to requests that ask for them.
 At start:
     reserve          keeps memory for the trees out of the KV pool.
     rehearsal        samples and commits the largest batch once.

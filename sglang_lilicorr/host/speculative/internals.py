@@ -1,4 +1,7 @@
-"""Hidden states, routed experts and indexer top-k, of the accepted path alone."""
+"""Returns the target's hidden states, routed experts and indexer top-k to requests that ask.
+
+A verify computes them for every node, and a request gets those of its accepted path alone.
+"""
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
@@ -25,14 +28,14 @@ _FOR_TREES = "SGLang's capturers know a verify's width."
 
 
 def keep_the_last_layer(model: nn.Module) -> None:
-    """SGLang would hand out only the aux hidden states."""
+    """Have the model keep its final hidden states, which the aux hidden states would replace."""
     for module in model.modules():
         if isinstance(module, LogitsProcessor):
             module.keep_last_hidden_states = get_server_return_hidden_states_mode().need_capture()
 
 
 def of_prompts(batch: ScheduleBatch, output: LogitsProcessorOutput, ends: Tensor) -> None:
-    """The last layer's states, in place of the aux hidden states that the drafter has read."""
+    """Put a prefill's final hidden states where the scheduler reads them, if any are asked for."""
     if batch.return_hidden_states:
         mode = max(batch.return_hidden_states_mode, get_server_return_hidden_states_mode())
         states = output.last_hidden_states
@@ -47,11 +50,11 @@ def of_paths(
     slots: VerifySlots,
     accepted: AcceptResult,
 ) -> None:
-    """Each request's rows begin with those of its path, as a chain's do."""
+    """Reorder a verify's outputs so that each accepted path comes first, as it does in a chain."""
 
     def along_paths(rows: Tensor) -> Tensor:
-        firsts = torch.arange(0, slots.ids.numel(), slots.width, device=rows.device)
-        return rows[(firsts.unsqueeze(1) + accepted.nodes).flatten()]
+        roots = torch.arange(0, slots.ids.numel(), slots.width, device=rows.device)
+        return rows[(roots.unsqueeze(1) + accepted.nodes).flatten()]
 
     output = result.logits_output
     if batch.return_hidden_states:
@@ -64,8 +67,10 @@ def of_paths(
         (get_global_indexer_capturer(), forward.indexer_topk_output),
     ):
         if pending is not None:
-            pending.out_cache_loc, pending.topk = slots.ids.flatten(), along_paths(pending.topk)
-        elif capturer is not None:  # Without overlap scheduling, it has stored every node's.
+            pending.out_cache_loc = slots.ids.flatten()
+            pending.topk = along_paths(pending.topk)
+        elif capturer is not None:
+            # Without overlap scheduling, the capturer has already stored a row for every node.
             by_slot = capturer.host_cache.buffer
             by_slot[slots.ids.cpu()] = by_slot[accepted.sources.cpu()]
 
@@ -76,15 +81,16 @@ def of_paths(
     remove_when="SGLang asks the algorithm what it can return.",
 )
 def _allow(_original: Original, _req: Req, *_args: object, **_kwargs: object) -> None:
-    """These are stock's limits on hidden states and sampling masks. `requests` has ours."""
+    """SGLang refuses hidden states and sampling masks under DFLASH, but we can return both."""
 
 
 @patch("state_capturer.base.BaseTopkCapturer.__init__", remove_when=_FOR_TREES)
 def _make_room_for_trees(
     original: Original, capturer: BaseTopkCapturer, *, max_batch_size: int, **kwargs: object
 ) -> None:
-    """SGLang counts one token for each running request."""
-    demand, groups = demand_of(get_server_args(), process_config()), get_parallel().num_dp_ranks
+    """SGLang sizes its capturers of experts and top-k for one token a request, not for a tree."""
+    demand = demand_of(get_server_args(), process_config())
+    groups = get_parallel().num_dp_ranks
     nodes = (demand.requests + get_parallel().tp_size) * max(demand.widths) * groups
     original(capturer, max_batch_size=max(max_batch_size, nodes), **kwargs)
 
