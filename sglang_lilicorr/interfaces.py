@@ -1,7 +1,14 @@
-"""What the algorithms see of SGLang, and no more.
+"""Declares all that the speculative step and the diffusion step need from their host, SGLang.
 
-The views are protocols that SGLang's own objects satisfy, so they cost nothing and keep SGLang's
-names. The services are protocols that each SGLang version's adapters implement.
+There are three parts:
+
+- *Views* are protocols that SGLang's own objects already satisfy. They list the fields that the
+  steps read, under SGLang's names, and cost nothing at run time.
+- *Values* are the small records that the steps and the host pass to each other.
+- *Services* are protocols that the classes under `host` implement on top of SGLang.
+
+In the shapes, N is the number of requests, Q the width (the tree nodes verified for each request),
+H the hidden size and V the size of the vocabulary. docs/architecture.md defines the other terms.
 """
 
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
@@ -17,10 +24,12 @@ from sglang_lilicorr.tree.growth import Tree
 from sglang_lilicorr.tree.lattice import Lattice
 from sglang_lilicorr.tree.layout import TreeMask
 
-# Views. tests/contract/test_attributes.py names the class behind each.
+# Views. host/contract/attributes.py checks each of them against the class that it stands for.
 
 
 class SamplingParams(Protocol):
+    """Holds a request's sampling options, as SGLang's class of the same name does."""
+
     temperature: float
     top_k: int
     frequency_penalty: float
@@ -33,24 +42,32 @@ class SamplingParams(Protocol):
 
 
 class Tokenizer(Protocol):
+    """Names the tokens that end an answer, as the tokenizer of a request does."""
+
     eos_token_id: int | None
     additional_stop_token_ids: set[int] | None
 
 
 class RequestKV(Protocol):
+    """Says how many of a request's tokens have KV, and which row of the slot table lists them."""
+
     kv_committed_len: int
     req_pool_idx: int
 
 
 class Images(Protocol):
+    """Stands for a request's multimodal inputs, of which we read only the M-RoPE positions."""
+
     mrope_positions: Tensor | None
 
 
 class Request(Protocol):
+    """Stands for SGLang's `Req`, one request in the scheduler."""
+
     rid: str
     origin_input_ids: Sequence[int]
     output_ids: MutableSequence[int]
-    """Under overlap scheduling, it lacks the tokens of the step before."""
+    """Under overlap scheduling, this does not yet have the tokens of the previous step."""
     full_untruncated_fill_ids: Sequence[int]
     sampling_params: SamplingParams
     eos_token_ids: set[int] | None
@@ -59,40 +76,49 @@ class Request(Protocol):
     input_embeds: object | None
     lora_id: str | None
     cache_salt: str | None
-    """If it has one, nothing that other requests use may learn from its tokens."""
+    """A salt asks for isolation, so no state that requests share may learn from these tokens."""
     kv: RequestKV
     is_retracted: bool
     grammar: object | None
     to_finish: object | None
-    """Set if the request is to be aborted."""
+    """SGLang sets this on a request that is about to be aborted."""
 
     def finished(self) -> bool: ...
 
 
 LogitProcessor = Callable[[Tensor, list[dict[str, object] | None]], Tensor]
+"""A user's custom logit processor. It takes logits and the `custom_params` of each row."""
 
 
 class SamplingState(Protocol):
-    """A row for each request of a batch."""
+    """Stands for SGLang's `SamplingBatchInfo`, a batch's sampling options as tensors."""
 
     temperatures: Tensor
     sampling_mask_batch_indices: Tensor | None
 
 
 class SlotTable(Protocol):
+    """Stands for SGLang's `ReqToTokenPool`, which says where each token's KV is stored."""
+
     req_to_token: Tensor
     """[requests, positions]: the KV slot of each token."""
 
 
 class DraftInput(Protocol):
+    """Carries each request's latest token from one forward to the next decode step."""
+
     bonus_tokens: Tensor
 
 
 class ForwardMode(Protocol):
+    """Tells a prefill, which SGLang calls an extend, from a decode step."""
+
     def is_extend(self) -> bool: ...
 
 
 class Batch(Protocol):
+    """Stands for SGLang's `ScheduleBatch`, the requests of one forward."""
+
     forward_mode: ForwardMode
     reqs: list[Request]
     sampling_info: SamplingState
@@ -105,21 +131,29 @@ class Batch(Protocol):
     return_logprob: bool
     after_idle_gap: bool
     prefix_lens: list[int]
-    """In a prefill, as is the next."""
+    """In a prefill, the number of each request's tokens that have KV already."""
     extend_lens: list[int]
+    """In a prefill, the number of each request's tokens that this forward reads."""
 
 
 def is_salted(req: Request) -> bool:
-    """Whether its user gave a `cache_salt`. SGLang 1.0 makes one up for a request with images."""
+    """True if the request's user gave a `cache_salt`.
+
+    SGLang 1.0 makes up a salt for a request with images, and keeps the user's in another field.
+    """
     return bool(getattr(req, "_user_cache_salt", req.cache_salt))
 
 
 def is_greedy(batch: Batch) -> bool:
+    """True if no request of the batch samples. SGLang turns temperature 0 into `top_k` 1."""
     return all(req.sampling_params.top_k == 1 for req in batch.reqs)
 
 
 class ForwardInputs(Protocol):
-    """Of a forward with the same number of tokens for each request, all flat."""
+    """Stands for a `ForwardBatch` with the same number of tokens for each request.
+
+    The first three tensors have an entry for each token, and the last two one for each request.
+    """
 
     input_ids: Tensor
     positions: Tensor
@@ -129,38 +163,41 @@ class ForwardInputs(Protocol):
 
 
 class LogitsOutput(Protocol):
+    """Stands for SGLang's `LogitsProcessorOutput`, the result of a forward of the target."""
+
     next_token_logits: Tensor
 
 
-# Values that pass between the algorithms and the adapters.
+# Values that pass between the steps and the host.
 
 
 class LayerKind(Enum):
-    """Of a target's layers, the kind that restricts a draft the most."""
+    """Classifies a target by the kind of layer that restricts its drafts the most."""
 
     FULL_ATTENTION = auto()
     SLIDING_WINDOW = auto()
-    """Or chunked attention."""
+    """Chunked attention counts as a sliding window too."""
     LATENT_ATTENTION = auto()
     RECURRENT = auto()
-    """Gated-delta, KDA, Mamba2 or short convolutions, which our kernels verify."""
+    """Gated-delta, KDA, Mamba2 or short convolutions, for which our kernels verify a tree."""
     OTHER_RECURRENT = auto()
+    """Any other recurrent layer. SGLang verifies it, and so takes only a chain."""
     SPARSE_ATTENTION = auto()
 
 
 class VerifySlots(NamedTuple):
-    """The reserved KV slots that follow each request's committed tokens."""
+    """Locates the KV slots that a step writes, which follow each request's committed tokens."""
 
     rows: Tensor
     """[N]: each request's row in the slot table."""
     lengths: Tensor
-    """[N]: committed tokens."""
+    """[N]: the number of committed tokens."""
     positions: Tensor
-    """[N, Q]: length, length + 1, ..."""
+    """[N, Q]: the slots' columns in the table, which are length, length + 1 and so on."""
     ids: Tensor
-    """[N, Q]"""
+    """[N, Q]: the slots' places in the KV pool."""
     host_lengths: Tensor
-    """[N], on the host: `lengths`, or more by at most one step's tokens."""
+    """[N], on the host: an upper bound of `lengths`, too high by at most one step's tokens."""
 
     @property
     def width(self) -> int:
@@ -168,164 +205,206 @@ class VerifySlots(NamedTuple):
 
 
 class VerifyInput(NamedTuple):
+    """Holds a tree's nodes in the form that the target's forward takes."""
+
     tokens: Tensor
     """[N, Q]"""
     positions: Tensor
-    """[N, Q]"""
+    """[N, Q]: the committed length plus the node's depth."""
 
 
 class OtherSlots(NamedTuple):
-    """A step's slots in the pools that a target may have besides. Read them before its forward."""
+    """Locates a step's slots in the pools that some targets have beside their main KV pool.
+
+    Read them before the forward, for the reason that `speculative.slots.read_slots` gives.
+    """
 
     window_ids: Tensor | None
-    """[N, Q], where sliding windows have a KV pool of their own."""
+    """[N, Q]: the slots in the sliding-window layers' KV pool, if those layers have one."""
     states: StateSlots | None
+    """The slots of the requests' recurrent states, if our kernels verify those layers."""
 
 
 class VerifyOutput(NamedTuple):
+    """Holds the results of the target's forward over a batch of trees."""
+
     logits_output: LogitsOutput
-    """A row for each node."""
+    """It has a row of logits for each node."""
     positions: Tensor
-    """[N, Q]"""
+    """[N, Q]: each node's position."""
     hidden: Tensor
-    """[N * Q, H]: what the forward's `post_forward` returned."""
+    """[N * Q, H]: what the callback given to `TargetRunner.on_forward` returned."""
     other_slots: OtherSlots
     replayed: bool = False
+    """Whether the forward replayed a captured graph."""
     keep_alive: object = None
-    """The forward's inputs, which the device may still be reading."""
+    """The forward's inputs. They must not be freed while the device may still be reading them."""
     captures: object = None
-    """What else SGLang has recorded of each node, such as its experts."""
+    """Whatever else SGLang has recorded about each node, such as the experts it was routed to."""
 
 
 class Noise(NamedTuple):
-    """What a drafter may know of a request's draws. See `kernels.noise`."""
+    """Lets the drafter compute the Gumbel noise that the target will sample a request with.
+
+    `kernels.noise` explains how the noise follows from a seed and a position.
+    """
 
     seed: int
     bins: int
+    """Token t gets the noise of bin `t % bins`. With 0 bins, the drafter cannot know the noise."""
     temperature: float
-    """0 if it is greedy."""
+    """It is 0 for a greedy request."""
 
 
 class Row(NamedTuple):
-    """One block of one request, in a diffusion model's forward."""
+    """Describes one block of one request, as a row of a diffusion model's forward."""
 
     req: Request
     start: int
+    """The position of the block's first token."""
     tokens: Sequence[int]
     is_guess: bool = False
-    """Its KV goes to slots that outlast no forward."""
+    """Whether lookahead guessed these tokens. Their KV slots are then freed after the forward."""
     follows: int | None = None
-    """The row that holds the block before it, if that is a guess too."""
+    """The index of the row that holds the preceding block, if that block is a guess too."""
     is_causal: bool = False
-    """Each of its tokens sees only those before it."""
+    """Whether each token attends only to earlier ones, rather than to the whole block."""
 
 
 Span: TypeAlias = "slice[int | None, int | None, None]"
+"""A run of consecutive requests of a batch."""
 
 Barrier = Callable[[], object]
-"""Advances the grammars over the step before, whose result the scheduler has not yet read."""
+"""Advances the grammars over the previous step, whose result the scheduler has not read yet."""
 
 
-# Services.
+# Services that the host implements.
 
 
 class Ranks(Protocol):
-    """Tensor-parallel ranks take the first one's decisions, so that they never diverge."""
+    """Keeps parallel ranks from diverging, by making them all take one rank's decisions."""
 
     is_leader: bool
+    """Whether this is the first of the tensor-parallel ranks that share a batch."""
 
-    def tp_broadcast(self, values: Tensor) -> Tensor: ...
+    def tp_broadcast(self, values: Tensor) -> Tensor:
+        """Return the leader's `values`, on every rank that shares this batch."""
 
     def agree(self, number: int, votes: int) -> int:
-        """On the host, across DP groups too: the number of the rank with the most votes."""
+        """Return the `number` of the rank that has the most `votes`.
+
+        This runs on the host, among the ranks of all data-parallel groups.
+        """
 
 
 class DraftRunner(Protocol):
-    """The draft model with its KV pool, which has the target's slot ids unless it is a ring."""
+    """Runs the draft model, and owns its KV pool.
+
+    That pool normally uses the target's slot ids. A drafter that attends only to a sliding window
+    may instead keep a small *ring* of slots for each request.
+    """
 
     device: str
     dtype: torch.dtype
     slot_table: Tensor
     slot_count: int
-    """Of the target's pool."""
+    """The number of slots in the target's KV pool."""
     has_ring: bool
     has_shortlist: bool
 
-    def kv_buffers(self) -> list[Tensor]: ...
+    def kv_buffers(self) -> list[Tensor]:
+        """Return the tensors of the drafter's KV pool, each with a row for every slot."""
 
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], None]) -> None:
-        """`post_forward` gets each forward's hidden states, inside its graph."""
+        """Call `post_forward` with each forward's hidden states, as a part of its graph."""
 
-    def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None: ...
+    def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None:
+        """Run the backbone on one block for each request. The result goes to `post_forward`."""
 
-    def lattice(
-        self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
-    ) -> Lattice: ...
+    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+        """Pick each slot's candidates from the backbone's output, and score them with the head."""
 
     def add_to_shortlist(self, tokens: Tensor) -> None:
-        """These are in the text of a request without a salt, and so join the shortlist."""
+        """Let the drafter propose these tokens. They must not come from a salted request."""
 
     def draft_slots(self, rows: Tensor, lengths: Tensor, slots: Tensor) -> Tensor:
-        """For the target's `slots` [N, Q], which follow `lengths` tokens. Padding stays so."""
+        """Translate the target's `slots` [N, Q], which follow `lengths` tokens, to the drafter's.
+
+        The padding slot, 0, stays the padding slot.
+        """
 
     def write_kv(self, aux_hidden: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        """Return the hidden states that the keys and values were projected from."""
+        """Project the target's aux hidden states to the drafter's KV, and store it in `slots`.
+
+        Return the drafter's hidden states, from which the keys and values were computed.
+        """
 
 
 class TargetRunner(Protocol):
-    tree_masks: list[TreeMask]
-    """In each layout that some layer reads."""
+    """Runs the target's verify forward, and gives access to the pools that a commit changes."""
 
-    def kv_buffers(self) -> list[Tensor]: ...
+    tree_masks: list[TreeMask]
+    """The attention mask's buffers: one for each layout that some layer's backend reads."""
+
+    def kv_buffers(self) -> list[Tensor]:
+        """Return the tensors of the main KV pool, each with a row for every slot."""
 
     def graph_limit(self) -> int:
-        """The most requests that a graph takes."""
+        """Return the largest batch size for which a graph is captured."""
 
-    def window_kv_buffers(self) -> list[Tensor]: ...
+    def window_kv_buffers(self) -> list[Tensor]:
+        """Return the tensors of the sliding-window layers' KV pool, if those layers have one."""
 
-    def state_pool(self) -> StatePool: ...
+    def state_pool(self) -> StatePool:
+        """Return the recurrent layers' states, with the traces that a verify leaves for them."""
 
     def other_slots(self, batch: Batch, slots: VerifySlots) -> OtherSlots: ...
 
     def on_forward(self, post_forward: Callable[[ForwardInputs, Tensor], Tensor]) -> None:
-        """`post_forward` gets each verify's aux hidden states, inside its graph."""
+        """Call `post_forward` with each verify's aux hidden states, as a part of its graph."""
 
-    def verify(self, batch: Batch, slots: VerifySlots, nodes: VerifyInput) -> VerifyOutput: ...
+    def verify(self, batch: Batch, slots: VerifySlots, nodes: VerifyInput) -> VerifyOutput:
+        """Run the target on all `nodes`, and store their KV in `slots`."""
 
     def idle(self, batch: Batch, width: int) -> None:
-        """Join the other DP groups' verify, with no request."""
+        """Take part in the other data-parallel groups' verify, without any request."""
 
     def commit_recurrent_states(self, batch: Batch, lengths: Tensor, width: int) -> None:
-        """From SGLang's state for each node: the one after each chain's first `lengths`."""
+        """Of the states that SGLang's verify saved along a chain, keep the one after `lengths`."""
 
 
 class Sampler(Protocol):
+    """Gives the step SGLang's sampler, grammars and logprobs."""
+
     def draw(self, batch: Batch, requests: Span, logits: Tensor, positions: Tensor) -> Tensor:
-        """[n, q] tokens for `logits` [n, q, V] of these requests, which it overwrites."""
+        """Draw tokens [n, q] from `logits` [n, q, V] of these requests. This overwrites them."""
 
     def add_bias(self, batch: Batch, logits: Tensor) -> None:
-        """To `logits` [N, Q, V]."""
+        """Add each request's `logit_bias` to `logits` [N, Q, V], in place."""
 
     def processors(self, batch: Batch) -> Mapping[int, LogitProcessor]:
-        """By batch row."""
+        """Return the custom logit processors, by the index of their request in the batch."""
 
     def grammar_masks(
         self, batch: Batch, tree: Tree, barrier: Barrier | None
     ) -> Callable[[Tensor], None]:
-        """Start the tree's copy to the host. The result masks logits [N * Q, V]."""
+        """Start copying the tree to the host. Return a function that masks logits [N * Q, V]."""
 
     def note_failure(self, req: Request, cause: str) -> None:
-        """Why the request will find no next token."""
+        """Save the reason why the request will find no next token, for its error message."""
 
     def add_logprobs(self, batch: Batch, output: LogitsOutput, accepted: AcceptResult) -> None:
-        """And sampling masks, for the requests that want either."""
+        """Add the accepted tokens' logprobs and sampling masks to `output`, where requested."""
 
 
 class DiffusionRunner(Protocol):
+    """Runs a diffusion model's forward, and its LM head as a separate call."""
+
     def forward(self, rows: Sequence[Row]) -> tuple[Tensor, bool]:
-        """The hidden states before the LM head, and whether a graph was replayed."""
+        """Return the hidden states before the LM head, and whether a graph was replayed."""
 
     def room_for_guesses(self, rows: int) -> int:
-        """How many of so many guessed rows the next forward has slots for."""
+        """Return how many of `rows` guessed rows the next forward has KV slots for."""
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apply the LM head."""

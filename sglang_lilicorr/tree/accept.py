@@ -1,4 +1,4 @@
-"""Which path of a tree the target wrote itself."""
+"""Finds the path of a tree that the target would have written by itself."""
 
 from typing import NamedTuple
 
@@ -13,59 +13,72 @@ from sglang_lilicorr.tree.growth import Tree
 
 
 class AcceptResult(NamedTuple):
-    """All that a commit needs, so that one launch makes it."""
+    """Describes each request's accepted path.
+
+    Some fields follow from others. They are all here so that one kernel launch computes everything
+    that the commit needs.
+    """
 
     nodes: Tensor
-    """[N, Q]: the accepted node at each depth; 0 past `lengths`."""
+    """[N, Q]: the accepted node at each depth, and 0 beyond `lengths`."""
     tokens: Tensor
     """[N, Q]: the target's token after each of `nodes`."""
     sources: Tensor
-    """[N, Q]: the slots that hold the KV of `nodes`. Past `lengths`, each slot is its own."""
+    """[N, Q]: the slots that hold the KV of `nodes`. Beyond `lengths`, a slot names itself."""
     lengths: Tensor
-    """[N], int32: accepted nodes with the root, which is also the number of new tokens."""
+    """[N], int32: the accepted nodes with the root, which is also the number of new tokens."""
     ends: Tensor
-    """[N]: the committed lengths afterwards."""
+    """[N]: the committed lengths after this step."""
     last: Tensor
-    """[N]: the last accepted node, counted through the whole batch."""
+    """[N]: the last accepted node, as an index into all N * Q nodes of the batch."""
     bonus_tokens: Tensor
-    """[N]: the target's token after it."""
+    """[N]: the target's token after that node, which is the root of the next tree."""
 
 
 @kernel
 def accept(tree: Tree, target_tokens: Tensor, slots: Tensor, starts: Tensor) -> AcceptResult:
-    """A node survives if its token is its parent's target token and its parent survives.
+    """Accept each node whose parent is accepted, and whose token the target drew at that parent.
 
     `target_tokens` [N, Q] is the target's own draw after each of the tree's first Q nodes. Every
     token returned is such a draw, so the result is exact at any temperature. Of equal siblings only
-    the first survives, so the survivors form one path. `slots` [N, Q] hold the nodes' KV, after
-    `starts` committed tokens.
+    the first is accepted, so the accepted nodes form one path. `slots` [N, Q] hold the nodes' KV,
+    after `starts` committed tokens.
     """
     if on_triton(target_tokens):
         return AcceptResult(*accept_triton(tree, target_tokens, slots, starts))
     if on_native(target_tokens):
-        inputs = tree.tokens, tree.parents, target_tokens, slots, starts
-        return AcceptResult(*accept_native(*inputs))
+        return AcceptResult(*accept_native(tree.tokens, tree.parents, target_tokens, slots, starts))
     return accept_torch(tree, target_tokens, slots, starts)
 
 
 def accept_torch(tree: Tree, target_tokens: Tensor, slots: Tensor, starts: Tensor) -> AcceptResult:
-    (requests, width), target_tokens = target_tokens.shape, target_tokens.long()
+    requests, width = target_tokens.shape
+    target_tokens = target_tokens.long()
     if width == 1:
-        rows, roots = torch.arange(requests, device=slots.device), torch.zeros_like(target_tokens)
-        lengths, bonus_tokens = torch.ones_like(rows, dtype=torch.int32), target_tokens[:, 0]
-        return AcceptResult(roots, target_tokens, slots, lengths, starts + 1, rows, bonus_tokens)
+        return _accept_roots(target_tokens, slots, starts)
     tokens, parents, depths, ancestors = tree.first(width)
     node = torch.arange(width, device=target_tokens.device)
-    twins = (tokens[..., None] == tokens[:, None]) & (parents[..., None] == parents[:, None])
-    repeats = twins.tril(-1)[..., 1:].any(dim=-1)
-    wrong = ((tokens != target_tokens.gather(1, parents)) | repeats) & (node > 0)
-    alive = ~(ancestors & wrong.unsqueeze(1)).any(dim=-1)
 
-    lengths = alive.sum(dim=1)
-    nodes = torch.zeros_like(target_tokens).scatter_add_(1, depths, node * alive)
+    is_equal = (tokens[..., None] == tokens[:, None]) & (parents[..., None] == parents[:, None])
+    # The root is its own parent, so it is left out lest it count as its children's sibling.
+    repeats_sibling = is_equal.tril(-1)[..., 1:].any(dim=-1)
+    is_wrong = ((tokens != target_tokens.gather(1, parents)) | repeats_sibling) & (node > 0)
+    is_accepted = ~(ancestors & is_wrong.unsqueeze(1)).any(dim=-1)
+
+    lengths = is_accepted.sum(dim=1)
+    nodes = torch.zeros_like(target_tokens).scatter_add_(1, depths, node * is_accepted)
     last = nodes.amax(dim=1) + torch.arange(0, requests * width, width, device=target_tokens.device)
     sources = slots.gather(1, torch.where(node < lengths.unsqueeze(1), nodes, node))
-    ends, bonus_tokens = starts + lengths, target_tokens.flatten()[last]
-    return AcceptResult(
-        nodes, target_tokens.gather(1, nodes), sources, lengths.int(), ends, last, bonus_tokens
-    )
+    ends = starts + lengths
+    bonus_tokens = target_tokens.flatten()[last]
+    new_tokens = target_tokens.gather(1, nodes)
+    return AcceptResult(nodes, new_tokens, sources, lengths.int(), ends, last, bonus_tokens)
+
+
+def _accept_roots(target_tokens: Tensor, slots: Tensor, starts: Tensor) -> AcceptResult:
+    """Handle a step without a draft, in which each path is only its root."""
+    rows = torch.arange(len(target_tokens), device=slots.device)
+    roots = torch.zeros_like(target_tokens)
+    lengths = torch.ones_like(rows, dtype=torch.int32)
+    bonus_tokens = target_tokens[:, 0]
+    return AcceptResult(roots, target_tokens, slots, lengths, starts + 1, rows, bonus_tokens)

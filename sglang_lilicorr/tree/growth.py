@@ -1,4 +1,4 @@
-"""The most probable paths of a lattice, as a tree. A chain is a tree without siblings."""
+"""Grows a tree from the most probable paths of a lattice. A chain is a tree without siblings."""
 
 from typing import NamedTuple
 
@@ -11,45 +11,51 @@ from sglang_lilicorr.kernels.native import on_native
 from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE, grow_triton
 from sglang_lilicorr.tree.lattice import Lattice
 
-_SURE_LEVELS = 4
-"""Most trees are this deep."""
+_USUAL_DEPTH = 4
+"""Most trees are at least this deep, so `grow_torch` does not check for an earlier end."""
 
 
 class Tree(NamedTuple):
-    """Q nodes a request. Node 0 is the bonus token, and a parent stands before its children."""
+    """Holds Q draft nodes for each request.
+
+    Node 0 is the root, which is the bonus token. A parent always comes before its children.
+    """
 
     tokens: Tensor
     """[N, Q]"""
     parents: Tensor
-    """[N, Q]; the bonus token is its own parent."""
+    """[N, Q]: the index of each node's parent. The root is its own parent."""
     depths: Tensor
-    """[N, Q]; 0 for the bonus token."""
+    """[N, Q]: the distance from the root."""
     ancestors: Tensor
-    """[N, Q, Q]; True at (i, j) if j is i or an ancestor of i."""
+    """[N, Q, Q]: true at (i, j) if j is i or an ancestor of i."""
 
     def first(self, width: int) -> "Tree":
+        """Return the narrower tree that the first `width` nodes form, as a view."""
         tokens, parents, depths, ancestors = (part[:, :width] for part in self)
         return Tree(tokens, parents, depths, ancestors[..., :width])
 
 
 def chain(tokens: Tensor) -> Tree:
-    """The tree without siblings that `tokens` [N, Q] form."""
+    """Return the tree without siblings that `tokens` [N, Q] form."""
     depths = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
-    return Tree(tokens, (depths - 1).clamp(min=0), depths, depths[:, None] <= depths[:, :, None])
+    parents = (depths - 1).clamp(min=0)
+    ancestors = depths[:, None] <= depths[:, :, None]
+    return Tree(tokens, parents, depths, ancestors)
 
 
 def max_width(depth: int, fanout: int) -> int:
-    """The number of nodes in the full tree, the bonus token included."""
+    """Return the number of nodes in the full tree, the root included."""
     return sum(fanout**level for level in range(depth + 1))
 
 
 @kernel
 def grow(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
-    """The root and the `width - 1` most probable paths, with at most `fanout` children a node.
+    """Pick the root and the `width - 1` most probable paths, with at most `fanout` children each.
 
     The expected accepted length is the sum of the nodes' path probabilities, so this tree is the
-    best of its size. Nodes stand in order of probability, so its first nodes are the best tree of
-    theirs. At `fanout` 1 it is the greedy walk.
+    best of its size. The nodes are sorted by probability, so the first n of them are the best tree
+    of size n. With a `fanout` of 1, the result is the greedy chain.
     """
     if on_triton(bonus_tokens):
         return Tree(*grow_triton(bonus_tokens, *lattice, width, fanout))
@@ -60,50 +66,62 @@ def grow(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) -> Tre
 
 def grow_torch(bonus_tokens: Tensor, lattice: Lattice, width: int, fanout: int) -> Tree:
     slots, topk = lattice.tokens.shape[1:]
-    # No step may raise a path's score, or a child could be taken without its parent.
-    steps = lattice.log_probs.nan_to_num(nan=IMPOSSIBLE).clamp(IMPOSSIBLE, 0.0)
-    steps, successors = steps.topk(min(fanout, topk))
-    children = steps.shape[-1]
+    # No transition may raise a path's score, or a child could be picked without its parent.
+    transitions = lattice.log_probs.nan_to_num(nan=IMPOSSIBLE).clamp(IMPOSSIBLE, 0.0)
+    transitions, successors = transitions.topk(min(fanout, topk))
+    children = transitions.shape[-1]
 
-    # Only a level's best `width - 1` paths can be among the best of all levels.
-    last = torch.zeros_like(bonus_tokens).unsqueeze(1)
-    scores, tokens = [steps.new_zeros(last.shape)], [bonus_tokens.unsqueeze(1)]
-    parents, depths = [last], [last]
+    # This is a beam search, since only a level's best `width - 1` paths can be among the best of
+    # all levels. `beam` holds the candidate at which each path of the latest level ends. The four
+    # lists get one tensor for each level, starting with the root's.
+    beam = torch.zeros_like(bonus_tokens).unsqueeze(1)
+    scores = [transitions.new_zeros(beam.shape)]
+    tokens = [bonus_tokens.unsqueeze(1)]
+    parents = [beam]
+    depths = [beam]
     level_start = 0
     for slot in range(slots):
-        rows = last.unsqueeze(-1).expand(-1, -1, children)
-        extended = (scores[-1].unsqueeze(-1) + steps[:, slot].gather(1, rows)).flatten(1)
+        rows = beam.unsqueeze(-1).expand(-1, -1, children)
+        extended = (scores[-1].unsqueeze(-1) + transitions[:, slot].gather(1, rows)).flatten(1)
         best, index = extended.topk(min(width - 1, extended.shape[1]))
-        if slot >= _SURE_LEVELS and _is_out_of_reach(best, scores, width):
+        if slot >= _USUAL_DEPTH and _is_out_of_reach(best, scores, width):
             break
         parents.append(level_start + index // children)
-        level_start += last.shape[1]
-        last = successors[:, slot].gather(1, rows).flatten(1).gather(1, index)
+        level_start += beam.shape[1]
+        beam = successors[:, slot].gather(1, rows).flatten(1).gather(1, index)
         scores.append(best)
-        tokens.append(lattice.tokens[:, slot].gather(1, last))
-        depths.append(torch.full_like(last, slot + 1))
+        tokens.append(lattice.tokens[:, slot].gather(1, beam))
+        depths.append(torch.full_like(beam, slot + 1))
 
     # The sort is stable, so a parent stays ahead of a child that ties with it.
     order = torch.cat(scores, 1).argsort(dim=1, descending=True, stable=True)
     kept = order[:, :width]
-    parent = order.argsort(dim=1).gather(1, torch.cat(parents, 1).gather(1, kept))
+    sorted_index = order.argsort(dim=1)
+    kept_parents = sorted_index.gather(1, torch.cat(parents, 1).gather(1, kept))
     return Tree(
         tokens=torch.cat(tokens, 1).gather(1, kept),
-        parents=parent,
+        parents=kept_parents,
         depths=torch.cat(depths, 1).gather(1, kept),
-        ancestors=ancestors_of(parent, len(scores) - 1),
+        ancestors=ancestors_of(kept_parents, len(scores) - 1),
     )
 
 
 def _is_out_of_reach(level: Tensor, scores: list[Tensor], width: int) -> bool:
-    """Whether every tree is full of better paths. Only a CPU can ask that without a sync."""
-    return level.is_cpu and bool(((torch.cat(scores, 1) >= level[:, :1]).sum(1) >= width).all())
+    """True if every request has `width` paths already that are as good as this level's best.
+
+    Asking that would make the host wait for a GPU, so there the answer is always no.
+    """
+    if not level.is_cpu:
+        return False
+    better_paths = (torch.cat(scores, 1) >= level[:, :1]).sum(1)
+    return bool((better_paths >= width).all())
 
 
 def ancestors_of(parents: Tensor, depth: int) -> Tensor:
-    """Each round doubles how far up a node sees."""
+    """Compute `Tree.ancestors` for a tree of at most this depth."""
     width = parents.shape[1]
     seen = torch.eye(width, dtype=torch.bool, device=parents.device).expand(len(parents), -1, -1)
+    # This is pointer jumping: each round doubles how far up the tree a node sees.
     for _ in range(depth.bit_length()):
         seen = seen | seen.gather(1, parents.unsqueeze(-1).expand(-1, -1, width))
         parents = parents.gather(1, parents)
@@ -111,7 +129,7 @@ def ancestors_of(parents: Tensor, depth: int) -> Tensor:
 
 
 def links_of(parents: Tensor) -> tuple[Tensor, Tensor]:
-    """Each node's first child and next sibling, both [N, Q]; -1 where it has none."""
+    """Return each node's first child and next sibling, both [N, Q], with -1 where it has none."""
     node = torch.arange(parents.shape[1], device=parents.device)
     is_later = node > node.unsqueeze(1)
     is_child = is_later & (parents.unsqueeze(1) == node.unsqueeze(1))

@@ -1,4 +1,4 @@
-"""The lattice: all that later stages know of a drafter."""
+"""Defines the lattice, the one form in which every kind of drafter hands over its guesses."""
 
 from typing import NamedTuple
 
@@ -6,25 +6,32 @@ from torch import Tensor
 
 
 class Lattice(NamedTuple):
+    """Holds K candidate tokens for each of S slots, and the transitions between adjacent slots.
+
+    Slot 0 follows the bonus token, so a tree starts from its first row of transitions.
+    """
+
     tokens: Tensor
     """[N, S, K]: the candidates of each slot."""
     log_probs: Tensor
-    """[N, S, K, K]: log P(candidate j at slot s | candidate i at slot s-1)."""
+    """[N, S, K, K]: at (s, i, j), log P(candidate j at slot s | candidate i at slot s - 1)."""
 
 
 def from_scores(tokens: Tensor, marginals: Tensor, scores: Tensor) -> Lattice:
-    """The lattice of a head's scores [N, S, K, K], given the log-marginals [N, S, K].
+    """Build the lattice of a head's `scores` [N, S, K, K].
 
-    The head's softmax sums to one over the candidates even where the true token is not among
-    them, so each slot is discounted by its coverage: the candidates' full-vocabulary mass.
+    `marginals` [N, S, K] are the backbone's log-probabilities of the candidates. The head's softmax
+    sums to one even where the true token is no candidate, so each slot is discounted by its
+    coverage.
     """
     return Lattice(tokens, scores.log_softmax(dim=-1) + coverage_of(marginals))
 
 
 def coverage_of(marginals: Tensor) -> Tensor:
+    """Return [N, S, 1, 1]: the log-probability that a slot's token is any of its candidates."""
     return marginals.logsumexp(dim=-1).clamp(max=0.0)[..., None, None]
 
 
 def from_marginals(tokens: Tensor, marginals: Tensor) -> Lattice:
-    """The lattice of a drafter without a head: a slot does not depend on the one before it."""
+    """Build the lattice of a drafter without a head, in which no slot depends on another."""
     return Lattice(tokens, marginals.unsqueeze(2).expand(-1, -1, tokens.shape[-1], -1))

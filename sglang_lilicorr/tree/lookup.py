@@ -1,4 +1,8 @@
-"""Continuations found in a request's own context, grafted into its lattice."""
+"""Finds a continuation in a request's own text, and adds it to the request's lattice.
+
+This is prompt lookup: if the latest tokens have occurred before, the tokens that followed then are
+likely to follow again. `reach` is how many of them are taken, which may exceed the drafter's slots.
+"""
 
 from typing import NamedTuple
 
@@ -13,37 +17,44 @@ from sglang_lilicorr.kernels.native import on_native
 from sglang_lilicorr.tree.lattice import Lattice
 
 LONGEST_MATCH = 16
+"""Only this many of the latest tokens are compared."""
 
 
 class Trust(NamedTuple):
-    """The log-odds that a found token is right, if those before it were: a weight a feature."""
+    """Weighs the features that predict whether a found token is right, if those before it were.
+
+    The weighted sum is the log-odds of that. Each field is the weight of the feature it names.
+    """
 
     bias: float
     log_length: float
-    """The tokens matched so far, the found ones included."""
+    """The log of the number of tokens matched so far, the found ones included."""
     log_agreement: float
-    """The lattice's own probability of the token."""
+    """The log of the probability that the drafter gives the same token."""
     log_doubt: float
-    """The lattice's probability of any other."""
+    """The log of the probability that the drafter gives all other tokens."""
     past_the_block: float
+    """1 beyond the drafter's last slot, where the two features above are 0."""
 
 
 TRUST = Trust(-0.88, 1.42, 0.27, -0.82, -0.88)
-"""Fitted by benchmarks/calibrate_lookup.py, on GSM8K's training split and Self-Instruct."""
+"""benchmarks/calibrate_lookup.py fitted these on GSM8K's training split and on Self-Instruct."""
 
 
 class Match(NamedTuple):
+    """Describes the earlier occurrence of each request's latest tokens."""
+
     tokens: Tensor
-    """[N, reach]: what followed the match. At the text's end it starts over, as a loop does."""
+    """[N, reach]: the tokens that followed it. If the text ends first, they repeat as a loop."""
     lengths: Tensor
-    """[N]: the tokens that match, the bonus token included; 0 if the bonus token is new."""
+    """[N]: how many tokens match, the bonus token included. It is 0 if the bonus token is new."""
 
 
 @kernel
 def find(
     slot_tokens: Tensor, slot_table: Tensor, rows: Tensor, lengths: Tensor, reach: int
 ) -> Match:
-    """The latest of the longest earlier occurrences of each request's suffix.
+    """Find the longest earlier occurrence of each request's suffix, and the latest among equals.
 
     Request i has the token `slot_tokens[slot_table[rows[i], p]]` at position p, and its bonus
     token at position `lengths[i]`.
@@ -58,26 +69,29 @@ def find(
 def find_torch(
     slot_tokens: Tensor, slot_table: Tensor, rows: Tensor, lengths: Tensor, reach: int
 ) -> Match:
-    text, bonus_tokens = slot_tokens[slot_table[rows]], lengths.unsqueeze(1)
-    places = torch.arange(text.shape[1], device=text.device)
+    text = slot_tokens[slot_table[rows]]
+    bonus_positions = lengths.unsqueeze(1)
+    columns = text.shape[1]
+    positions = torch.arange(columns, device=text.device)
     # windows[n, p] holds the tokens up to position p, the last one first.
     windows = F.pad(text, (LONGEST_MATCH - 1, 0), value=-1).unfold(1, LONGEST_MATCH, 1).flip(-1)
-    suffix = windows.gather(1, bonus_tokens.unsqueeze(-1).expand(-1, -1, LONGEST_MATCH))
-    matched = (windows == suffix).cumprod(-1, dtype=torch.uint8).sum(-1)
-    best = torch.where(places < bonus_tokens, matched * len(places) + places, 0).amax(
-        1, keepdim=True
-    )
-    end = best % len(places)
-    steps = torch.arange(reach, device=text.device) % (bonus_tokens - end).clamp(min=1)
-    return Match(text.gather(1, end + 1 + steps), best[:, 0] // len(places))
+    suffix = windows.gather(1, bonus_positions.unsqueeze(-1).expand(-1, -1, LONGEST_MATCH))
+    match_lengths = (windows == suffix).cumprod(-1, dtype=torch.uint8).sum(-1)
+    # One number holds both the length and the position, so one maximum also breaks the ties.
+    keys = torch.where(positions < bonus_positions, match_lengths * columns + positions, 0)
+    best = keys.amax(1, keepdim=True)
+    match_end = best % columns
+    offsets = torch.arange(reach, device=text.device) % (bonus_positions - match_end).clamp(min=1)
+    return Match(text.gather(1, match_end + 1 + offsets), best[:, 0] // columns)
 
 
 @kernel
 def graft(lattice: Lattice, match: Match) -> Lattice:
-    """A lattice as deep as the match reaches, with the found token as one more candidate a slot.
+    """Extend the lattice to the match's reach, with the found token as each slot's last candidate.
 
-    Only the bonus token and the previous found token lead to that candidate. There it takes its
-    trust as its probability, the drafter's equal candidate is barred, and others share the rest.
+    Only the bonus token and the previous found token lead to that candidate. In their rows, its
+    probability comes from `TRUST`, an equal candidate of the drafter gets none, and the other
+    candidates share the rest.
     """
     if on_triton(lattice.tokens):
         return Lattice(*graft_triton(lattice, match, TRUST))
@@ -87,41 +101,49 @@ def graft(lattice: Lattice, match: Match) -> Lattice:
 
 
 def graft_torch(lattice: Lattice, match: Match) -> Lattice:
-    slots, reach = lattice.tokens.shape[1], match.tokens.shape[1]
-    probs, same = probs_along_match(lattice, match)
-    agreement = (probs * same).sum(-1, keepdim=True).clamp(max=1.0)
-    weighed = [w * x for w, x in zip(TRUST, features(agreement, match, slots), strict=True)]
-    odds = torch.stack(weighed).sum(0)
-    is_found = (match.lengths > 0)[:, None, None]
-    trust = torch.sigmoid(odds) * is_found
-    probs = torch.cat([probs * (1 - trust) / (1 - agreement).clamp(min=1e-4), trust], dim=-1)
-    is_drafted = torch.arange(reach, device=same.device)[:, None] < slots
-    is_open = torch.cat([is_drafted & ~same, is_found.expand_as(trust)], dim=-1)
-    row = torch.where(is_open, probs.clamp(min=1e-37).log(), -torch.inf)
+    slots = lattice.tokens.shape[1]
+    reach = match.tokens.shape[1]
+    probs, is_found_token = probs_along_match(lattice, match)
+    agreement = (probs * is_found_token).sum(-1, keepdim=True).clamp(max=1.0)
+    pairs = zip(TRUST, features(agreement, match, slots), strict=True)
+    log_odds = torch.stack([weight * feature for weight, feature in pairs]).sum(0)
+    has_match = (match.lengths > 0)[:, None, None]
+    trust = torch.sigmoid(log_odds) * has_match
 
-    steps = F.pad(_steps(lattice), (0, 1, 0, 1, 0, reach - slots), value=-torch.inf)
-    steps[:, :, -1] = row
-    steps[:, 0] = row[:, :1]
+    # At each slot, `found_row` holds the transitions out of the previous found token.
+    probs = torch.cat([probs * (1 - trust) / (1 - agreement).clamp(min=1e-4), trust], dim=-1)
+    is_drafted = torch.arange(reach, device=probs.device)[:, None] < slots
+    is_allowed = torch.cat([is_drafted & ~is_found_token, has_match.expand_as(trust)], dim=-1)
+    found_row = torch.where(is_allowed, probs.clamp(min=1e-37).log(), -torch.inf)
+
+    padding = 0, 1, 0, 1, 0, reach - slots
+    log_probs = F.pad(_finite_log_probs(lattice), padding, value=-torch.inf)
+    log_probs[:, :, -1] = found_row
+    # Slot 0 follows the bonus token, which is the last token of the match itself.
+    log_probs[:, 0] = found_row[:, :1]
     tokens = F.pad(lattice.tokens, (0, 0, 0, reach - slots))
-    return Lattice(torch.cat([tokens, match.tokens.unsqueeze(-1)], dim=-1), steps)
+    return Lattice(torch.cat([tokens, match.tokens.unsqueeze(-1)], dim=-1), log_probs)
 
 
 def probs_along_match(lattice: Lattice, match: Match) -> tuple[Tensor, Tensor]:
-    """Along the found path, the candidates' probabilities [N, reach, K] and which is its token.
+    """Return the candidates' probabilities after each found token, and which equal the next one.
 
-    After a found token that is no candidate, the drafter's opinion is the mean of its rows.
+    Both are [N, reach, K]. The lattice has no row for a found token that is no candidate, so the
+    mean of all rows is used after it.
     """
-    slots, reach = lattice.tokens.shape[1], match.tokens.shape[1]
-    same = lattice.tokens == match.tokens[:, :slots, None]
-    came_from = F.pad(same[:, :-1], (0, 0, 1, 0))
-    shares = (came_from | ~came_from.any(-1, keepdim=True)).float().unsqueeze(-1)
-    probs = (shares * _steps(lattice).exp()).sum(2) / shares.sum(2)
-    same = same & (match.lengths > 0)[:, None, None]
-    return F.pad(probs, (0, 0, 0, reach - slots)), F.pad(same, (0, 0, 0, reach - slots))
+    slots = lattice.tokens.shape[1]
+    reach = match.tokens.shape[1]
+    is_found_token = lattice.tokens == match.tokens[:, :slots, None]
+    came_from = F.pad(is_found_token[:, :-1], (0, 0, 1, 0))
+    row_weights = (came_from | ~came_from.any(-1, keepdim=True)).float().unsqueeze(-1)
+    probs = (row_weights * _finite_log_probs(lattice).exp()).sum(2) / row_weights.sum(2)
+    is_found_token = is_found_token & (match.lengths > 0)[:, None, None]
+    padding = 0, 0, 0, reach - slots
+    return F.pad(probs, padding), F.pad(is_found_token, padding)
 
 
 def features(agreement: Tensor, match: Match, slots: int) -> tuple[Tensor, ...]:
-    """What `Trust` weighs, each [N, reach, 1]."""
+    """Return the features that `Trust` weighs, in its order. Each is [N, reach, 1]."""
     slot = torch.arange(agreement.shape[1], device=agreement.device)[:, None]
     return torch.broadcast_tensors(
         torch.ones_like(agreement),
@@ -132,5 +154,5 @@ def features(agreement: Tensor, match: Match, slots: int) -> tuple[Tensor, ...]:
     )
 
 
-def _steps(lattice: Lattice) -> Tensor:
+def _finite_log_probs(lattice: Lattice) -> Tensor:
     return lattice.log_probs.nan_to_num(nan=UNLIKELY).clamp(min=UNLIKELY)

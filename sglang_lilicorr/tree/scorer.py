@@ -1,4 +1,4 @@
-"""Every kind of drafter's candidates as a lattice."""
+"""Builds the lattice from the backbone's candidates, with whichever head the drafter has."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,7 +14,13 @@ from sglang_lilicorr.tree.lattice import Lattice, coverage_of, from_marginals, f
 
 
 class Scorer(nn.Module):
+    """Holds a drafter's head, if it has one, and scores each candidate given the one before it.
+
+    The heads are LiLiCorr's, DFlash2's candidate selector, DSpark's Markov head and Domino's.
+    """
+
     d2t: Tensor | None
+    """For a drafter with a smaller vocabulary, the offset from each of its ids to the target's."""
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -27,18 +33,22 @@ class Scorer(nn.Module):
         self.requires_grad_(False)
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy the head's weights from a checkpoint's tensors, in which Domino's have no prefix."""
         self.load_state_dict(
             {name: tensors[name.removeprefix("domino.")] for name in self.state_dict()}
         )
 
     def prepare(self, slots: int, head_tokens: Callable[[Tensor], Tensor]) -> None:
-        """`head_tokens` embeds tokens for the head, through LiLiCorr's `token_proj`."""
+        """Precompute what depends only on the weights, for lattices of up to `slots` slots.
+
+        `head_tokens` embeds tokens for the head. For LiLiCorr, that includes its `token_proj`.
+        """
         self._head_tokens = head_tokens
         if self.lilicorr is not None:
             self._places = [self.lilicorr.places(n + 1) for n in range(slots)]
 
     def refresh(self) -> None:
-        """After another `load`. A graph keeps reading what `prepare` made."""
+        """Redo `prepare` after another `load`, in place, since graphs keep reading its tensors."""
         if self.lilicorr is not None:
             for slots, places in enumerate(self._places, 1):
                 for old, new in zip(places, self.lilicorr.places(slots), strict=True):
@@ -47,26 +57,27 @@ class Scorer(nn.Module):
     def forward(
         self, best: TopK, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
     ) -> Lattice:
-        """`best` has a row for each of `slot_hidden` [N, S, H]."""
+        """`best` holds the LM head's top candidates for each row of `slot_hidden` [N, S, H]."""
         shape = (*slot_hidden.shape[:2], -1)
-        rows, marginals = best.tokens.view(shape), (best.logits - best.log_partition).view(shape)
-        tokens = rows if self.d2t is None else rows + self.d2t[rows]
+        draft_ids = best.tokens.view(shape)
+        marginals = (best.logits - best.log_partition).view(shape)
+        tokens = draft_ids if self.d2t is None else draft_ids + self.d2t[draft_ids]
         if self.lilicorr is not None:
             places = self._places[tokens.shape[1] - 1]
             embeds = self._head_tokens(tokens.flatten()).unflatten(0, tokens.shape)
             scores = self.lilicorr.score(embeds, marginals, slot_hidden, last_hidden, places)
             return from_scores(tokens, marginals, scores)
         if self.domino is not None:
-            places, steps = self.domino(
+            chosen, transitions = self.domino(
                 tokens, marginals, slot_hidden, bonus_tokens, self._head_tokens
             )
-            return Lattice(tokens.gather(2, places), steps + coverage_of(marginals))
+            return Lattice(tokens.gather(2, chosen), transitions + coverage_of(marginals))
         if self.candidate_selector is not None:
-            bonus = self.candidate_selector(
-                tokens_before(tokens, bonus_tokens), tokens, slot_hidden
-            )
+            previous = tokens_before(tokens, bonus_tokens)
+            correction = self.candidate_selector(previous, tokens, slot_hidden)
         elif self.markov_head is not None:
-            bonus = self.markov_head(tokens_before(tokens, bonus_tokens), rows)
+            previous = tokens_before(tokens, bonus_tokens)
+            correction = self.markov_head(previous, draft_ids)
         else:
             return from_marginals(tokens, marginals)
-        return from_scores(tokens, marginals, marginals.unsqueeze(2) + bonus)
+        return from_scores(tokens, marginals, marginals.unsqueeze(2) + correction)
