@@ -1,1 +1,6 @@
-"""LILICORR's decode step. Start with `step`. It sees SGLang only through `interfaces`."""
+"""Implements LILICORR's decode step, which sees SGLang only through `interfaces`.
+
+Start with `step`. It calls `drafter` for a tree, a strategy of `verify` to show that tree to the
+target, and `sampling` to draw the target's tokens. `state` holds what the drafter keeps between
+steps. The maths on tensors is in the package `tree`, and the choice of width in `width`.
+"""

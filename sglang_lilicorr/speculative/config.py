@@ -1,4 +1,4 @@
-"""All that a scheduler process's decode steps depend on. It is made once, and never changes."""
+"""Holds all the settings that the decode steps of a scheduler process depend on."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,35 +10,48 @@ from sglang_lilicorr.speculative.shape import DraftShape
 
 
 class RecordingConfig(NamedTuple):
+    """Says where a server records its traffic for training, and how much of it."""
+
     folder: Path
     cap: int
-    """In bytes."""
+    """The most bytes that the folder may hold."""
     writers: int
+    """The number of processes that write to the folder."""
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    """Holds the result of the launch's flags, our variables and the two models' configurations.
+
+    It is built once in each process, and never changes.
+    """
+
     drafter: DrafterConfig
     layer_kind: LayerKind
     shape: DraftShape
     widths: tuple[int, ...]
-    """What a step can have, from the narrowest."""
+    """The widths that a step may have, from the narrowest. There is just one at a fixed width."""
     window: int | None
-    """The drafter attends to so many of a request's latest tokens."""
+    """If set, the drafter attends only to this many of a request's latest tokens."""
     shares_kv: bool
-    """Whether KV leaves for host memory or another server, and arrives from there."""
+    """Whether KV is copied to and from host memory or another server."""
     uses_head: bool
     uses_lookup: bool
     calibrates: bool
+    """Whether calibration learns from traffic. Otherwise it keeps its initial weights."""
     uses_shortlist: bool | None
-    """None leaves it to the size of the LM head."""
+    """If this is None, the size of the LM head decides."""
     uses_mrope: bool
     log_interval: int
+    """The number of steps between two log lines about widths."""
     check_command: str
-    """The `lilicorr check` for this target and drafter."""
+    """The `lilicorr check` command for this target and drafter, which a warning may suggest."""
     recording: RecordingConfig | None = None
 
     @property
     def draft_tokens(self) -> int:
-        """Of each request, in a forward of the draft model."""
+        """The number of tokens that a forward of the draft model reads for each request.
+
+        That is the whole block, or one fewer if the bonus token's output fills the first slot.
+        """
         return self.shape.block - self.drafter.sample_from_anchor

@@ -1,4 +1,4 @@
-"""The draft side of a step: block forward, head, lookup, calibration and tree."""
+"""Proposes a step's trees: the backbone's forward, then head, lookup, calibration and growth."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -19,93 +19,132 @@ from sglang_lilicorr.tree.growth import Tree, chain, grow
 from sglang_lilicorr.tree.lattice import Lattice
 from sglang_lilicorr.tree.lookup import graft
 
-_LESSON_STEPS, _LESSON_REQUESTS = 16, 8
+_STEPS_PER_UPDATE = 16
+"""Calibration's weights are updated once the samples of this many steps have been collected."""
+_SAMPLES_PER_STEP = 8
+"""At most this many requests of a step become calibration samples."""
 
 
 class Draft(NamedTuple):
-    """Its tensors hold until the next draft."""
+    """Holds a batch's trees, as views of buffers that the next draft overwrites."""
 
     tree: Tree
-    """At least as wide as the step."""
+    """It is at least as wide as the step."""
     edges: Edges | None = None
-    """None in a step without a draft."""
+    """The uncalibrated lattice that the tree grew from. A step without a draft has none."""
 
 
 class Drafter:
-    """It always grows the widest tree, whose first nodes are the best narrower one."""
+    """Grows a tree for each request, and calibrates its probabilities on what the target draws.
+
+    It always grows the widest tree. The first nodes of that are the best narrower tree, so one
+    captured graph serves steps of every width.
+    """
 
     def __init__(
         self, config: SpeculativeConfig, runner: DraftRunner, state: DraftState, ranks: Ranks
     ) -> None:
-        self._config, self._runner, self._state, self._ranks = config, runner, state, ranks
-        rows, shape, topk = len(runner.slot_table), config.shape, config.drafter.topk
-        reach = self._reach = shape.width - 1 if config.uses_lookup else shape.depth
+        self._config = config
+        self._runner = runner
+        self._state = state
+        self._ranks = ranks
+        shape = config.shape
+        topk = config.drafter.topk
+        rows = len(runner.slot_table)
+        # Lookup adds a candidate to each slot, and can fill a whole tree with one chain.
         columns = topk + config.uses_lookup
-        with torch.device(runner.device):  # A graph's results must land at fixed addresses.
+        reach = shape.width - 1 if config.uses_lookup else shape.depth
+        self._reach = reach
+        # A captured graph can only hand out its results by writing them to fixed addresses.
+        with torch.device(runner.device):
             self._tree = chain(torch.zeros(rows, shape.width, dtype=torch.long))
             self._edges = Edges(
-                torch.zeros(rows, reach, columns, dtype=torch.long),
-                torch.zeros(rows, reach, columns, columns),
-                torch.zeros(rows, reach, columns),
-                torch.zeros(rows, 2),
+                tokens=torch.zeros(rows, reach, columns, dtype=torch.long),
+                log_probs=torch.zeros(rows, reach, columns, columns),
+                noise=torch.zeros(rows, reach, columns),
+                request_features=torch.zeros(rows, 2),
             )
             self.calibration = Calibration(shape.depth, reach, topk, config.uses_lookup)
-        self._lessons: list[tuple[Tensor, ...]] = []
+        self._calibration_samples: list[tuple[Tensor, ...]] = []
+        """For each step: the fields of its `Edges`, the target's tokens and the paths' lengths."""
         runner.on_forward(self._grow_trees)
 
     def propose(self, batch: Batch, width: int) -> Draft:
+        """Run the drafter on a block of the bonus token and masks, unless `width` is 1."""
         bonus_tokens = batch.spec_info.bonus_tokens
         if width > 1:
             slots = read_slots(batch, self._config.draft_tokens, self._config.shape.width)
             block = bonus_tokens.new_full(slots.ids.shape, self._config.drafter.mask_token_id)
             block[:, 0] = bonus_tokens
             positions = self._state.draft_positions(slots.positions.flatten(), slots.rows)
-            self._runner.forward(block.flatten(), positions, slots)
+            self._runner.forward(block.flatten(), positions, slots)  # It ends in `_grow_trees`.
         return self.last_draft(width, bonus_tokens)
-
-    def last_draft(self, width: int, bonus_tokens: Tensor) -> Draft:
-        """What the latest forward has left in the buffers."""
-        tree = Tree(*(part[: len(bonus_tokens)] for part in self._tree))
-        if width == 1:
-            return Draft(tree.first(1)._replace(tokens=bonus_tokens.unsqueeze(1)))
-        return Draft(tree, Edges(*(part[: len(bonus_tokens)] for part in self._edges)))
-
-    def learn(self, reqs: list[Request], edges: Edges, accepted: AcceptResult) -> None:
-        """Keep a few unsalted requests' labelled edges. Every few steps, calibrate on them."""
-        if not self._config.calibrates:
-            return
-        unsalted = (row for row, req in enumerate(reqs) if not is_salted(req))
-        if not (rows := list(islice(unsalted, _LESSON_REQUESTS))):
-            return
-        drawn = F.pad(accepted.tokens, (0, self._reach - accepted.tokens.shape[1]))
-        parts = *edges, drawn, accepted.lengths
-        if rows[-1] < len(rows):  # They are the batch's first, which saves an upload.
-            self._lessons.append(tuple(part[: len(rows)].clone() for part in parts))
-        else:
-            index = upload(rows, drawn.device)
-            self._lessons.append(tuple(part[index] for part in parts))
-        if len(self._lessons) == _LESSON_STEPS:
-            *kept, drawn, lengths = map(torch.cat, zip(*self._lessons, strict=True))
-            self.calibration.learn(Edges(*kept), drawn, lengths)
-            self._ranks.tp_broadcast(self.calibration.weights)
-            self._lessons.clear()
 
     @torch.no_grad()
     def _grow_trees(self, block: ForwardInputs, hidden: Tensor) -> None:
-        """Inside the draft's graph."""
-        config, shape = self._config, self._config.shape
+        """Turn the backbone's output into trees. This is part of the draft's graph."""
+        config = self._config
         slot_hidden = slot_rows(hidden.unflatten(0, (-1, config.draft_tokens)), config.drafter)
         last_hidden = self._state.last_hidden(block.req_pool_indices)
         bonus_tokens = block.input_ids[:: config.draft_tokens]
-        # All other new tokens came from the shortlist, or from lookup.
-        self._state.see(bonus_tokens, block.req_pool_indices)
+        # Of a step's tokens only the bonus token can be new to the drafter. The accepted ones came
+        # from the shortlist or from lookup.
+        self._state.add_to_shortlist(bonus_tokens, block.req_pool_indices)
         lattice = self._runner.lattice(slot_hidden, last_hidden, bonus_tokens)
-        lattice, matched = Lattice(*map(self._ranks.tp_broadcast, lattice)), bonus_tokens * 0
+        # A rounding difference between ranks must not make them grow different trees.
+        lattice = Lattice(*map(self._ranks.tp_broadcast, lattice))
+
+        match_lengths = bonus_tokens * 0
         if config.uses_lookup:
             match = self._state.look_up(block, self._reach)
-            lattice, matched = graft(lattice, match), match.lengths
+            lattice = graft(lattice, match)
+            match_lengths = match.lengths
+
         noise, temperatures = self._state.noise(block, lattice.tokens)
-        edges = Edges(*lattice, noise, torch.stack([temperatures, matched.float()], dim=1))
-        tree = grow(bonus_tokens, self.calibration.apply(edges), shape.width, shape.fanout)
-        for buffer, part in zip((*self._tree, *self._edges), (*tree, *edges), strict=True):
-            buffer[: len(part)].copy_(part)
+        request_features = torch.stack([temperatures, match_lengths.float()], dim=1)
+        edges = Edges(lattice.tokens, lattice.log_probs, noise, request_features)
+        calibrated = self.calibration.apply(edges)
+        tree = grow(bonus_tokens, calibrated, config.shape.width, config.shape.fanout)
+
+        for buffer, result in zip((*self._tree, *self._edges), (*tree, *edges), strict=True):
+            buffer[: len(result)].copy_(result)
+
+    def last_draft(self, width: int, bonus_tokens: Tensor) -> Draft:
+        """Return what the latest forward left in the buffers. At width 1, return only roots."""
+        requests = len(bonus_tokens)
+        tree = Tree(*(buffer[:requests] for buffer in self._tree))
+        if width == 1:
+            return Draft(tree.first(1)._replace(tokens=bonus_tokens.unsqueeze(1)))
+        return Draft(tree, Edges(*(buffer[:requests] for buffer in self._edges)))
+
+    def learn(self, reqs: list[Request], edges: Edges, accepted: AcceptResult) -> None:
+        """Keep a few requests' lattices and tokens as samples. Every few steps, calibrate on them.
+
+        All requests share the calibration, so a salted request is never a sample.
+        """
+        if not self._config.calibrates:
+            return
+        unsalted_rows = (row for row, req in enumerate(reqs) if not is_salted(req))
+        rows = list(islice(unsalted_rows, _SAMPLES_PER_STEP))
+        if not rows:
+            return
+        drawn = F.pad(accepted.tokens, (0, self._reach - accepted.tokens.shape[1]))
+        self._calibration_samples.append(_copy_rows((*edges, drawn, accepted.lengths), rows))
+        if len(self._calibration_samples) == _STEPS_PER_UPDATE:
+            self._update_calibration()
+
+    def _update_calibration(self) -> None:
+        by_field = zip(*self._calibration_samples, strict=True)
+        *edge_fields, drawn, lengths = map(torch.cat, by_field)
+        self.calibration.learn(Edges(*edge_fields), drawn, lengths)
+        self._ranks.tp_broadcast(self.calibration.weights)
+        self._calibration_samples.clear()
+
+
+def _copy_rows(tensors: tuple[Tensor, ...], rows: list[int]) -> tuple[Tensor, ...]:
+    """Copy these ascending `rows` of each tensor."""
+    if rows[-1] < len(rows):
+        # They are the first rows, so a slice does it, and no index has to be uploaded.
+        return tuple(tensor[: len(rows)].clone() for tensor in tensors)
+    index = upload(rows, tensors[0].device)
+    return tuple(tensor[index] for tensor in tensors)

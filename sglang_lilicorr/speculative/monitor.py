@@ -1,7 +1,13 @@
-"""One warning when the drafter is nearly always wrong. Lookup and pauses would hide that."""
+"""Warns once if the drafter is nearly always wrong, as it is when it does not fit the target.
+
+The accepted length would not show that clearly, since lookup still gets drafts accepted and
+automatic width stops drafting.
+"""
 
 import logging
 from collections import deque
+from itertools import compress
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,36 +19,53 @@ from sglang_lilicorr.tree.calibration import Edges
 
 logger = logging.getLogger(__name__)
 
-TRIES, _LEAST_SHARE = 200, 0.08
+TRIES = 200
+"""The drafter is judged after this many drafts, and then again after each as many."""
+_MIN_HIT_RATE = 0.08
+
+
+class _PendingHits(NamedTuple):
+    hits: Tensor
+    is_fair: list[bool]
+    """For each request, whether a sound drafter could be expected to predict it."""
+    copied: Event
 
 
 class AcceptanceMonitor:
+    """Counts how often the backbone's best first token is the one that the target draws."""
+
     def __init__(self, config: SpeculativeConfig, ranks: Ranks, device: str) -> None:
-        self._device, self._command = device, config.check_command
-        self._pending: deque[tuple[Tensor, list[bool], Event]] = deque()
+        self._device = device
+        self._check_command = config.check_command
+        self._pending: deque[_PendingHits] = deque()
         self._hits: list[bool] = []
         self._is_watching = ranks.is_leader
 
     def observe(self, reqs: list[Request], edges: Edges, accepted: AcceptResult) -> None:
-        """Compare the backbone's best first token with the target's."""
-        if self._is_watching:
-            # No drafter can follow a hot sampler or a grammar.
-            fair = [req.sampling_params.temperature <= 1 and not req.grammar for req in reqs]
-            hits = (edges.tokens[:, 0, 0] == accepted.tokens[:, 0]).to("cpu", non_blocking=True)
-            self._pending.append((hits, fair, Event(self._device)))
+        """Compare the two tokens on the device, and start copying the result to the host."""
+        if not self._is_watching:
+            return
+        # No drafter can predict a request with a high temperature or a grammar.
+        is_fair = [req.sampling_params.temperature <= 1 and not req.grammar for req in reqs]
+        hits = (edges.tokens[:, 0, 0] == accepted.tokens[:, 0]).to("cpu", non_blocking=True)
+        self._pending.append(_PendingHits(hits, is_fair, Event(self._device)))
 
     def poll(self) -> None:
-        while self._pending and self._pending[0][-1].has_passed():
-            hits, fair, _ = self._pending.popleft()
-            self._hits += [hit for hit, counts in zip(hits.tolist(), fair, strict=True) if counts]
-        if self._is_watching and len(self._hits) >= TRIES:
-            if (share := sum(self._hits) / len(self._hits)) < _LEAST_SHARE:
-                self._is_watching = False
-                logger.warning(
-                    "LILICORR's acceptance stays near one: the drafter's first token was right in "
-                    "%.0f%% of its last %d drafts. The output is exact. To find the cause, run: %s",
-                    100 * share,
-                    len(self._hits),
-                    self._command,
-                )
-            self._hits.clear()
+        """Count the results that have reached the host, and judge once there are enough."""
+        while self._pending and self._pending[0].copied.has_passed():
+            step = self._pending.popleft()
+            self._hits += compress(step.hits.tolist(), step.is_fair)
+        if not self._is_watching or len(self._hits) < TRIES:
+            return
+        hit_rate = sum(self._hits) / len(self._hits)
+        if hit_rate < _MIN_HIT_RATE:
+            self._is_watching = False
+            logger.warning(
+                "LILICORR's acceptance stays near one token a step: the drafter's first token was "
+                "right in only %.0f%% of its last %d drafts. The output is still exact, but the "
+                "drafter gives no speed-up. To find the cause, run: %s",
+                100 * hit_rate,
+                len(self._hits),
+                self._check_command,
+            )
+        self._hits.clear()

@@ -1,4 +1,8 @@
-"""The step's side of a recording: it picks rows on the device, and sends them after itself."""
+"""Records the target's hidden states while serving, so that a drafter can be trained on them.
+
+This is the step's side of a recording. It picks the rows to keep on the device, and copies them to
+the host without holding up the step. The package `recording` joins them and writes the files.
+"""
 
 import time
 from collections.abc import Callable
@@ -22,23 +26,28 @@ from sglang_lilicorr.speculative.config import RecordingConfig, SpeculativeConfi
 from sglang_lilicorr.tree.accept import AcceptResult
 
 ROWS_AT_ONCE = 512
+"""A prompt's rows are quantised this many at a time, which bounds the temporary memory."""
 _SPAN_SIZE = 128
-_LONGEST_PREFILL = 600.0
-"""Seconds. SGLang forgets a request that is aborted between two chunks."""
+_PREFILL_TIMEOUT_SECONDS = 600.0
+"""SGLang drops a request that is aborted between two chunks, without marking it as finished."""
 
 
 @dataclass
 class _Running:
+    """Tracks one request, from its prefill until it finishes or is retracted."""
+
     req: Request
     transcript: Transcript | None
-    """None once it is cut short, or was never begun."""
-    prompt: int
-    answered: int
-    """Before a retraction."""
+    """It is None if the request is not recorded, or no longer."""
+    prefill_length: int
+    earlier_output: int
+    """The number of tokens that the request had answered before a retraction."""
     since: float = field(default_factory=time.monotonic)
 
 
 class Recorder:
+    """Collects each request's prompt and accepted paths into a transcript, on the first rank."""
+
     def __init__(
         self, config: SpeculativeConfig, recording: RecordingConfig, runner: DraftRunner
     ) -> None:
@@ -46,105 +55,147 @@ class Recorder:
         self._store = Store(*recording)
         self._writer = Writer(self._store)
         self._running: dict[int, _Running] = {}
-        self._dropped, self._device = 0, runner.device
-        self._module = torch.get_device_module(runner.device)
-        self._stream = self._module.Stream()
+        """The keys are the requests' `id()`."""
+        self._dropped = 0
+        self._device = runner.device
+        self._device_module = torch.get_device_module(runner.device)
+        self._stream = self._device_module.Stream()
         size = config.drafter.hidden_size * len(config.drafter.target_layer_ids)
         nodes = len(runner.slot_table) * config.shape.width
-        self._nodes = torch.empty(nodes, size, dtype=runner.dtype, device=runner.device)
+        self._node_hidden = torch.empty(nodes, size, dtype=runner.dtype, device=runner.device)
 
     def prefill(self, batch: Batch, prompts: int, aux_hidden: Tensor) -> None:
-        """The requests after the first `prompts` are running ones, in a mixed chunk."""
-        transcripts, positions, rows, offset = [], [], [], 0
+        """Record a prefill's rows.
+
+        The first `prompts` requests are being prefilled. In a mixed chunk, decoding ones follow.
+        """
+        transcripts = []
+        positions = []
+        rows = []
+        offset = 0
         spans = zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True)
         for index, (req, first, count) in enumerate(spans):
             if index < prompts:
-                self._begin(req, first)
+                self._begin(req, cached=first)
             if (transcript := self._transcript_of(req)) is not None:
+                kept = transcript.kept(first, first + count)
                 transcripts.append(transcript)
-                positions.append(transcript.kept(first, first + count))
-                rows += (positions[-1] - first + offset).tolist()
+                positions.append(kept)
+                rows += (kept - first + offset).tolist()
             offset += count
         if rows:
-            places = upload(rows, aux_hidden.device).split(ROWS_AT_ONCE)
-            parts = zip(*(quantise(aux_hidden[some]) for some in places), strict=True)
-            self._send(partial(add_prompts, transcripts, positions), *map(torch.cat, parts))
+            row_groups = upload(rows, aux_hidden.device).split(ROWS_AT_ONCE)
+            quantised = [quantise(aux_hidden[group]) for group in row_groups]
+            values, scales = map(torch.cat, zip(*quantised, strict=True))
+            self._send(partial(add_prompts, transcripts, positions), values, scales)
 
     def keep_nodes(self, aux_hidden: Tensor) -> None:
-        """Inside the verify's graph."""
-        self._nodes[: len(aux_hidden)].copy_(aux_hidden)
+        """Save the aux hidden states of all nodes. This is part of the verify's graph."""
+        self._node_hidden[: len(aux_hidden)].copy_(aux_hidden)
 
     def verify(
         self, batch: Batch, slots: VerifySlots, logits: Tensor
     ) -> Callable[[AcceptResult], None] | None:
-        """Before sampling overwrites the `logits`. The result takes the accepted paths."""
-        found = {row: one for row, one in enumerate(map(self._transcript_of, batch.reqs)) if one}
-        if not found:
-            return None
-        rows, (ids, log_probs) = upload([*found], logits.device), likeliest(logits)
+        """Save the target's likeliest tokens at all nodes, before sampling overwrites `logits`.
 
-        def follow(accepted: AcceptResult) -> None:
+        Return the function that records the accepted paths, or None if no request is recorded.
+        """
+        transcripts = {
+            row: transcript
+            for row, req in enumerate(batch.reqs)
+            if (transcript := self._transcript_of(req)) is not None
+        }
+        if not transcripts:
+            return None
+        rows = upload([*transcripts], logits.device)
+        top_ids, top_log_probs = likeliest(logits)
+
+        def record_paths(accepted: AcceptResult) -> None:
             nodes = accepted.nodes[rows] + rows.unsqueeze(1) * slots.width
             spans = torch.stack([slots.lengths, accepted.ends], dim=1)[rows]
-            parts = spans, *quantise(self._nodes[nodes]), ids[nodes], log_probs[nodes]
-            self._send(partial(add_paths, [*found.values()]), *parts)
+            values, scales = quantise(self._node_hidden[nodes])
+            take = partial(add_paths, [*transcripts.values()])
+            self._send(take, spans, values, scales, top_ids[nodes], top_log_probs[nodes])
 
-        return follow
+        return record_paths
 
     def end_finished(self) -> None:
-        """Once the scheduler has read a result."""
-        overdue = time.monotonic() - _LONGEST_PREFILL
-        for key, one in [*self._running.items()]:
-            is_lost = not one.req.output_ids and one.since < overdue
-            if one.req.finished() or one.req.is_retracted or is_lost:
+        """End the transcripts of departed requests, after the scheduler has read a result."""
+        deadline = time.monotonic() - _PREFILL_TIMEOUT_SECONDS
+        for key, running in [*self._running.items()]:
+            is_lost = not running.req.output_ids and running.since < deadline
+            if running.req.finished() or running.req.is_retracted or is_lost:
                 self._end(self._running.pop(key))
 
     def report(self) -> dict[str, object]:
-        where = {"folder": str(self._folder), "cap": self._store.limit}
-        return {**where, "dropped": self._dropped, **self._writer.counts}
+        """Return the recording's entry in `/server_info`."""
+        return {
+            "folder": str(self._folder),
+            "cap": self._store.limit,
+            "dropped": self._dropped,
+            **self._writer.counts,
+        }
 
     def _begin(self, req: Request, cached: int) -> None:
         text = req.full_untruncated_fill_ids
-        if (known := self._running.get(id(req))) is not None:
-            if known.prompt == len(text):  # Another chunk.
-                return
-            self._end(known)
-        transcript = None
+        if (running := self._running.get(id(req))) is not None:
+            if running.prefill_length == len(text):
+                return  # This is a later chunk of the same prefill.
+            self._end(running)
+        transcript = self._new_transcript(req, cached) if _is_plain_text(req) else None
+        self._running[id(req)] = _Running(req, transcript, len(text), len(req.output_ids))
+
+    def _new_transcript(self, req: Request, cached: int) -> Transcript | None:
+        """Start a transcript, unless the writer is behind.
+
+        A request that has opted out gets a private one, which is never written. Its prompt's rows
+        are still needed for other requests that find the same tokens in the prefix cache.
+        """
         custom_params = req.sampling_params.custom_params or {}
         # A drafter that trains on the recording serves every salt, so a salted request must opt in.
         has_agreed = custom_params.get(KEY) is True or not req.cache_salt
         is_private = opts_out(custom_params) or not has_agreed
-        sessions = sessions_in(custom_params)
-        if _is_text(req) and self._writer.is_behind:
-            self._dropped += not is_private
-        elif _is_text(req):
-            namespace = repr((req.lora_id, req.cache_salt))
-            transcript = Transcript(np.array(text, dtype=np.int32), namespace, is_private, sessions)
-            self._writer.begin(transcript, cached)
-        self._running[id(req)] = _Running(req, transcript, len(text), len(req.output_ids))
+        if self._writer.is_behind:
+            if not is_private:
+                self._dropped += 1
+            return None
+        prompt = np.array(req.full_untruncated_fill_ids, dtype=np.int32)
+        namespace = repr((req.lora_id, req.cache_salt))
+        transcript = Transcript(prompt, namespace, is_private, sessions_in(custom_params))
+        self._writer.begin(transcript, cached)
+        return transcript
 
     def _transcript_of(self, req: Request) -> Transcript | None:
-        if (one := self._running.get(id(req))) is None or one.transcript is None:
+        """Return the request's transcript, or end it if it is full or the writer is behind."""
+        running = self._running.get(id(req))
+        if running is None or running.transcript is None:
             return None
-        is_behind, is_private = self._writer.is_behind, one.transcript.is_private
-        if is_behind or len(req.output_ids) - one.answered >= (1 if is_private else ANSWER_TOKENS):
-            self._dropped += is_behind and not is_private
-            self._end(one)
-        return one.transcript
+        is_behind = self._writer.is_behind
+        is_private = running.transcript.is_private
+        if is_behind and not is_private:
+            self._dropped += 1
+        answer_limit = 1 if is_private else ANSWER_TOKENS
+        if is_behind or len(req.output_ids) - running.earlier_output >= answer_limit:
+            self._end(running)
+        return running.transcript
 
-    def _end(self, one: _Running) -> None:
-        if one.transcript is not None:
-            self._writer.end(one.transcript, one.req.output_ids[one.answered :])
-        one.transcript = None
+    def _end(self, running: _Running) -> None:
+        if running.transcript is not None:
+            self._writer.end(running.transcript, running.req.output_ids[running.earlier_output :])
+        running.transcript = None
 
     def _send(self, take: Take, *tensors: Tensor) -> None:
-        """On a stream of its own, so that the next forward does not wait for the copy."""
-        self._stream.wait_stream(self._module.current_stream())
-        with self._module.stream(self._stream):
+        """Copy `tensors` to the host, and have the writer's thread pass them to `take`.
+
+        The copy runs on a stream of its own, so that the next forward does not wait for it.
+        """
+        self._stream.wait_stream(self._device_module.current_stream())
+        with self._device_module.stream(self._stream):
             copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
             copied = Event(self._device)
 
-        def job(_sources: object = tensors) -> None:  # They must outlive the copy.
+        # The default argument keeps the source tensors alive until the copy has finished.
+        def job(_sources: object = tensors) -> None:
             while not copied.has_passed():
                 time.sleep(0.002)
             take([copy.numpy() for copy in copies])
@@ -165,6 +216,7 @@ def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tokens, best.float().log_softmax(1)
 
 
-def _is_text(req: Request) -> bool:
-    is_text = req.multimodal_inputs is None and req.input_embeds is None
-    return is_text and not req.rid.startswith("HEALTH_CHECK")
+def _is_plain_text(req: Request) -> bool:
+    """True for a user's request whose input is nothing but token ids."""
+    has_only_tokens = req.multimodal_inputs is None and req.input_embeds is None
+    return has_only_tokens and not req.rid.startswith("HEALTH_CHECK")

@@ -1,28 +1,34 @@
-"""The memory that we take beyond stock's, after the KV pool is sized. The pool leaves it free."""
+"""Estimates the memory that LILICORR needs beyond stock DFLASH's.
+
+That memory is allocated after the KV pool has been sized, so the pool must leave it free.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sglang_lilicorr.speculative.recorder import ROWS_AT_ONCE
 from sglang_lilicorr.speculative.sampling.chunks import CHUNK_ROWS
-from sglang_lilicorr.speculative.state import BACKLOG
+from sglang_lilicorr.speculative.state import MAX_BACKLOG
 
 MIB = 1 << 20
 _GRAPH_BYTES = 2 * MIB
-"""The driver's own, for a graph. SGLang allows as much for each request of its largest."""
+"""What the driver keeps for one graph. SGLang allows as much for each request of its largest."""
 _BACKEND_BYTES = 48 * MIB
-"""A width's own workspaces. FlashInfer's are the largest."""
+"""The workspaces of one width's attention backend. FlashInfer's are the largest."""
 _CHUNK_COPIES = 4
+"""The float32 copies of a chunk of logits that sampling may hold at once."""
+_TRITON_KV_SPLITS = 8
 
 
 class Demand(NamedTuple):
-    """What sizes our buffers, on one rank."""
+    """Lists the sizes that our buffers on one rank depend on."""
 
     widths: Sequence[int]
     block: int
-    """Stock's one width."""
+    """The one width that stock DFLASH verifies, and that SGLang's own reserve covers."""
     requests: int
     graph_sizes: Sequence[int]
+    """The batch sizes for which graphs are captured."""
     context: int
     vocab: int
     hidden: int
@@ -30,30 +36,68 @@ class Demand(NamedTuple):
     heads: int
     head_dim: int
     backend: str
+    """The name of the attention backend that verifies."""
     is_tree: bool
     traced: int
-    """The bytes that a verify keeps of recurrent layers."""
+    """The bytes of the traces that a verify keeps for recurrent layers."""
     recorded_prefill: int = 0
-    """The most tokens of a prefill, if the server records."""
+    """The most tokens of one prefill if the server records, and otherwise 0."""
 
     def extra_bytes(self) -> int:
-        widest, captured = max(self.widths), max(self.graph_sizes, default=0)
-        # In 16 bits inside the graph, and in 32 outside it.
-        logits = 6 * self.vocab * max(0, widest - self.block) * self.requests
-        sampling = (
-            4 * self.vocab * _CHUNK_COPIES * min(max(CHUNK_ROWS, widest), widest * self.requests)
+        """Return the bytes that the KV pool must leave free."""
+        return (
+            self._logits_bytes()
+            + self._hidden_state_bytes()
+            + self._attention_bytes()
+            + self._recording_bytes()
+            + self._backlog_bytes()
+            + self.traced
         )
-        tokens = captured * max(0, sum(self.widths) - self.block)
-        inputs = 2 * self.hidden * (tokens * (1 + self.aux_layers) + (self.requests + 1) * widest)
-        others = (len(self.widths) - 1) * (_BACKEND_BYTES + len(self.graph_sizes) * _GRAPH_BYTES)
-        if self.backend == "triton":  # Its mask spans the context, and it keeps eight splits.
-            others += (self.requests + 1) * widest * self.context
-            others += 4 * 8 * tokens * self.heads * (self.head_dim + 1)
-        if not self.is_tree:  # SGLang's own backends keep these for each token of a graph.
-            others += 9 * tokens * self.context if self.backend == "triton" else 0
-            others += 4 * tokens * self.context if self.backend == "dsa" else 0
-        if self.recorded_prefill:  # The nodes' buffer, and rows on their way to 8 bits.
-            rows = 12 * max(ROWS_AT_ONCE, (self.requests + 1) * widest) + 3 * self.recorded_prefill
-            others += rows * self.hidden * self.aux_layers
-        backlog = 2 * 2 * self.hidden * self.aux_layers * (BACKLOG + self.requests)
-        return logits + sampling + inputs + others + backlog * (1 in self.widths) + self.traced
+
+    def _extra_graph_tokens(self) -> int:
+        """Count the tokens of each width's largest graph together, less those of stock's."""
+        return max(self.graph_sizes, default=0) * max(0, sum(self.widths) - self.block)
+
+    def _most_nodes(self) -> int:
+        """Count the nodes of the widest step, with those of the slot table's padding row."""
+        return (self.requests + 1) * max(self.widths)
+
+    def _logits_bytes(self) -> int:
+        widest = max(self.widths)
+        extra_rows = max(0, widest - self.block) * self.requests
+        # A logit takes 2 bytes inside the graph, and 4 more in the copy outside it.
+        logits = (2 + 4) * self.vocab * extra_rows
+        chunk_rows = min(max(CHUNK_ROWS, widest), widest * self.requests)
+        return logits + 4 * self.vocab * _CHUNK_COPIES * chunk_rows
+
+    def _hidden_state_bytes(self) -> int:
+        rows = self._extra_graph_tokens() * (1 + self.aux_layers) + self._most_nodes()
+        return 2 * self.hidden * rows
+
+    def _attention_bytes(self) -> int:
+        tokens = self._extra_graph_tokens()
+        per_width = _BACKEND_BYTES + len(self.graph_sizes) * _GRAPH_BYTES
+        total = (len(self.widths) - 1) * per_width
+        if self.backend == "triton":
+            # Its mask spans the whole context, and it keeps a float32 result for each KV split.
+            total += self._most_nodes() * self.context
+            total += 4 * _TRITON_KV_SPLITS * tokens * self.heads * (self.head_dim + 1)
+        if not self.is_tree:
+            # A chain runs on SGLang's own backends. These keep tables as long as the context for
+            # each token of a graph.
+            bytes_per_entry = {"triton": 9, "dsa": 4}.get(self.backend, 0)
+            total += bytes_per_entry * tokens * self.context
+        return total
+
+    def _recording_bytes(self) -> int:
+        """Count the recorder's buffer of nodes, and the rows that are being quantised to 8 bits."""
+        if not self.recorded_prefill:
+            return 0
+        bytes_per_column = 12 * max(ROWS_AT_ONCE, self._most_nodes()) + 3 * self.recorded_prefill
+        return bytes_per_column * self.hidden * self.aux_layers
+
+    def _backlog_bytes(self) -> int:
+        if 1 not in self.widths:
+            return 0
+        # The rows have 16 bits, and exist twice while they are concatenated.
+        return 2 * 2 * self.hidden * self.aux_layers * (MAX_BACKLOG + self.requests)

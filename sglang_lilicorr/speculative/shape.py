@@ -1,4 +1,4 @@
-"""The draft's shape, from SGLang's flags and the drafter's geometry."""
+"""Works out the shape of the draft tree from SGLang's flags and the drafter's geometry."""
 
 from dataclasses import dataclass
 
@@ -13,10 +13,12 @@ _FANOUT = "--speculative-eagle-topk"
 
 @dataclass(frozen=True)
 class DraftShape:
+    """Bounds the tree that is drafted for each request."""
+
     width: int
-    """The most nodes verified a request, the bonus token included."""
+    """The most nodes that a step verifies for a request, the root included."""
     depth: int
-    """Slots drafted."""
+    """The number of slots that the drafter fills."""
     fanout: int
     """The most children that a node may have."""
 
@@ -26,14 +28,15 @@ class DraftShape:
 
     @property
     def block(self) -> int:
+        """The size of the drafter's block: the bonus token and the slots."""
         return self.depth + 1
 
     def as_chain(self) -> "DraftShape":
         return DraftShape(self.block, self.depth, 1)
 
     def aligned(self, ranks: int) -> "DraftShape":
-        """The widest that fits, so that padding to a multiple of `ranks` adds whole requests."""
-        width = next(one for one in range(self.width, 0, -1) if splits_evenly(one, ranks))
+        """Narrow the tree until padding its tokens to a multiple of `ranks` adds whole requests."""
+        width = next(size for size in range(self.width, 0, -1) if splits_evenly(size, ranks))
         if width < 2:
             return self.as_chain()
         return DraftShape(width, min(self.depth, width - 1), self.fanout)
@@ -48,9 +51,10 @@ def resolve_shape(
     topk: int,
     most_nodes: int | None = None,
 ) -> DraftShape:
-    """Fill in what the flags leave open. `slots` and `topk` are the trained lattice's.
+    """Check the three flags, and fill in those that are None.
 
-    `most_nodes` is the target's limit.
+    The drafter was trained for `slots` slots of `topk` candidates. `most_nodes` is the widest tree
+    that the target's layers can verify, if they have a limit.
     """
     if fanout is None:
         fanout = topk
@@ -60,24 +64,29 @@ def resolve_shape(
             f"Use 1 for a chain, or up to {topk} for a tree."
         )
     if width is not None and width < 2:
-        raise LiLiCorrError(f"{_WIDTH} is {width}, but it counts the root. Use 2 or more.")
-    if most_nodes and max(width or 0, (depth or 0) + 1) > most_nodes:
+        raise LiLiCorrError(
+            f"{_WIDTH} is {width}, but that leaves no room for a draft, because "
+            "it counts the token that the target drew last. Use 2 or more."
+        )
+    requested_nodes = max(width or 0, (depth or 0) + 1)
+    if most_nodes and requested_nodes > most_nodes:
         raise LiLiCorrError(
             f"This target's layers verify at most {most_nodes} tokens a request. "
             f"Lower {_WIDTH} or {_DEPTH}, or leave them out."
         )
     if depth is None:
-        depth = min(slots, (width or most_nodes or slots + 1) - 1)
+        node_limit = width or most_nodes
+        depth = min(slots, node_limit - 1) if node_limit else slots
     if not 1 <= depth <= slots:
         raise LiLiCorrError(
             f"{_DEPTH} is {depth}, but the drafter was trained for {slots} slots. Use 1 to {slots}."
         )
-    most = max_width(depth, fanout)
+    full_tree = max_width(depth, fanout)
     if width is None:
-        width = min(2 * (slots + 1), most, most_nodes or most)
-    if not depth < width <= most:
+        width = min(2 * (slots + 1), full_tree, most_nodes or full_tree)
+    if not depth < width <= full_tree:
         kind = f"a tree with {_FANOUT} {fanout}" if fanout > 1 else "a chain"
-        nodes = f"{depth + 1} to {most}" if fanout > 1 else f"exactly {most}"
+        nodes = f"{depth + 1} to {full_tree}" if fanout > 1 else f"exactly {full_tree}"
         raise LiLiCorrError(
             f"{_WIDTH} is {width}, but {kind} of {_DEPTH} {depth} has {nodes} nodes. "
             "Change one of these flags, or leave it out."

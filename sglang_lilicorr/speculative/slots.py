@@ -1,4 +1,4 @@
-"""The KV slots that a step works in."""
+"""Reads from SGLang's slot table which KV slots a step works in."""
 
 import torch
 
@@ -6,14 +6,17 @@ from sglang_lilicorr.interfaces import Batch, VerifySlots
 
 
 def read_slots(batch: Batch, width: int, widest: int) -> VerifySlots:
-    """Call it before any forward.
+    """Return the `width` slots that follow each request's committed tokens.
 
-    Under overlap scheduling, a finished request's row may belong to another request as soon as the
-    verify forward is under way. The step before, of at most `widest` tokens, may still be running.
+    Call this before the verify forward. Under overlap scheduling, the table row of a finished
+    request may be given to another request as soon as that forward is under way.
     """
-    rows, lengths, on_host = batch.req_pool_indices, batch.seq_lens, batch.seq_lens_cpu
+    rows = batch.req_pool_indices
+    lengths = batch.seq_lens
     positions = lengths.unsqueeze(1) + torch.arange(width, device=lengths.device)
     ids = batch.req_to_token_pool.req_to_token[rows.unsqueeze(1), positions].long()
-    if on_host is None:
-        on_host = torch.tensor([req.kv.kv_committed_len + widest for req in batch.reqs])
-    return VerifySlots(rows, lengths, positions, ids, on_host)
+    host_lengths = batch.seq_lens_cpu
+    if host_lengths is None:
+        # The previous step may still be running, and can add up to `widest` tokens.
+        host_lengths = torch.tensor([req.kv.kv_committed_len + widest for req in batch.reqs])
+    return VerifySlots(rows, lengths, positions, ids, host_lengths)

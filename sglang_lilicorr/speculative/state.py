@@ -1,7 +1,13 @@
-"""What the drafter knows of each request: its KV, tokens, last hidden state and noise."""
+"""Holds what the drafter knows of each request: its KV, tokens, last hidden state and noise.
+
+The drafter's KV is not computed by the drafter's own forward. It is projected from the target's aux
+hidden states, after every prefill chunk and every verify. A step without a draft puts that work off
+and keeps its aux hidden states in a *backlog*, so that it costs little more than plain decoding.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,38 +29,67 @@ from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.speculative import mrope
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.tree.accept import AcceptResult
-from sglang_lilicorr.tree.calibration import HOTTEST
+from sglang_lilicorr.tree.calibration import MAX_TEMPERATURE
 from sglang_lilicorr.tree.lookup import Match, find
 
-BACKLOG = 256
-"""After so many tokens of steps without a draft, their KV is written."""
-_MILLI = 1000
+MAX_BACKLOG = 256
+"""Once the backlog has more tokens than this, their KV is written even if no step drafts."""
+_TEMPERATURE_SCALE = 1000
+"""A temperature is stored in thousandths, so that it can share an integer tensor with the seed."""
+
+
+class _DeferredStep(NamedTuple):
+    """Holds what is needed to write the drafter's KV for a step that had no draft."""
+
+    rows: Tensor
+    positions: Tensor
+    """[N]: the drafter's positions."""
+    target_slots: Tensor
+    """[N, 1]"""
+    draft_slots: Tensor
+    """[N, 1]"""
+    aux_hidden: Tensor
 
 
 class DraftState:
-    """Its only writer, but that the commit kernel moves `slot_buffers` along with the target's.
+    """Keeps the drafter's state in step with the target's.
 
-    KV and tokens have the target's slot ids, so a prefix-cache hit is valid for all three.
-    Only a ring of KV has its own, and holds nothing of a cached prefix.
+    The drafter's KV and each token's id are stored under the target's slot ids, so a hit in the
+    prefix cache is valid for all three. The exception is a ring of draft KV, which has slots of its
+    own and holds nothing of a cached prefix.
+
+    Only this class writes that state, except that the commit kernel moves the rows of
+    `slot_buffers` together with the target's KV.
     """
 
     def __init__(self, config: SpeculativeConfig, runner: DraftRunner, ranks: Ranks) -> None:
-        self._runner, self._slot_table, self._ranks = runner, runner.slot_table, ranks
-        self._backlog: list[tuple[VerifySlots, Tensor, Tensor]] = []
-        self._owed, self._vocab_size = 0, config.drafter.token_count
-        is_moved = runner.has_ring and config.shape.is_tree
-        self._ring = SlotBuffers(runner.kv_buffers()) if is_moved else None
-        rows, size = len(runner.slot_table), config.drafter.hidden_size
+        self._runner = runner
+        self._ranks = ranks
+        self._slot_table = runner.slot_table
+        self._vocab_size = config.drafter.token_count
+        self._backlog: list[_DeferredStep] = []
+        self._backlog_tokens = 0
+        # A ring's slots are not the target's, so its accepted path is moved by a separate launch.
+        commits_ring = runner.has_ring and config.shape.is_tree
+        self._ring = SlotBuffers(runner.kv_buffers()) if commits_ring else None
+
+        rows = len(runner.slot_table)
+        size = config.drafter.hidden_size
         with torch.device(runner.device):
             self._tokens = torch.zeros(runner.slot_count, dtype=torch.long)
-            # By request, not by batch row: a request keeps its own when the batch changes.
+            # This is indexed by the slot table's row rather than the batch's, so that a request
+            # keeps its entry when the batch changes. So are the last three tensors.
             self._last_hidden = torch.zeros(rows, size, dtype=runner.dtype)
-            # One for all verify graphs, each of which would otherwise keep rows of its own.
+            # All verify graphs share this buffer. Otherwise each would keep its own result.
             self._node_hidden = torch.empty(rows * config.shape.width, size, dtype=runner.dtype)
             self._noise = torch.zeros(rows, len(Noise._fields), dtype=torch.long)
-            # False in the padding row, whose tokens may be left over from any request.
+            # This stays false in the padding row, whose tokens may be left over from any request.
             self._is_unsalted = torch.zeros(rows, dtype=torch.bool)
-            self._shifts = torch.zeros(rows, 1, dtype=torch.long) if config.uses_mrope else None
+            self._mrope_shifts = None
+            if config.uses_mrope:
+                self._mrope_shifts = torch.zeros(rows, 1, dtype=torch.long)
+
+    # These methods take in a request, at its prefill or when it arrives from another server.
 
     def write_prompt(
         self,
@@ -62,49 +97,61 @@ class DraftState:
         tokens: Tensor,
         positions: Tensor,
         slots: Tensor,
-        own_slots: Tensor,
+        draft_slots: Tensor,
         aux_hidden: Tensor,
         ends: Tensor,
     ) -> None:
-        """After each chunk of a prefill, all flat. Each request's part stops at its `ends`."""
-        self.flush_backlog()  # The prompt may have slots or a row that a finished request had.
-        if self._shifts is not None:
-            each = list(map(mrope.shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
-            both = torch.cat([*(one[:-1] for one in each), *(one[-1:] for one in each)])
-            now, later = both.to(slots.device, non_blocking=True).split([len(slots), len(each)])
-            self._shifts[batch.req_pool_indices, 0] = later
-            positions = positions + now
+        """Store one chunk of a prefill.
+
+        The tensors hold the tokens of all requests in a row, and each request's stop at its entry
+        of `ends`. `slots` are the target's, and `draft_slots` the drafter's.
+        """
+        # The backlog may name slots or a row of a finished request that this prompt has now taken.
+        self.flush_backlog()
+        if self._mrope_shifts is not None:
+            shifts = list(map(mrope.shifts, batch.reqs, batch.prefix_lens, batch.extend_lens))
+            # Both kinds of shift go into one tensor, so that one copy sends them to the device.
+            packed = torch.cat([shift[:-1] for shift in shifts] + [shift[-1:] for shift in shifts])
+            packed = packed.to(slots.device, non_blocking=True)
+            token_shifts, answer_shifts = packed.split([len(slots), len(shifts)])
+            self._mrope_shifts[batch.req_pool_indices, 0] = answer_shifts
+            positions = positions + token_shifts
         self._tokens[slots] = tokens
-        self._see_prompts(batch, tokens)
-        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, own_slots)
+        self._add_prompts_to_shortlist(batch, tokens)
+        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, draft_slots)
         self._last_hidden[batch.req_pool_indices] = hidden[ends - 1]
 
     def write_text(self, req: Request, length: int) -> None:
-        """The first tokens of a request whose KV may have come from elsewhere, without them."""
+        """Store the ids of a request's first `length` tokens.
+
+        KV that comes from host memory or from another server arrives without them.
+        """
         ids = torch.from_numpy(np.array(req.full_untruncated_fill_ids[:length], dtype=np.int64))
+        # An image's placeholder tokens have ids outside the vocabulary.
         tokens = ids.clamp(0, self._vocab_size - 1).to(self._tokens.device, non_blocking=True)
         self._tokens[self._slot_table[req.kv.req_pool_idx, : len(tokens)]] = tokens
         if not is_salted(req):
             self._runner.add_to_shortlist(tokens)
 
     def adopt(self, req: Request, length: int, last_hidden: Tensor | None) -> None:
-        """A request that another server has prefilled."""
+        """Take in a request that another server has prefilled, and whose KV has arrived."""
+        row = req.kv.req_pool_idx
         self.write_text(req, length)
-        self._is_unsalted[req.kv.req_pool_idx].fill_(not is_salted(req))
+        self._is_unsalted[row].fill_(not is_salted(req))
         if last_hidden is not None:
-            self._last_hidden[req.kv.req_pool_idx].copy_(last_hidden, non_blocking=True)
-        if self._shifts is not None:
-            self._shifts[req.kv.req_pool_idx].copy_(mrope.shifts(req, 0, 0), non_blocking=True)
+            self._last_hidden[row].copy_(last_hidden, non_blocking=True)
+        if self._mrope_shifts is not None:
+            self._mrope_shifts[row].copy_(mrope.shifts(req, 0, 0), non_blocking=True)
 
-    def see(self, tokens: Tensor, rows: Tensor) -> None:
-        """Offer a token of each of these requests to the shortlist, which all requests share.
+    def write_noise(self, rows: Tensor, noises: list[Noise]) -> None:
+        """Store what the target will sample these requests with, for `noise` to read."""
+        table = [
+            (seed, bins, round(_TEMPERATURE_SCALE * min(temperature, MAX_TEMPERATURE)))
+            for seed, bins, temperature in noises
+        ]
+        self._noise[rows] = self._ranks.tp_broadcast(upload(table, rows.device))
 
-        A salted request's token becomes token 0, which is always listed and so changes nothing.
-        """
-        if self._runner.has_shortlist:
-            self._runner.add_to_shortlist(tokens * self._is_unsalted[rows])
-
-    def _see_prompts(self, batch: Batch, tokens: Tensor) -> None:
+    def _add_prompts_to_shortlist(self, batch: Batch, tokens: Tensor) -> None:
         if not self._runner.has_shortlist:
             return
         is_unsalted = [not is_salted(req) for req in batch.reqs]
@@ -115,100 +162,137 @@ class DraftState:
             prompts = tokens[: sum(batch.extend_lens)].split(batch.extend_lens)
             self._runner.add_to_shortlist(torch.cat(list(compress(prompts, is_unsalted))))
 
-    def _see_backlog(self, steps: Sequence[VerifySlots]) -> None:
-        if self._runner.has_shortlist:
-            slots = torch.cat([step.ids for step in steps])
-            # A slot that was used again holds the token of the later request, which may be salted.
-            tokens = self._tokens[slots[:, 0]] * ~_is_reused(slots)
-            self.see(tokens, torch.cat([step.rows for step in steps]))
+    # These methods serve a draft.
 
-    def write_noise(self, rows: Tensor, noises: list[Noise]) -> None:
-        table = [(seed, bins, round(_MILLI * min(heat, HOTTEST))) for seed, bins, heat in noises]
-        self._noise[rows] = self._ranks.tp_broadcast(upload(table, rows.device))
+    def draft_positions(self, positions: Tensor, rows: Tensor) -> Tensor:
+        """Translate the target's flat `positions` to the drafter's. They differ after an image."""
+        if self._mrope_shifts is None:
+            return positions
+        return (positions.view(len(rows), -1) + self._mrope_shifts[rows]).flatten()
+
+    def last_hidden(self, rows: Tensor) -> Tensor:
+        """Return the hidden state of the token before each bonus token, which the head reads."""
+        return self._last_hidden[rows]
+
+    def add_to_shortlist(self, tokens: Tensor, rows: Tensor) -> None:
+        """Offer a token of each of these requests to the shortlist, which all requests share.
+
+        A salted request's token becomes token 0, which is always listed and so changes nothing.
+        """
+        if self._runner.has_shortlist:
+            self._runner.add_to_shortlist(tokens * self._is_unsalted[rows])
+
+    def look_up(self, draft: ForwardInputs, reach: int) -> Match:
+        """Search each request's text for an earlier occurrence of its latest tokens."""
+        # No verify has stored the bonus tokens yet, and the search starts from them.
+        self._tokens[draft.out_cache_loc] = draft.input_ids
+        return find(self._tokens, self._slot_table, draft.req_pool_indices, draft.seq_lens, reach)
+
+    def noise(self, draft: ForwardInputs, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the target's noise for a lattice's `tokens`, and each request's temperature.
+
+        A draw's noise goes by the position of the token that it follows. The first slot follows
+        the bonus token, whose position is the committed length.
+        """
+        seeds, bins, scaled_temperatures = self._noise[draft.req_pool_indices].unbind(1)
+        noise = noise_of(tokens, draft.seq_lens, seeds, bins)
+        return noise, scaled_temperatures / _TEMPERATURE_SCALE
+
+    # These methods follow a verify.
 
     def write_draft_kv(self, verify: ForwardInputs, aux_hidden: Tensor) -> Tensor:
-        """For every node, inside the verify's graph. Return the nodes' hidden states.
+        """Store every node's token and draft KV, and return the nodes' hidden states.
 
-        So a commit only moves slots. A step without a draft puts all this off, and gets its aux
-        hidden states back.
+        This is part of the verify's graph, so it cannot know the accepted path. In return, the
+        commit only has to move slots. A step without a draft stores only its tokens, and gets its
+        aux hidden states back for the backlog.
         """
-        slots, rows = verify.out_cache_loc, verify.req_pool_indices
+        slots = verify.out_cache_loc
+        rows = verify.req_pool_indices
         self._tokens[slots] = verify.input_ids
         if len(slots) == len(rows):
             return aux_hidden
         positions = self.draft_positions(verify.positions, rows)
-        own = self._runner.draft_slots(rows, verify.seq_lens, slots.view(len(rows), -1))
-        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, own.flatten())
+        draft_slots = self._runner.draft_slots(rows, verify.seq_lens, slots.view(len(rows), -1))
+        hidden = self._runner.write_kv(aux_hidden[: len(slots)], positions, draft_slots.flatten())
         return self._node_hidden[: len(hidden)].copy_(hidden)
 
+    def slot_buffers(self) -> list[Tensor]:
+        """Return the tensors with a row for each target slot, which a commit must move."""
+        kv_buffers = [] if self._runner.has_ring else self._runner.kv_buffers()
+        return [*kv_buffers, self._tokens]
+
     def commit(self, slots: VerifySlots, hidden: Tensor, accepted: AcceptResult) -> None:
-        """`hidden` is what `write_draft_kv` returned."""
-        if slots.width > 1:
-            self._last_hidden[slots.rows] = hidden[accepted.last]
-            if self._ring is not None:
-                ids = self._runner.draft_slots(slots.rows, slots.lengths, slots.ids)
-                commit(self._ring, ids, ids.gather(1, accepted.nodes), accepted.lengths)
+        """Keep the accepted path's state. `hidden` is what `write_draft_kv` returned."""
+        if slots.width == 1:
+            self._add_to_backlog(slots, aux_hidden=hidden)
             return
+        self._last_hidden[slots.rows] = hidden[accepted.last]
+        if self._ring is not None:
+            ring_slots = self._runner.draft_slots(slots.rows, slots.lengths, slots.ids)
+            commit(self._ring, ring_slots, ring_slots.gather(1, accepted.nodes), accepted.lengths)
+
+    # These methods manage the backlog.
+
+    def _add_to_backlog(self, slots: VerifySlots, aux_hidden: Tensor) -> None:
         positions = self.draft_positions(slots.positions.flatten(), slots.rows)
-        own = slots._replace(positions=positions, rows=slots.rows.clone())  # Another stream's.
-        ids = self._runner.draft_slots(slots.rows, slots.lengths, slots.ids)
-        self._backlog.append((own, ids, hidden[: len(positions)].clone()))
-        self._owed += len(positions)
+        # The scheduler's stream allocated `slots.rows`. It could reuse that memory as soon as the
+        # backlog lets go of it, while this stream has yet to read it.
+        rows = slots.rows.clone()
+        draft_slots = self._runner.draft_slots(slots.rows, slots.lengths, slots.ids)
+        # The graph's next replay overwrites its output.
+        aux_hidden = aux_hidden[: len(positions)].clone()
+        self._backlog.append(_DeferredStep(rows, positions, slots.ids, draft_slots, aux_hidden))
+        self._backlog_tokens += len(positions)
 
     def flush_backlog(self, beyond: int = 0) -> bool:
-        """Write the KV that steps without a draft have put off, if over `beyond` tokens wait."""
-        if self._owed <= beyond:
+        """Write the backlog's KV if it has more than `beyond` tokens, and return whether it did."""
+        if self._backlog_tokens <= beyond:
             return False
-        steps, own_slots, aux_hidden = zip(*self._backlog, strict=True)
+        steps = self._backlog
         self.drop_backlog()
-        slots = torch.cat(own_slots)
-        slots = slots[:, 0] * ~_is_reused(slots)  # The earlier token goes to the padding slot.
+        slots = torch.cat([step.draft_slots for step in steps])
+        # Where a slot was used twice, the earlier token's KV is sent to the padding slot, 0.
+        slots = slots[:, 0] * ~_is_reused(slots)
         positions = torch.cat([step.positions for step in steps])
-        self._see_backlog(steps)
-        hidden = self._runner.write_kv(torch.cat(aux_hidden), positions, slots)
-        # Each request that still runs was in the last step.
-        self._last_hidden[steps[-1].rows] = hidden[-len(steps[-1].rows) :]
+        self._add_backlog_to_shortlist(steps)
+        aux_hidden = torch.cat([step.aux_hidden for step in steps])
+        hidden = self._runner.write_kv(aux_hidden, positions, slots)
+        # Every request that is still running took part in the last step.
+        last_rows = steps[-1].rows
+        self._last_hidden[last_rows] = hidden[-len(last_rows) :]
         return True
 
     def drop_backlog(self) -> None:
-        """The backlog, as when the KV cache is emptied."""
-        self._backlog, self._owed = [], 0
+        """Empty the backlog without writing it, as is right when the KV cache is flushed."""
+        self._backlog = []
+        self._backlog_tokens = 0
 
-    def noise(self, draft: ForwardInputs, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The target's noise for a lattice's `tokens`, and each request's temperature."""
-        seeds, bins, heat = self._noise[draft.req_pool_indices].unbind(1)
-        return noise_of(tokens, draft.seq_lens, seeds, bins), heat / _MILLI
+    def _add_backlog_to_shortlist(self, steps: Sequence[_DeferredStep]) -> None:
+        if not self._runner.has_shortlist:
+            return
+        slots = torch.cat([step.target_slots for step in steps])
+        # A slot that was used again holds the token of the later request, which may be salted.
+        tokens = self._tokens[slots[:, 0]] * ~_is_reused(slots)
+        self.add_to_shortlist(tokens, torch.cat([step.rows for step in steps]))
 
-    def look_up(self, draft: ForwardInputs, reach: int) -> Match:
-        """The bonus tokens are not committed yet, so they are written first."""
-        self._tokens[draft.out_cache_loc] = draft.input_ids
-        return find(self._tokens, self._slot_table, draft.req_pool_indices, draft.seq_lens, reach)
-
-    def slot_buffers(self) -> list[Tensor]:
-        """All that has a row for each KV slot."""
-        return [*(() if self._runner.has_ring else self._runner.kv_buffers()), self._tokens]
-
-    def last_hidden(self, rows: Tensor) -> Tensor:
-        return self._last_hidden[rows]
+    # These methods give penalties and logit processors a request's text.
 
     def text(self, rows: Tensor, columns: int) -> Tensor:
-        """[N, columns]: the requests' tokens. Those past a committed length mean nothing."""
+        """Return the requests' tokens [N, columns]. Those past a committed length are garbage."""
         return self._tokens[self._slot_table[rows, :columns]]
 
     def pending_output_ids(
         self, req: Request, row: Tensor, length: int, bonus_token: int
     ) -> list[int]:
-        """What overlap scheduling has yet to add to a request's `output_ids`. This syncs."""
+        """Return the tokens that overlap scheduling has not yet added to `req.output_ids`.
+
+        This makes the host wait for the device.
+        """
         text = [*self.text(row.view(1), length)[0].tolist(), bonus_token]
         return text[len(req.origin_input_ids) + len(req.output_ids) :]
 
-    def draft_positions(self, positions: Tensor, rows: Tensor) -> Tensor:
-        """The drafter's, for the target's flat `positions`. They differ after an image."""
-        if self._shifts is None:
-            return positions
-        return (positions.view(len(rows), -1) + self._shifts[rows]).flatten()
-
 
 def _is_reused(slots: Tensor) -> Tensor:
-    """For each of `slots` [N, 1], whether it comes again later."""
+    """For each of `slots` [N, 1], say whether the same slot comes again later in the tensor."""
     return (slots == slots.T).triu(1).any(1)

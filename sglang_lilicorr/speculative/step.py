@@ -1,4 +1,8 @@
-"""One decode step: draft, verify, sample, accept, commit."""
+"""Runs one decode step: draft, verify, sample, accept, commit.
+
+All shapes are fixed once the width is chosen, so the host only launches work and does not wait for
+the device. The exceptions are grammars and custom logit processors, which need values on the host.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,8 +27,8 @@ from sglang_lilicorr.speculative.monitor import AcceptanceMonitor
 from sglang_lilicorr.speculative.recorder import Recorder
 from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
 from sglang_lilicorr.speculative.slots import read_slots
-from sglang_lilicorr.speculative.state import BACKLOG, DraftState
-from sglang_lilicorr.speculative.switch import acceptable, speculates
+from sglang_lilicorr.speculative.state import MAX_BACKLOG, DraftState
+from sglang_lilicorr.speculative.switch import reject_where_off, speculates
 from sglang_lilicorr.speculative.verify import STRATEGIES
 from sglang_lilicorr.tree.accept import AcceptResult, accept
 from sglang_lilicorr.tree.calibration import Edges
@@ -35,14 +39,18 @@ Publish = Callable[[Tensor], None]
 
 
 class StepResult(NamedTuple):
+    """Holds all that the worker needs to hand a step's tokens to the scheduler."""
+
     verified: VerifyOutput
     slots: VerifySlots
     accepted: AcceptResult
     is_dead: Tensor | None
-    """[N, Q], along each path: where no token was left to draw, if that can happen."""
+    """[N, Q]: where on each accepted path no token was left to draw. None if that cannot happen."""
 
 
 class DecodeStep:
+    """Owns the parts of the speculative step, and calls them in order for each decode batch."""
+
     def __init__(
         self,
         config: SpeculativeConfig,
@@ -51,7 +59,8 @@ class DecodeStep:
         sampler: Sampler,
         ranks: Ranks,
     ) -> None:
-        self.config, self.target = config, target
+        self.config = config
+        self.target = target
         self.state = DraftState(config, draft, ranks)
         self.drafter = Drafter(config, draft, self.state, ranks)
         self.strategy = STRATEGIES[config.layer_kind](config.shape, target, self.state)
@@ -65,12 +74,22 @@ class DecodeStep:
             self.recorder = Recorder(config, config.recording, draft)
         target.on_forward(self._after_verify)
 
+    def before_forward(self, batch: Batch) -> None:
+        """Learn from the steps that the device has finished. Call it before a prefill too."""
+        self.widths.poll(batch)
+        self.monitor.poll()
+
     def run(self, batch: Batch, publish: Publish, barrier: Barrier | None) -> StepResult:
-        width = self.widths.choose(batch, any(map(speculates, batch.reqs)))
-        if self.state.flush_backlog(beyond=BACKLOG if width == 1 else 0):
+        """Choose a width, take a step at that width, and learn from the result."""
+        width = self._choose_width(batch)
+        # A draft needs all of the drafter's KV. A step without one can leave some unwritten.
+        if self.state.flush_backlog(beyond=MAX_BACKLOG if width == 1 else 0):
             self.widths.restart_clock()
+
         edges, result = self.run_at(width, batch, publish, barrier)
-        if self.config.shares_kv:  # The step's KV may leave as soon as its result is read.
+
+        if self.config.shares_kv:
+            # This step's KV may be copied elsewhere as soon as the scheduler has read its result.
             self.state.flush_backlog()
         if edges is not None:
             self.widths.observe(batch.reqs, result.accepted)
@@ -81,53 +100,68 @@ class DecodeStep:
     def run_at(
         self, width: int, batch: Batch, publish: Publish, barrier: Barrier | None
     ) -> tuple[Edges | None, StepResult]:
+        """Take one step at this width. Also return the uncalibrated lattice, if it drafts."""
+        # 1. The drafter proposes a tree for each request.
         slots = read_slots(batch, width, self.config.shape.width)
         tree, edges = self.drafter.propose(batch, width)
         grammars = self.sampler.start_grammars(batch, tree.first(width), barrier)
+
+        # 2. The target computes the logits after every node, in one forward.
         with self.strategy.lay_out(slots, tree) as nodes:
             verified = self.target.verify(batch, slots, nodes)
-        logits = verified.logits_output.next_token_logits
-        record = self.recorder and self.recorder.verify(batch, slots, logits)
-        tokens, is_dead = self.sampler.sample(batch, slots, tree, verified, grammars)
-        accepted = accept(acceptable(tree, batch.reqs), tokens, slots.ids, slots.lengths)
+        record_paths = None
+        if self.recorder is not None:
+            logits = verified.logits_output.next_token_logits
+            record_paths = self.recorder.verify(batch, slots, logits)
+
+        # 3. The target draws a token after every node. The drafts that equal those are accepted.
+        target_tokens, is_dead = self.sampler.sample(batch, slots, tree, verified, grammars)
+        allowed_tree = reject_where_off(tree, batch.reqs)
+        accepted = accept(allowed_tree, target_tokens, slots.ids, slots.lengths)
         publish(accepted.ends)
 
+        # 4. Both models keep what they computed for the accepted path, and drop the rest.
         self.strategy.commit(batch, slots, verified.other_slots, accepted)
         self.state.commit(slots, verified.hidden, accepted)
+
+        # 5. The remaining outputs are gathered along the accepted path.
         self.sampler.add_logprobs(batch, verified, accepted)
-        if record:
-            record(accepted)
-        on_path = None if is_dead is None else is_dead.gather(1, accepted.nodes)
-        return edges, StepResult(verified, slots, accepted, on_path)
+        if record_paths is not None:
+            record_paths(accepted)
+        is_dead_on_path = None if is_dead is None else is_dead.gather(1, accepted.nodes)
+        return edges, StepResult(verified, slots, accepted, is_dead_on_path)
+
+    def idle(self, batch: Batch) -> int:
+        """Take the step of a DP-attention group that has no requests, and return its width."""
+        width = self._choose_width(batch)
+        self.target.idle(batch, width)
+        return width
+
+    def rehearse(self, batch: Batch, width: int, output: LogitsOutput) -> None:
+        """Run all that follows the verify forward, on a batch whose slots are padding.
+
+        The server does this at start, so that kernels compile and a lack of memory shows before the
+        first request. No model runs: the caller supplies the logits in `output`.
+        """
+        slots = read_slots(batch, width, self.config.shape.width)
+        tree, edges = self.drafter.last_draft(width, bonus_tokens=slots.rows)
+        other_slots = self.target.other_slots(batch, slots)
+        with self.strategy.lay_out(slots, tree) as nodes:
+            no_hidden = output.next_token_logits[:0]
+            verified = VerifyOutput(output, nodes.positions, no_hidden, other_slots)
+        target_tokens, _ = self.sampler.sample(batch, slots, tree, verified, None)
+        accepted = accept(tree, target_tokens, slots.ids, slots.lengths)
+        self.strategy.warm_up(batch, slots, other_slots, accepted)
+        self.sampler.add_logprobs(batch, verified, accepted)
+        if edges is not None and self.config.calibrates:
+            # With paths of length 0 there is nothing to learn, so this only loads the solver.
+            self.drafter.calibration.learn(edges, edges.tokens[..., 0], accepted.lengths * 0)
+
+    def _choose_width(self, batch: Batch) -> int:
+        return self.widths.choose(batch, may_draft=any(map(speculates, batch.reqs)))
 
     def _after_verify(self, verify: ForwardInputs, aux_hidden: Tensor) -> Tensor:
-        """Inside its graph."""
+        """Take the target's aux hidden states of all nodes. This is part of the verify's graph."""
         if self.recorder is not None:
             self.recorder.keep_nodes(aux_hidden[: len(verify.input_ids)])
         return self.state.write_draft_kv(verify, aux_hidden)
-
-    def idle(self, batch: Batch) -> int:
-        """Under DP attention, the step of a group without requests. Return its width."""
-        self.target.idle(
-            batch, width := self.widths.choose(batch, any(map(speculates, batch.reqs)))
-        )
-        return width
-
-    def before_forward(self, batch: Batch) -> None:
-        """Of a prefill too. Learn from the steps that the device has finished, without waiting."""
-        self.widths.poll(batch)
-        self.monitor.poll()
-
-    def rehearse(self, batch: Batch, width: int, output: LogitsOutput) -> None:
-        """All that follows the verify forward, for a batch whose slots are padding."""
-        slots = read_slots(batch, width, self.config.shape.width)
-        tree, edges = self.drafter.last_draft(width, slots.rows)
-        others = self.target.other_slots(batch, slots)
-        with self.strategy.lay_out(slots, tree) as nodes:
-            verified = VerifyOutput(output, nodes.positions, output.next_token_logits[:0], others)
-        tokens, _ = self.sampler.sample(batch, slots, tree, verified, None)
-        accepted = accept(tree, tokens, slots.ids, slots.lengths)
-        self.strategy.warm_up(batch, slots, others, accepted)
-        self.sampler.add_logprobs(batch, verified, accepted)
-        if edges is not None and self.config.calibrates:  # With no label, it only loads the solver.
-            self.drafter.calibration.learn(edges, edges.tokens[..., 0], accepted.lengths * 0)

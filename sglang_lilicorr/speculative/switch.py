@@ -1,4 +1,7 @@
-"""`custom_params: {"speculate": false}` gives a request one token a step, as in plain decoding."""
+"""Lets one request turn speculation off, with `custom_params: {"speculate": false}`.
+
+Such a request gets one token a step, as in plain decoding.
+"""
 
 import torch
 
@@ -13,9 +16,10 @@ def speculates(req: Request) -> bool:
     return (req.sampling_params.custom_params or {}).get(KEY) is not False
 
 
-def acceptable(tree: Tree, reqs: list[Request]) -> Tree:
-    """The target draws no token -1, so it accepts no draft of a request that has switched off."""
-    if all(is_on := [speculates(req) for req in reqs]):
+def reject_where_off(tree: Tree, reqs: list[Request]) -> Tree:
+    """Replace the drafts of requests that do not speculate by -1, which the target never draws."""
+    is_on = [speculates(req) for req in reqs]
+    if all(is_on):
         return tree
-    rows = upload(is_on, tree.tokens.device, torch.bool).unsqueeze(1)
-    return tree._replace(tokens=tree.tokens.where(rows, -1))
+    keeps_drafts = upload(is_on, tree.tokens.device, torch.bool).unsqueeze(1)
+    return tree._replace(tokens=tree.tokens.where(keeps_drafts, -1))

@@ -1,12 +1,16 @@
-"""A tree's logits are large, so whatever needs a copy of them takes a few requests at a time."""
+"""Splits a batch's logits into chunks, since a copy of a whole tree's logits would be large."""
 
 from torch import Tensor
 
 CHUNK_ROWS = 128
-"""About one for each multiprocessor of a GPU."""
+"""This is about one row of logits for each multiprocessor of a GPU."""
 
 
 def chunks(logits: Tensor) -> list[slice]:
-    """The requests of `logits` [N, Q, V], in runs of at most `CHUNK_ROWS` nodes or of one."""
-    requests, step = len(logits), max(1, CHUNK_ROWS // logits.shape[1])
-    return [slice(start, start + step) for start in range(0, requests, step)]
+    """Split the requests of `logits` [N, Q, V] into runs of at most `CHUNK_ROWS` nodes.
+
+    A request with more nodes than that is a run by itself.
+    """
+    requests_per_chunk = max(1, CHUNK_ROWS // logits.shape[1])
+    starts = range(0, len(logits), requests_per_chunk)
+    return [slice(start, start + requests_per_chunk) for start in starts]

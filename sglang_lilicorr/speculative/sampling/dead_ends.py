@@ -1,18 +1,18 @@
-"""Positions at which no token is left, because a grammar or a processor has ruled out the last.
+"""Handles *dead ends*: positions at which a grammar or a logit processor has ruled out every token.
 
-A sampler cannot draw from such a row. Off the accepted path it means nothing, and on it, it ends
-that one request. All other ways to rule out every token are refused when a request arrives.
+A sampler cannot draw from such a row. A dead end off the accepted path does not matter, and one on
+it ends only that request. Any other way to rule out every token is refused when a request arrives.
 """
 
 from torch import Tensor
 
-_FORCED = 1e30
-"""Stands for a logit of infinity, which a softmax cannot take."""
+_MAX_LOGIT = 1e30
+"""This replaces a logit of infinity, which forces a token but would turn a softmax into NaN."""
 
 
 def clear(logits: Tensor, temperatures: Tensor) -> Tensor:
-    """Make each row of `logits` [N, Q, V] fit to draw from. Return [N, Q]: those that were not."""
-    peaks = logits.clamp_(max=_FORCED).amax(-1)
+    """Make every row of `logits` [N, Q, V] safe to draw from. Return [N, Q]: the dead ends."""
+    peaks = logits.clamp_(max=_MAX_LOGIT).amax(-1)
     is_dead = ~(peaks / temperatures).isfinite()
     logits.masked_fill_(is_dead.unsqueeze(-1), 0.0)
     return is_dead

@@ -1,4 +1,4 @@
-"""Penalties at each node of a tree, which count that node's own ancestors."""
+"""Applies penalties to the logits of a tree, so that each node counts its own ancestors."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from sglang_lilicorr.tree.growth import Tree
 
 
 class Rates(NamedTuple):
-    """Each [N, 1, 1]."""
+    """Holds each request's three penalties, as tensors of shape [N, 1, 1]."""
 
     frequency: Tensor
     presence: Tensor
@@ -18,29 +18,32 @@ class Rates(NamedTuple):
 
 
 def penalise(logits: Tensor, counts: Tensor, rates: Rates) -> None:
-    """In place. `counts` says how often the answer has had each token, and broadcasts."""
+    """Penalise `logits` in place. `counts` broadcasts, and holds each token's occurrences."""
     is_seen = counts > 0
     logits.sub_(rates.frequency * counts + rates.presence * is_seen)
     factor = torch.where(is_seen, rates.repetition, 1.0)
-    for some in chunks(logits):
-        negative = logits[some].clamp(max=0).mul_(factor[some])
-        logits[some].clamp_(min=0).div_(factor[some]).add_(negative)
+    # The repetition penalty multiplies a negative logit, and divides a positive one.
+    for chunk in chunks(logits):
+        negative = logits[chunk].clamp(max=0).mul_(factor[chunk])
+        logits[chunk].clamp_(min=0).div_(factor[chunk]).add_(negative)
 
 
 def penalise_tree(logits: Tensor, counts: Tensor, rates: Rates, tree: Tree) -> None:
-    """`logits` [N, Q, V], given `counts` [N, 1, V] of the answer before the bonus token.
+    """Penalise `logits` [N, Q, V], given `counts` [N, 1, V] of the answer before the bonus token.
 
-    Nodes differ only at the tree's own tokens, so no node needs counts of its own for the rest.
+    The nodes' counts differ only at tokens that are in the tree. So those Q columns are penalised
+    separately and written back, and no [N, Q, V] tensor of counts is needed.
     """
     tokens = tree.tokens.unsqueeze(1).expand_as(tree.ancestors)
-    on_the_way = tree.ancestors.float() @ (tokens == tokens.mT).float()
-    own = logits.gather(2, tokens)
-    penalise(own, counts.gather(2, tokens[:, :1]) + on_the_way, rates)
+    path_counts = tree.ancestors.float() @ (tokens == tokens.mT).float()
+    tree_logits = logits.gather(2, tokens)
+    penalise(tree_logits, counts.gather(2, tokens[:, :1]) + path_counts, rates)
     penalise(logits, counts, rates)
-    logits.scatter_(2, tokens, own)
+    logits.scatter_(2, tokens, tree_logits)
 
 
 def forbid(logits: Tensor, tokens: Tensor, where: Tensor) -> None:
-    """Rule out each request's `tokens` [N, M] at the nodes `where` [N, Q]."""
+    """Rule out each request's `tokens` [N, M] at the nodes for which `where` [N, Q] is true."""
     index = tokens.unsqueeze(1).expand(-1, logits.shape[1], -1)
-    logits.scatter_(2, index, logits.gather(2, index).masked_fill(where.unsqueeze(-1), -torch.inf))
+    masked = logits.gather(2, index).masked_fill(where.unsqueeze(-1), -torch.inf)
+    logits.scatter_(2, index, masked)

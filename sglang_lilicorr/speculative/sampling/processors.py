@@ -1,9 +1,11 @@
-"""Custom logit processors. They are arbitrary Python, and may read the request or keep state.
+"""Runs custom logit processors, which are arbitrary Python and may read the request or keep state.
 
-So each is called as in plain decoding: once a token, in order, and never off the accepted path.
+So each is called just as in plain decoding: once for each token, in order, and never off the
+accepted path. That needs a walk down the tree on the host, with one draw at a time.
 """
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +17,17 @@ from sglang_lilicorr.speculative.switch import speculates
 from sglang_lilicorr.tree.growth import Tree
 
 Draw = Callable[[int, int], int]
-"""The token after a node of a request, from the logits as they now are."""
+"""Given a request's index in the batch and a node, draws the next token from the current logits."""
 Fail = Callable[[Request, str], None]
+"""Saves the reason why a request will find no next token."""
+
+
+class DrawnToken(NamedTuple):
+    """Records the token that the walk drew after one node of one request."""
+
+    row: int
+    node: int
+    token: int
 
 
 def walk(
@@ -28,46 +39,57 @@ def walk(
     state: DraftState,
     draw: Draw,
     fail: Fail,
-) -> list[tuple[int, int, int]]:
-    """Process `logits` [N, Q, V] in place. Return each visited request, node and drawn token."""
-    info, drawn = batch.sampling_info, []
-    tokens, parents, lengths = (x.tolist() for x in (tree.tokens, tree.parents, slots.lengths))
+) -> list[DrawnToken]:
+    """Process `logits` [N, Q, V] in place along each accepted path, and return the draws."""
+    tokens = tree.tokens.tolist()
+    parents = tree.parents.tolist()
+    lengths = slots.lengths.tolist()
+    drawn = []
     for row, processor in processors.items():
         req = batch.reqs[row]
         if req.finished() or req.to_finish:
             continue
-        children: dict[tuple[int, int], int] = {}
-        for child in range(1, slots.width if speculates(req) else 1):
-            children.setdefault((parents[row][child], tokens[row][child]), child)
-        known = len(req.output_ids)
-        req.output_ids.extend(
-            state.pending_output_ids(req, slots.rows[row], lengths[row], tokens[row][0])
-        )
+        children = _children(parents[row], tokens[row]) if speculates(req) else {}
+
+        # A processor may read `output_ids`, so during the walk it holds the whole answer so far.
+        scheduler_length = len(req.output_ids)
+        bonus_token = tokens[row][0]
+        pending = state.pending_output_ids(req, slots.rows[row], lengths[row], bonus_token)
+        req.output_ids.extend(pending)
         node: int | None = 0
         while node is not None:
-            own = logits[row, node : node + 1]
-            _process(processor, own, req, fail)
-            if dead_ends.clear(own.unsqueeze(0), info.temperatures[row]):
-                own.fill_(torch.nan)  # For the step's own search for dead ends.
+            node_logits = logits[row, node : node + 1]
+            _process(processor, node_logits, req, fail)
+            if dead_ends.clear(node_logits.unsqueeze(0), batch.sampling_info.temperatures[row]):
+                # `clear` has repaired the row. The step's own search for dead ends must find it.
+                node_logits.fill_(torch.nan)
                 break
             token = draw(row, node)
-            drawn.append((row, node, token))
+            drawn.append(DrawnToken(row, node, token))
             req.output_ids.append(token)
             node = children.get((node, token))
-        del req.output_ids[known:]
+        del req.output_ids[scheduler_length:]
     return drawn
 
 
 def apply(
     logits: Tensor, processors: Mapping[int, LogitProcessor], reqs: list[Request], fail: Fail
 ) -> None:
-    """To a prefill's `logits` [N, V]."""
+    """Process a prefill's `logits` [N, V] in place."""
     for row, processor in processors.items():
         _process(processor, logits[row : row + 1], reqs[row], fail)
 
 
+def _children(parents: list[int], tokens: list[int]) -> dict[tuple[int, int], int]:
+    """Map a node and a token to the child with that token. As in `accept`, the first one counts."""
+    children: dict[tuple[int, int], int] = {}
+    for child in range(1, len(tokens)):
+        children.setdefault((parents[child], tokens[child]), child)
+    return children
+
+
 def _process(processor: LogitProcessor, logits: Tensor, req: Request, fail: Fail) -> None:
-    """A processor that fails leaves its request no token."""
+    """Call a processor. If it raises, the row becomes a dead end, which ends only this request."""
     try:
         logits.copy_(processor(logits.clone(), [req.sampling_params.custom_params]))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""One token a node, drawn by SGLang's own sampler as plain decoding draws it at that position."""
+"""Draws one token after each node, with SGLang's sampler, as plain decoding would draw it there."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -23,28 +23,30 @@ from sglang_lilicorr.tree.accept import AcceptResult
 from sglang_lilicorr.tree.growth import Tree
 
 GrammarMasks = Callable[[Tensor], None]
+"""Rules out the tokens that the grammars forbid, in logits [N * Q, V]."""
 
 
 class Sampled(NamedTuple):
+    """Holds the target's draws for a batch of trees."""
+
     target_tokens: Tensor
-    """[N, Q]: after each node, the same on all ranks."""
+    """[N, Q]: the token after each node, which is the same on all ranks."""
     is_dead: Tensor | None
-    """[N, Q]: the nodes that had no token left, if there can be any."""
-
-
-def _reads_logits(batch: Batch) -> bool:
-    """After the draw."""
-    return batch.return_logprob or batch.sampling_info.sampling_mask_batch_indices is not None
+    """[N, Q]: the nodes after which no token was left. None if the batch cannot have any."""
 
 
 class TreeSampler:
+    """Applies each request's penalties, grammar, bias and processor to a tree, and then draws."""
+
     def __init__(self, sampler: Sampler, state: DraftState, ranks: Ranks) -> None:
-        self._sampler, self._state, self._ranks = sampler, state, ranks
+        self._sampler = sampler
+        self._state = state
+        self._ranks = ranks
 
     def start_grammars(
         self, batch: Batch, tree: Tree, barrier: Barrier | None
     ) -> GrammarMasks | None:
-        """Before the verify forward, so that the host walks the tree while the device works."""
+        """Call this before the verify, so that the host walks the tree while the device works."""
         return self._sampler.grammar_masks(batch, tree, barrier) if batch.has_grammar else None
 
     def sample(
@@ -55,55 +57,72 @@ class TreeSampler:
         verified: VerifyOutput,
         grammars: GrammarMasks | None,
     ) -> Sampled:
-        """The logits are processed in place, and survive only if the batch wants logprobs."""
-        info, tree, positions = batch.sampling_info, tree.first(slots.width), verified.positions
-        flat = verified.logits_output.next_token_logits
-        logits = flat.unflatten(0, positions.shape)
+        """Draw a token after every node.
+
+        The logits are processed in place. The draw then overwrites them, unless a request wants
+        logprobs or sampling masks.
+        """
+        tree = tree.first(slots.width)
+        positions = verified.positions
+        flat_logits = verified.logits_output.next_token_logits
+        logits = flat_logits.unflatten(0, positions.shape)
 
         penalties.apply(logits, batch.reqs, tree, slots, self._state)
         if grammars is not None:
-            grammars(flat)
+            grammars(flat_logits)
         self._sampler.add_bias(batch, logits)
-        walked, is_dead = [], None
-        if own := self._sampler.processors(batch):
-            walked = self._walk(batch, own, logits, positions, tree, slots)
-        if grammars is not None or own:
-            is_dead = dead_ends.clear(logits, info.temperatures)
+        custom_processors = self._sampler.processors(batch)
+        already_drawn = []
+        if custom_processors:
+            already_drawn = self._walk(batch, custom_processors, logits, positions, tree, slots)
+        is_dead = None
+        if grammars is not None or custom_processors:
+            is_dead = dead_ends.clear(logits, batch.sampling_info.temperatures)
 
-        parts = self._draw(batch, logits, positions)
-        # Always int64, so that what follows is compiled once.
-        tokens = self._ranks.tp_broadcast((torch.cat(parts) if parts[1:] else parts[0]).long())
-        for row, node, token in walked:
+        # The tokens are made int64 whatever drew them, so that later kernels compile only once.
+        tokens = self._ranks.tp_broadcast(self._draw(batch, logits, positions).long())
+        # The processors have seen the walk's tokens, so those must be the ones that count.
+        for row, node, token in already_drawn:
             tokens[row, node] = token
         return Sampled(tokens, is_dead)
 
     def add_logprobs(self, batch: Batch, verified: VerifyOutput, accepted: AcceptResult) -> None:
-        if _reads_logits(batch):
+        """Add the accepted tokens' logprobs and sampling masks to `verified`, where requested."""
+        if _needs_logits_after_draw(batch):
             self._sampler.add_logprobs(batch, verified.logits_output, accepted)
 
-    def _draw(self, batch: Batch, logits: Tensor, positions: Tensor) -> list[Tensor]:
+    def _draw(self, batch: Batch, logits: Tensor, positions: Tensor) -> Tensor:
         if is_greedy(batch):
-            return [self._sampler.draw(batch, slice(None), logits, positions)]
-        spared = torch.clone if _reads_logits(batch) else lambda own: own
-        return [
-            self._sampler.draw(batch, some, spared(logits[some]), positions[some])
-            for some in chunks(logits)
-        ]
+            return self._sampler.draw(batch, slice(None), logits, positions)
+        keeps_logits = _needs_logits_after_draw(batch)
+
+        def draw_chunk(chunk: slice) -> Tensor:
+            scratch = logits[chunk].clone() if keeps_logits else logits[chunk]
+            return self._sampler.draw(batch, chunk, scratch, positions[chunk])
+
+        parts = [draw_chunk(chunk) for chunk in chunks(logits)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _walk(
         self,
         batch: Batch,
-        own: Mapping[int, LogitProcessor],
+        custom_processors: Mapping[int, LogitProcessor],
         logits: Tensor,
         positions: Tensor,
         tree: Tree,
         slots: VerifySlots,
-    ) -> list[tuple[int, int, int]]:
+    ) -> list[processors.DrawnToken]:
         def draw(row: int, node: int) -> int:
-            one = slice(row, row + 1), slice(node, node + 1)
-            token = self._sampler.draw(batch, one[0], logits[one].clone(), positions[one])
+            request = slice(row, row + 1)
+            index = request, slice(node, node + 1)
+            token = self._sampler.draw(batch, request, logits[index].clone(), positions[index])
             return int(self._ranks.tp_broadcast(token))
 
+        fail = self._sampler.note_failure
         return processors.walk(
-            batch, own, logits, tree, slots, self._state, draw, self._sampler.note_failure
+            batch, custom_processors, logits, tree, slots, self._state, draw, fail
         )
+
+
+def _needs_logits_after_draw(batch: Batch) -> bool:
+    return batch.return_logprob or batch.sampling_info.sampling_mask_batch_indices is not None

@@ -1,4 +1,8 @@
-"""One strategy for each kind of target layer: how it sees a draft, and how it commits a path."""
+"""Has a strategy for each kind of target layer: how it is shown a draft, and how it keeps a path.
+
+`strategy` has the base class. `trees` and `chains` have the kinds that can verify a tree, and those
+that can verify only a chain.
+"""
 
 from sglang_lilicorr.interfaces import LayerKind
 from sglang_lilicorr.speculative.verify import chains, trees

@@ -1,4 +1,4 @@
-"""The kinds of layer that take only a chain. All their forwards are SGLang's own verifies."""
+"""Has the strategies for layers that take only a chain. They use SGLang's own verify throughout."""
 
 from sglang_lilicorr.interfaces import Batch, OtherSlots, VerifySlots
 from sglang_lilicorr.speculative.verify.strategy import Strategy
@@ -6,23 +6,27 @@ from sglang_lilicorr.tree.accept import AcceptResult
 
 
 class StateForEachNode(Strategy):
+    """Serves recurrent layers that our kernels do not cover. SGLang saves a state for each node."""
+
     why_no_tree = (
-        "our kernels lack the target's kind of recurrent state. No flag gives a tree, unless it "
-        "is --enable-linear-replayssm that changes the kind"
+        "our tree kernels do not support the target's kind of recurrent state. If you set "
+        "--enable-linear-replayssm, which changes that kind, leave it out. No other flag helps"
     )
     pauses_by_decoding = False
 
     def commit(
-        self, batch: Batch, slots: VerifySlots, others: OtherSlots, accepted: AcceptResult
+        self, batch: Batch, slots: VerifySlots, other_slots: OtherSlots, accepted: AcceptResult
     ) -> None:
         self._target.commit_recurrent_states(batch, accepted.lengths, slots.width)
 
     def warm_up(
-        self, batch: Batch, slots: VerifySlots, others: OtherSlots, accepted: AcceptResult
+        self, batch: Batch, slots: VerifySlots, other_slots: OtherSlots, accepted: AcceptResult
     ) -> None:
-        """SGLang's commit reads a forward's metadata."""
+        """Do nothing, because SGLang's commit needs the metadata of a real forward."""
 
 
 class SparseAttention(Strategy):
-    why_no_tree = "the target's sparse attention takes no tree mask. No flag gives a tree"
+    """Serves sparse attention. A chain's KV is written in place, so there is nothing to commit."""
+
+    why_no_tree = "the target's sparse attention takes no tree mask. No flag changes that"
     pauses_by_decoding = False

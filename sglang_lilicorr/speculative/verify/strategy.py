@@ -1,4 +1,4 @@
-"""What a step asks of a strategy. As it stands, it leaves nothing to commit, as a chain does."""
+"""Defines what the step needs for each kind of target layer."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,9 +13,16 @@ from sglang_lilicorr.tree.layout import lay_out
 
 
 class Strategy:
+    """Lays a draft out for the target's forward, and afterwards commits the accepted path.
+
+    This base class commits nothing. That is right for a chain on attention layers, since the KV of
+    its accepted nodes is already in the right slots.
+    """
+
     why_no_tree: ClassVar[str | None] = None
     """If set, the launch narrows the draft to a chain, and logs this reason."""
     most_nodes: ClassVar[int | None] = None
+    """The widest tree that the layers can verify, if they have a limit."""
     pauses_by_decoding: ClassVar[bool] = True
     """Whether a step without a draft is a plain decode. Otherwise it verifies one node."""
 
@@ -24,22 +31,24 @@ class Strategy:
 
     @contextmanager
     def lay_out(self, slots: VerifySlots, tree: Tree) -> Iterator[VerifyInput]:
-        """The target's inputs for the first `slots.width` nodes. Masks hold inside the context."""
+        """Yield the inputs for the first `slots.width` nodes. The masks are set in this context."""
         masks = self._target.tree_masks if slots.width > 1 else []
-        tokens, positions = tree.tokens[:, : slots.width], slots.positions
-        with ExitStack() as written:
+        # Without a mask the draft is a chain, in which each node's position is that of its slot.
+        tokens = tree.tokens[:, : slots.width]
+        positions = slots.positions
+        with ExitStack() as cleanup:
             for mask in masks:
                 tokens, positions, cells = lay_out(tree, slots.width, slots.lengths, mask)
-                written.callback(mask.erase, cells)
+                cleanup.callback(mask.erase, cells)
             yield VerifyInput(tokens.contiguous(), positions)
 
     def commit(
-        self, batch: Batch, slots: VerifySlots, others: OtherSlots, accepted: AcceptResult
+        self, batch: Batch, slots: VerifySlots, other_slots: OtherSlots, accepted: AcceptResult
     ) -> None:
         """Leave the target as if it had decoded the accepted path."""
 
     def warm_up(
-        self, batch: Batch, slots: VerifySlots, others: OtherSlots, accepted: AcceptResult
+        self, batch: Batch, slots: VerifySlots, other_slots: OtherSlots, accepted: AcceptResult
     ) -> None:
         """Compile the commit's kernels. The slots are padding, and no forward has run."""
-        self.commit(batch, slots, others, accepted)
+        self.commit(batch, slots, other_slots, accepted)
