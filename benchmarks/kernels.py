@@ -155,7 +155,7 @@ def diffusion() -> None:
 def diffusion_step(logits: torch.Tensor, sampling: Sampling | None) -> None:
     choices = RequestOptions(dllm_algorithms.create("low_confidence"), sampling)
     blocks = [Block.after([], logits.shape[1], MASK, choices) for _ in logits]
-    advance(blocks, logits, MASK, hints=True)
+    advance(blocks, logits, MASK, keeps_predictions=True)
 
 
 if __name__ == "__main__":

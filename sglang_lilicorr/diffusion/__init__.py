@@ -1,1 +1,8 @@
-"""Block diffusion decoding, from a forward's logits to the next step's blocks."""
+"""Decodes block diffusion models, which write a block of tokens by unmasking it in several steps.
+
+Start with `denoiser`, which runs the forwards. `rows` says which blocks go into a forward, and
+`step` turns its logits into new tokens, by the rules of the package `dllm_algorithms`. `lookahead`
+and `guesses` add guessed later states to a forward, so that a right guess saves a forward.
+
+In the shapes, N is the number of blocks, B the block size and V the size of the vocabulary.
+"""

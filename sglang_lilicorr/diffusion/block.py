@@ -1,4 +1,4 @@
-"""A block that is being unmasked, and what its request asks for. Both live on the host."""
+"""Defines a block that is being unmasked, and the options of its request. Both are on the host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from dllm_algorithms import Rule
 
 
 class Sampling(NamedTuple):
+    """Holds the options of a request that samples its tokens."""
+
     seed: int
     temperature: float = 1.0
     top_k: int | None = None
@@ -18,61 +20,76 @@ class Sampling(NamedTuple):
 
 
 class WantedLogprobs(NamedTuple):
-    """Besides the token's own: the best `top`, and these `tokens`."""
+    """Says which logprobs a request wants at each position, besides that of the written token."""
 
     top: int = 0
+    """It wants those of this many of the likeliest tokens."""
     tokens: Sequence[int] = ()
     temperature: float = 1.0
 
 
 class Logprobs(NamedTuple):
+    """Holds one position's logprobs, from the step that last wrote it."""
+
     value: float
+    """That of the written token."""
     top_values: list[float]
     top_tokens: list[int]
     of_tokens: list[float]
+    """Those of `WantedLogprobs.tokens`."""
 
 
 @dataclass(frozen=True)
 class RequestOptions:
+    """Says how all blocks of one request are decoded."""
+
     rule: Rule
     sampling: Sampling | None = None
-    """None is greedy."""
+    """It is None for a greedy request."""
     bias: tuple[Tensor, Tensor] | None = None
-    """Tokens, and what is added to their logits. On the device."""
+    """The `logit_bias`, on the device: token ids, and the amounts to add to their logits."""
     logprobs: WantedLogprobs | None = None
 
 
 @dataclass
 class Block:
+    """Holds a block's tokens, and the history of its unmasking so far."""
+
     options: RequestOptions
     start: int
     """The position of the first token."""
     given: int
-    """How many of the tokens are the prompt's. They are left alone, masks too."""
+    """How many of the first tokens are known in advance. They are never changed, even masks."""
     tokens: list[int]
     written_at: list[int]
-    """For each position, the step that last wrote it, counted from 1; otherwise 0."""
+    """For each position, the step that last wrote it, counted from 1. It is 0 if none has."""
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    """The keys are indices into `tokens`."""
     memory: Tensor | None = None
+    """What the rule keeps from one step to the next."""
     steps: int = 0
     steps_without_masks: int = 0
     changed: bool = True
-    """Whether the last step wrote a token, so that its forward's KV is not the block's."""
-    hint: list[tuple[int, float]] | None = None
-    """Each position's likeliest token at the last step, and its probability."""
+    """Whether the last step wrote a token. If so, that step's forward left outdated KV."""
+    predictions: list[tuple[int, float]] | None = None
+    """For lookahead: each position's likeliest token at the last step, and its probability."""
 
     @classmethod
     def after(
-        cls, known: Sequence[int], size: int, mask_id: int, choices: RequestOptions
+        cls, known: Sequence[int], size: int, mask_id: int, options: RequestOptions
     ) -> "Block":
-        """The block that holds the first position after `known`."""
+        """Return the block that holds the first position after the `known` tokens."""
         given = len(known) % size
         start = len(known) - given
-        return cls(choices, start, given, [*known[start:]] + [mask_id] * (size - given), [0] * size)
+        tokens = [*known[start:]] + [mask_id] * (size - given)
+        return cls(options, start, given, tokens, written_at=[0] * size)
 
     def following(self, mask_id: int) -> "Block":
+        """Return the next block, which is all masks."""
         size = len(self.tokens)
-        return Block(self.options, self.end, 0, [mask_id] * size, [0] * size)
+        return Block(
+            self.options, self.end, given=0, tokens=[mask_id] * size, written_at=[0] * size
+        )
 
     @property
     def end(self) -> int:
@@ -80,17 +97,21 @@ class Block:
 
     @property
     def is_full(self) -> bool:
+        """Whether every mask has been revealed."""
         return all(self.written_at[self.given :])
 
     @property
     def is_done(self) -> bool:
-        spent = self.steps_without_masks >= self.options.rule.steps_without_masks()
-        return self.is_full and (spent or not self.changed)
+        """Whether the block is final. A rule that edits may take more steps on a full block."""
+        is_out_of_steps = self.steps_without_masks >= self.options.rule.steps_without_masks()
+        return self.is_full and (is_out_of_steps or not self.changed)
 
     def write(self, tokens: dict[int, int]) -> None:
-        """Take one step, which puts these tokens at these places."""
+        """Take one step, which writes these tokens. The keys are indices into the block."""
         self.steps += 1
-        self.steps_without_masks += self.is_full
+        if self.is_full:
+            self.steps_without_masks += 1
         self.changed = bool(tokens)
-        for place, token in tokens.items():
-            self.tokens[place], self.written_at[place] = token, self.steps
+        for index, token in tokens.items():
+            self.tokens[index] = token
+            self.written_at[index] = self.steps

@@ -1,4 +1,4 @@
-"""A scheduler round's forwards and steps."""
+"""Runs a diffusion model's forwards, and the unmasking steps that follow from each."""
 
 import time
 from collections.abc import Mapping
@@ -10,114 +10,151 @@ from torch import Tensor
 import dllm_algorithms
 from sglang_lilicorr.diffusion.block import Block
 from sglang_lilicorr.diffusion.config import DiffusionConfig
-from sglang_lilicorr.diffusion.lookahead import Lookahead, Place, State
+from sglang_lilicorr.diffusion.lookahead import GuessedRow, Lookahead, State
 from sglang_lilicorr.diffusion.progress import Progress
 from sglang_lilicorr.diffusion.rows import schedule_causal_rows, schedule_rows
 from sglang_lilicorr.diffusion.step import advance
 from sglang_lilicorr.interfaces import DiffusionRunner, Ranks, Request, Row
 from sglang_lilicorr.kernels.transfer import upload
 
-_AT_ONCE = dllm_algorithms.create("low_confidence", {"threshold": 0})
+_REVEAL_ALL = dllm_algorithms.create("low_confidence", {"threshold": 0})
 
 
 class Denoiser:
+    """Advances the blocks of the requests that the scheduler hands it."""
+
     def __init__(self, config: DiffusionConfig, runner: DiffusionRunner, ranks: Ranks) -> None:
-        self.config, self.runner = config, runner
+        self.config = config
+        self.runner = runner
         self.lookahead = Lookahead(config, runner, ranks)
         self.steps = 0
-        self._ended = 0.0
+        """The steps of all blocks together."""
+        self._last_step_end = 0.0
 
     def run(self, progress: Mapping[Request, Progress]) -> bool:
-        """One forward if the first done goes first; else every block to its end.
+        """Run one round of the scheduler, and return whether its last forward replayed a graph.
 
-        True if it was replayed.
+        With `first_done_first_out`, a round is one forward. Otherwise it goes on until every
+        request has finished a block.
         """
         while True:
             replayed = self.step(progress)
-            progress = {req: own for req, own in progress.items() if not own.done}
+            progress = {req: state for req, state in progress.items() if not state.done}
             if self.config.first_done_first_out or not progress:
                 return replayed
 
     @torch.no_grad()
     def step(self, progress: Mapping[Request, Progress]) -> bool:
-        """A forward, each block's step, and one more for each guess that its block then reaches."""
-        size, rows = self.config.block_size, self.config.rows
-        if self.config.is_causal:
-            stepping, storing = schedule_causal_rows(progress, rows)
-        else:
-            stepping, storing = schedule_rows(progress, rows, rows if self.config.is_fused else 1)
-        rules = [progress[row.req].block.options.rule for row in stepping]
-        stepping.sort(key=lambda row: rules.index(progress[row.req].block.options.rule))
+        """Run one forward and all steps that it allows. Return whether it replayed a graph."""
+        size = self.config.block_size
+
+        # 1. One forward runs the current blocks, the blocks that lack KV, and lookahead's guesses.
+        stepping, storing = self._schedule(progress)
         guesses = self.lookahead.plan(progress, stepping, len(stepping) + len(storing))
         hidden, replayed = self.runner.forward(stepping + storing + guesses.rows)
         for row in storing:
             progress[row.req].stored = min(row.start + size, progress[row.req].block.start)
         if self.config.is_causal:
-            self._begin_blocks(progress, storing, hidden[len(stepping) * size :])
+            self._begin_causal_blocks(progress, storing, hidden[len(stepping) * size :])
 
+        # 2. Each current block takes a step.
         reqs = [row.req for row in stepping]
-        self._advance([progress[req] for req in reqs], hidden[: len(reqs) * size], is_real=True)
-        first, ranks = time.perf_counter(), list[int]()
-        while hits := _reached(reqs, progress, guesses.places):
-            reqs = [*hits]
-            starts = (place.row * size for place in hits.values())
-            index = upload([at + i for at in starts for i in range(size)], hidden.device)
-            self._advance([progress[req] for req in reqs], hidden[index], is_real=False)
-            ranks += (place.rank for place in hits.values())
+        self._advance([progress[req] for req in reqs], hidden[: len(reqs) * size], is_guess=False)
+        first_step_end = time.perf_counter()
 
-        # A block with a hint has had a step in the forward before, so the server was not idle.
-        began, self._ended = self._ended, time.perf_counter()
+        # 3. A block that has reached a guessed state takes another step, from that guess's row.
+        hit_ranks: list[int] = []
+        while hits := _pop_hits(reqs, progress, guesses.by_state):
+            reqs = [*hits]
+            indices = [hit.row * size + offset for hit in hits.values() for offset in range(size)]
+            hit_hidden = hidden[upload(indices, hidden.device)]
+            self._advance([progress[req] for req in reqs], hit_hidden, is_guess=True)
+            hit_ranks += (hit.rank for hit in hits.values())
+
+        # 4. Lookahead learns what its guesses cost and gained. It uses the times only if a block
+        # took a step in the previous forward too, so they include no idle time. A forward that is
+        # mostly a prompt says nothing about the guesses' cost, and is not timed.
         has_prompt = len(storing) > 2 * len(stepping)
-        self.lookahead.learn(
-            guesses, ranks, (first - began) * (not has_prompt), self._ended - first
-        )
+        forward_seconds = 0.0 if has_prompt else first_step_end - self._last_step_end
+        self._last_step_end = time.perf_counter()
+        hit_seconds = self._last_step_end - first_step_end
+        self.lookahead.learn(guesses, hit_ranks, forward_seconds, hit_seconds)
         return replayed
 
-    def _begin_blocks(
+    def _schedule(self, progress: Mapping[Request, Progress]) -> tuple[list[Row], list[Row]]:
+        """Return the next forward's stepping rows, grouped by rule, and its storing rows."""
+        limit = self.config.rows
+        if self.config.is_causal:
+            stepping, storing = schedule_causal_rows(progress, limit)
+        else:
+            limit_per_request = limit if self.config.is_fused else 1
+            stepping, storing = schedule_rows(progress, limit, limit_per_request)
+        rules = [progress[row.req].block.options.rule for row in stepping]
+        stepping.sort(key=lambda row: rules.index(progress[row.req].block.options.rule))
+        return stepping, storing
+
+    def _begin_causal_blocks(
         self, progress: Mapping[Request, Progress], storing: list[Row], hidden: Tensor
     ) -> None:
-        """The last known token predicts a block's first, which is output as a block of its own."""
-        size, mask_id, lasts = self.config.block_size, self.config.mask_id, {}
-        for place, row in enumerate(storing):
+        """Draw the first token of each block whose known text this forward has completed.
+
+        A causal model predicts it from the last known token. It is output at once, as a block of
+        one token, and the real block then treats it as given. `hidden` starts at the storing rows.
+        """
+        size = self.config.block_size
+        mask_id = self.config.mask_id
+        last_known = {}
+        for index, row in enumerate(storing):
             block = progress[row.req].block
             if not block.given and block.start <= row.start + size:
-                lasts[row.req] = place * size + block.start - 1 - row.start
-        if not lasts:
+                last_known[row.req] = index * size + block.start - 1 - row.start
+        if not last_known:
             return
-        own = [progress[req] for req in lasts]
-        firsts = [
-            Block(replace(one.block.options, rule=_AT_ONCE), one.block.start, 0, [mask_id], [0])
-            for one in own
-        ]
-        logits = self.runner.logits(hidden[upload([*lasts.values()], hidden.device)])
-        advance(firsts, logits.unsqueeze(1), mask_id)
-        for one, first in zip(own, firsts, strict=True):
-            one.done.append(first)
-            one.block.tokens[0], one.block.given = first.tokens[0], 1
 
-    def _advance(self, progress: list[Progress], hidden: Tensor, is_real: bool) -> None:
-        if not progress:
+        states = [progress[req] for req in last_known]
+        first_tokens = []
+        for state in states:
+            options = replace(state.block.options, rule=_REVEAL_ALL)
+            start = state.block.start
+            first_tokens.append(Block(options, start, given=0, tokens=[mask_id], written_at=[0]))
+        logits = self.runner.logits(hidden[upload([*last_known.values()], hidden.device)])
+        advance(first_tokens, logits.unsqueeze(1), mask_id)
+        for state, first_token in zip(states, first_tokens, strict=True):
+            state.done.append(first_token)
+            state.block.tokens[0] = first_token.tokens[0]
+            state.block.given = 1
+
+    def _advance(self, states: list[Progress], hidden: Tensor, is_guess: bool) -> None:
+        """Give each request's block one step, and move on to the next block where it is done."""
+        if not states:
             return
-        self.steps += len(progress)
-        logits = self.runner.logits(hidden).unflatten(0, (len(progress), -1))
-        blocks, mask_id = [own.block for own in progress], self.config.mask_id
-        advance(blocks, logits, mask_id, hints=self.config.lookahead != 0)
-        for own, block in zip(progress, blocks, strict=True):
-            own.hunches = [hunch for hunch in own.hunches if hunch.follow(block)]
-            if block.is_done:
-                if is_real and not (block.changed or self.config.is_causal):
-                    own.stored = block.end
-                own.done.append(block)
-                own.block = block.following(mask_id)
+        self.steps += len(states)
+        mask_id = self.config.mask_id
+        blocks = [state.block for state in states]
+        logits = self.runner.logits(hidden).unflatten(0, (len(states), -1))
+        advance(blocks, logits, mask_id, keeps_predictions=self.config.lookahead != 0)
+        for state, block in zip(states, blocks, strict=True):
+            state.trackers = [tracker for tracker in state.trackers if tracker.follow(block)]
+            if not block.is_done:
+                continue
+            # The forward's KV is final only if it saw the final tokens and wrote to the request's
+            # own slots. A causal model must in any case read the block again, causally.
+            if not (is_guess or block.changed or self.config.is_causal):
+                state.stored = block.end
+            state.done.append(block)
+            state.block = block.following(mask_id)
 
 
-def _reached(
-    reqs: list[Request], progress: Mapping[Request, Progress], places: dict[State, Place]
-) -> dict[Request, Place]:
-    """The guesses that are now their blocks' real states. Each is used once."""
+def _pop_hits(
+    reqs: list[Request], progress: Mapping[Request, Progress], guessed: dict[State, GuessedRow]
+) -> dict[Request, GuessedRow]:
+    """Remove and return the guesses that are now the real states of these requests."""
+    if not guessed:
+        return {}
     hits = {}
-    for req in reqs if places else ():
+    for req in reqs:
         finished = tuple(tuple(block.tokens) for block in progress[req].done)
-        if place := places.pop(State(req, tuple(progress[req].block.tokens), finished), None):
-            hits[req] = place
+        state = State(req, tuple(progress[req].block.tokens), finished)
+        if state in guessed:
+            hits[req] = guessed.pop(state)
     return hits

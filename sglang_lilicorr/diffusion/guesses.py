@@ -1,110 +1,171 @@
-"""Which states a block will reach next.
+"""Predicts which states a block will reach next, for lookahead.
 
-The last step's logits rank its masks, and name a token for each. A *shape* is the set of ranks
-that a later state has revealed. The shapes that a rule goes through are counted while serving,
-guessed or not, so no rule has to be asked or understood.
+The last step's logits name a token for each mask, and so only the order of the reveals has to be
+guessed. The masks are ranked, and a *pattern* is the set of ranks that a later state has revealed:
+(0, 1) means the two best-ranked masks. The server counts the patterns that blocks go through,
+whether it guessed them or not. So it can guess for any rule without knowing how that rule works.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from dllm_algorithms import Rule
 from sglang_lilicorr.diffusion.block import Block
 
-Shape = tuple[int, ...]
-FULL: Shape = (-1,)
-NEXT: Shape = (-2,)
+Pattern = tuple[int, ...]
+FULL: Pattern = (-1,)
+"""Every mask is revealed, but the rule may still edit the block."""
+NEXT: Pattern = (-2,)
 """The block is full and done, and the next one begins."""
 MOST_GUESSES = 16
-_MANY_MASKS, _MEMORY, _REVISED_EVERY = 8, 1024, 16
+
+_MANY_MASKS = 8
+"""Blocks with this many masks or more share their statistics."""
+_MAX_TRIES = 1024
+"""After this many tries all counts are halved, so that the statistics follow the traffic."""
+_REFRESH_INTERVAL = 16
+"""The best guesses are recomputed after this many tries, and at first after every try."""
+_COUNT_SCALE = 1000
+"""Fractional counts are multiplied by this and rounded, to be summed as integers."""
 
 
 class RevealStats:
-    """How often each path of shapes has followed, for one kind of block."""
+    """Counts how often one kind of block has gone through each sequence of patterns."""
 
     def __init__(self, masks: int, edits: bool) -> None:
-        chain = [tuple(range(count)) for count in range(1, masks)] + [FULL] * (edits and masks > 0)
-        chain.append(NEXT)
+        """Start from the assumption that each step reveals the best-ranked mask that is left."""
+        expected: list[Pattern] = [tuple(range(count)) for count in range(1, masks)]
+        if edits and masks > 0:
+            expected.append(FULL)
+        expected.append(NEXT)
         self._tries = 2.0
-        self._paths = {tuple(chain[: n + 1]): 0.8**n for n in range(len(chain))}
-        self._best: dict[int, tuple[float, list[Shape]]] = {}
+        self._counts = {tuple(expected[: n + 1]): 0.8**n for n in range(len(expected))}
+        self._best: dict[int, tuple[float, list[Pattern]]] = {}
 
-    def tried(self) -> None:
+    def count_try(self) -> None:
+        """Count a block that starts being tracked."""
         self._tries += 1
-        if self._tries > _MEMORY:
+        if self._tries > _MAX_TRIES:
             self._tries /= 2
-            self._paths = {path: count / 2 for path, count in self._paths.items() if count > 1}
-        if self._tries < _REVISED_EVERY or self._tries % _REVISED_EVERY < 1:
+            self._counts = {path: count / 2 for path, count in self._counts.items() if count > 1}
+        if self._tries < _REFRESH_INTERVAL or self._tries % _REFRESH_INTERVAL < 1:
             self._best.clear()
 
-    def saw(self, path: tuple[Shape, ...]) -> None:
-        self._paths[path] = self._paths.get(path, 0) + 1
+    def count_path(self, path: tuple[Pattern, ...]) -> None:
+        """Count a tracked block that has gone through these patterns, with the predicted tokens."""
+        self._counts[path] = self._counts.get(path, 0) + 1
 
-    def best(self, count: int) -> tuple[float, list[Shape]]:
-        """The expected hits of `count` guesses, and their shapes, the most useful first."""
-        if count not in self._best:
-            chosen: list[Shape] = []
-            hits = 0.0
-            while len(chosen) < count:
-                gains: Counter[Shape] = Counter()
-                for path, seen in self._paths.items():  # A hit counts only after those before it.
-                    if len(missing := {*path}.difference(chosen)) == 1:
-                        gains.update({missing.pop(): round(1000 * seen)})
-                if not gains:
-                    break
-                ((shape, gain),) = gains.most_common(1)
-                chosen.append(shape)
-                hits += gain / 1000 / self._tries
-            self._best[count] = hits, chosen
-        return self._best[count]
+    def best(self, guesses: int) -> tuple[float, list[Pattern]]:
+        """Return the expected hits of this many guesses, and their patterns, most useful first."""
+        if guesses not in self._best:
+            self._best[guesses] = self._choose_greedily(guesses)
+        return self._best[guesses]
+
+    def _choose_greedily(self, guesses: int) -> tuple[float, list[Pattern]]:
+        chosen: list[Pattern] = []
+        hits = 0.0
+        while len(chosen) < guesses:
+            # A guess hits only if the states before it were guessed too. So a path counts for a
+            # pattern only if that is the one pattern which the path still lacks.
+            gains: Counter[Pattern] = Counter()
+            for path, count in self._counts.items():
+                missing = set(path).difference(chosen)
+                if len(missing) == 1:
+                    gains[missing.pop()] += round(_COUNT_SCALE * count)
+            if not gains:
+                break
+            pattern, gain = gains.most_common(1)[0]
+            chosen.append(pattern)
+            hits += gain / _COUNT_SCALE / self._tries
+        return hits, chosen
 
 
 class GuessTracker:
-    """One ranking of a block's masks, and the shapes that the block has since gone through."""
+    """Holds one ranking of a block's masks, and follows the patterns that the block then takes."""
 
-    def __init__(self, block: Block, order: Sequence[int], habits: RevealStats) -> None:
-        assert block.hint is not None
-        self.habits = habits
-        self._tokens, self._order = list(block.tokens), order
-        self._likely = [token for token, _ in block.hint]
-        self._path: tuple[Shape, ...] = ()
+    def __init__(self, block: Block, ranking: Sequence[int], stats: RevealStats) -> None:
+        """`ranking` lists the indices of the block's masks, from rank 0 on."""
+        assert block.predictions is not None
+        self.stats = stats
+        self._tokens = list(block.tokens)
+        self._ranking = ranking
+        self._predicted = [token for token, _ in block.predictions]
+        self._path: tuple[Pattern, ...] = ()
 
-    def tokens(self, shape: Shape) -> list[int] | None:
-        """Of this block, even for NEXT. None if it has too few masks for the shape."""
-        if shape not in (FULL, NEXT) and shape[-1] >= len(self._order):
+    def tokens(self, pattern: Pattern) -> list[int] | None:
+        """Return the block with this pattern revealed, or None if it has too few masks for that.
+
+        For `NEXT` too, the result is this block when it is full, and not the one after it.
+        """
+        ranks: Sequence[int] = pattern
+        if pattern in (FULL, NEXT):
+            ranks = range(len(self._ranking))
+        elif pattern[-1] >= len(self._ranking):
             return None
         tokens = list(self._tokens)
-        for rank in range(len(self._order)) if shape in (FULL, NEXT) else shape:
-            tokens[self._order[rank]] = self._likely[self._order[rank]]
+        for rank in ranks:
+            index = self._ranking[rank]
+            tokens[index] = self._predicted[index]
         return tokens
 
     def follow(self, block: Block) -> bool:
-        """After each of the block's steps. Whether a later state may still be guessed."""
-        shape = tuple(rank for rank, place in enumerate(self._order) if block.written_at[place])
-        shape = NEXT if block.is_done else FULL if block.is_full else shape
-        if not shape or shape in self._path or self.tokens(shape) != block.tokens:
+        """Count the state that a step has reached. Return whether to go on following the block."""
+        pattern = self._pattern_of(block)
+        if not pattern or pattern in self._path or self.tokens(pattern) != block.tokens:
             return False
-        self._path += (shape,)
-        self.habits.saw(self._path)
-        return shape != NEXT and len(self._path) < MOST_GUESSES
+        self._path += (pattern,)
+        self.stats.count_path(self._path)
+        return pattern != NEXT and len(self._path) < MOST_GUESSES
+
+    def _pattern_of(self, block: Block) -> Pattern:
+        if block.is_done:
+            return NEXT
+        if block.is_full:
+            return FULL
+        return tuple(rank for rank, index in enumerate(self._ranking) if block.written_at[index])
+
+
+class _BlockKind(NamedTuple):
+    """Identifies the blocks that share one `RevealStats`."""
+
+    rule: Rule
+    is_greedy: bool
+    masks: int
+    ranked_by: str
 
 
 class Guesser:
+    """Keeps the statistics of every kind of block, and starts trackers that use them."""
+
     def __init__(self) -> None:
-        self._habits = lru_cache(1024)(self._new_habits)  # Requests choose their rules' options.
+        # Requests choose their rules' options, so the number of kinds must be bounded.
+        self._stats_of = lru_cache(1024)(_new_stats)
 
-    def hunches(self, block: Block) -> list[GuessTracker]:
-        """By confidence, and from the left. There is none before a block's first step."""
-        if (hint := block.hint) is None:
+    def trackers(self, block: Block) -> list[GuessTracker]:
+        """Return two trackers, which rank the masks by confidence and from the left.
+
+        A block has no predictions before its first step, and so gets no tracker.
+        """
+        predictions = block.predictions
+        if predictions is None:
             return []
-        places = [at for at in range(block.given, len(hint)) if not block.written_at[at]]
-        orders = sorted(places, key=lambda at: -hint[at][1]), places
-        kind = block.options.rule, block.options.sampling is None, min(len(places), _MANY_MASKS)
-        return [
-            GuessTracker(block, order, self._habits(*kind, way)) for way, order in enumerate(orders)
-        ]
+        open_indices = range(block.given, len(predictions))
+        masks = [index for index in open_indices if not block.written_at[index]]
+        rankings = {
+            "confidence": sorted(masks, key=lambda index: -predictions[index][1]),
+            "position": masks,
+        }
+        is_greedy = block.options.sampling is None
+        trackers = []
+        for ranked_by, ranking in rankings.items():
+            kind = _BlockKind(
+                block.options.rule, is_greedy, min(len(masks), _MANY_MASKS), ranked_by
+            )
+            trackers.append(GuessTracker(block, ranking, self._stats_of(kind)))
+        return trackers
 
-    @staticmethod
-    def _new_habits(rule: Rule, _is_greedy: bool, masks: int, _way: int) -> RevealStats:
-        return RevealStats(masks, rule.steps_without_masks() > 0)
+
+def _new_stats(kind: _BlockKind) -> RevealStats:
+    return RevealStats(kind.masks, edits=kind.rule.steps_without_masks() > 0)

@@ -1,130 +1,162 @@
-"""Guessed states as further rows of a forward, and how many of them pay."""
+"""Adds guessed later states of each block to a forward, as further rows.
+
+If a block's step then reaches exactly a guessed state, that is a *hit*: the logits for its next
+step are there already, and a forward is saved. A rule sees only the logits of states that it has
+really reached, so lookahead does not change the output.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sglang_lilicorr.diffusion.config import DiffusionConfig
-from sglang_lilicorr.diffusion.guesses import NEXT, Guesser, GuessTracker, Shape
+from sglang_lilicorr.diffusion.guesses import NEXT, Guesser, GuessTracker, Pattern
 from sglang_lilicorr.diffusion.progress import Progress
 from sglang_lilicorr.interfaces import DiffusionRunner, Ranks, Request, Row
-from sglang_lilicorr.width.costs import Load, Timing
-from sglang_lilicorr.width.policy import WidthPolicy
+from sglang_lilicorr.width.costs import Load
+from sglang_lilicorr.width.lookahead import LookaheadController
 
-WIDTHS = (1, 2, 4, 8)
-"""A block's real state and its guesses, when the server chooses."""
-_LEARNERS = 4
-"""The blocks of a forward whose hunches are followed. All requests share what is learnt from them,
-so none is a salted request's."""
-_FADE = 0.1
+_TRACKED_PER_FORWARD = 4
+"""At most this many blocks of a forward start being tracked for the statistics."""
 
 
 class State(NamedTuple):
-    """All that a block's logits depend on, beside the text that was final before the forward."""
+    """Holds all that a block's logits depend on, apart from the text known before the forward."""
 
     req: Request
     tokens: tuple[int, ...]
     finished: tuple[tuple[int, ...], ...] = ()
-    """The blocks since then."""
+    """The blocks that the request has finished since the forward."""
 
 
-class Place(NamedTuple):
+class GuessedRow(NamedTuple):
+    """Locates a guessed state in a forward."""
+
     row: int
     rank: int
-    """Among its block's guesses, from 1."""
+    """Its rank among its block's guesses, counted from 1."""
 
 
 @dataclass
 class Guesses:
+    """Holds the guesses of one forward, and what their number was chosen for."""
+
     rows: list[Row] = field(default_factory=list)
-    places: dict[State, Place] = field(default_factory=dict)
+    by_state: dict[State, GuessedRow] = field(default_factory=dict)
     load: Load | None = None
-    """None if no block had a hunch."""
+    """It is None if lookahead is off, or if no block had predictions to guess from."""
     width: int = 1
+    """The states wanted for each block: the real one and its guesses."""
     has_salt: bool = False
-    """A salted request is in the forward, so its hits may not set other requests' widths."""
+    """Whether a salted request is in the forward. Its hits must not affect others' widths."""
+
+
+class _Candidate(NamedTuple):
+    """Describes a guess that gets a row if the forward has room for it."""
+
+    rank: int
+    req: Request
+    tracker: GuessTracker
+    pattern: Pattern
 
 
 class Lookahead:
-    def __init__(self, config: DiffusionConfig, runner: DiffusionRunner, ranks: Ranks) -> None:
-        self._config, self._runner, self._ranks = config, runner, ranks
-        self._guesser, self._policy = Guesser(), WidthPolicy(WIDTHS, config.rows)
-        self._later_steps = dict.fromkeys(WIDTHS, 0.0)
-        self.guesses = self.hits = 0
+    """Plans each forward's guessed rows, and counts the guesses and their hits."""
 
-    def plan(self, progress: Mapping[Request, Progress], real: Sequence[Row], used: int) -> Guesses:
-        """For the `real` rows that take a step. The forward has `used` rows already."""
-        own = [(row.req, progress[row.req]) for row in real]
-        if self._config.lookahead == 0 or not any(one.block.hint for _, one in own):
+    def __init__(self, config: DiffusionConfig, runner: DiffusionRunner, ranks: Ranks) -> None:
+        self._config = config
+        self._runner = runner
+        self._guesser = Guesser()
+        self._widths = LookaheadController(config.lookahead, config.rows, ranks)
+        self.guesses = 0
+        self.hits = 0
+
+    def plan(
+        self, progress: Mapping[Request, Progress], stepping: Sequence[Row], used_rows: int
+    ) -> Guesses:
+        """Guess ahead for the `stepping` rows. The forward has `used_rows` rows already."""
+        blocks = [progress[row.req].block for row in stepping]
+        if self._config.lookahead == 0 or not any(block.predictions for block in blocks):
             return Guesses()
-        is_sampling = any(one.block.options.sampling for _, one in own)
-        load = Load(len(own), sum(row.start for row in real), is_sampling)
-        has_salt = any(row.req.cache_salt for row in real)
-        guesses = Guesses(load=load, width=self._width(load), has_salt=has_salt)
-        wanted, learners = [], 0
-        for req, one in own:
-            learns = one.block.hint is not None and learners < _LEARNERS and not req.cache_salt
-            hunches = self._guesser.hunches(one.block) if learns or guesses.width > 1 else []
-            if hunches and guesses.width > 1:
-                hunch = max(hunches, key=lambda x: x.habits.best(guesses.width - 1)[0])
-                shapes = hunch.habits.best(guesses.width - 1)[1]
-                wanted += [(rank, req, hunch, shape) for rank, shape in enumerate(shapes, 1)]
-            for hunch in hunches if learns else ():
-                hunch.habits.tried()
-                one.hunches.append(hunch)
-            learners += learns
-        room = min(self._config.rows - used, 2 * len(wanted))
+        load = Load(
+            requests=len(blocks),
+            cached=sum(row.start for row in stepping),
+            is_sampling=any(block.options.sampling for block in blocks),
+        )
+        has_salt = any(row.req.cache_salt for row in stepping)
+        guesses = Guesses(load=load, width=self._widths.choose(load), has_salt=has_salt)
+
+        candidates = self._track_and_guess(progress, stepping, guesses.width - 1)
+        room = min(self._config.rows - used_rows, 2 * len(candidates))
         room = self._runner.room_for_guesses(room) if room > 0 else 0
-        for rank, req, hunch, shape in sorted(wanted, key=lambda guess: guess[0]):
-            self._add(guesses, range(used, used + room), rank, req, progress[req], hunch, shape)
+        free_rows = range(used_rows, used_rows + room)
+        # If room is short, every block gets its best guess before any block gets its second.
+        for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
+            self._add_rows(guesses, candidate, progress[candidate.req], free_rows)
         return guesses
 
-    def learn(self, guesses: Guesses, hits: Sequence[int], first: float, later: float) -> None:
-        """The ranks that hit, and the seconds up to the forward's first step and after it."""
-        self.hits += len(hits)
-        if self._config.lookahead is not None or guesses.load is None:
-            return
-        width = guesses.width
-        if not guesses.has_salt:
-            self._policy.record_accepted(guesses.load, width, hits)
-            if first:
-                self._later_steps[width] += _FADE * (later / first - self._later_steps[width])
-        if first:  # The hits' own time varies too much for the cost model, so it gets their mean.
-            self._policy.record_timing(
-                Timing(guesses.load, width, first * (1 + self._later_steps[width]))
+    def learn(
+        self, guesses: Guesses, hit_ranks: Sequence[int], forward_seconds: float, hit_seconds: float
+    ) -> None:
+        """Count a forward's hits, and pass them on to `LookaheadController.observe`."""
+        self.hits += len(hit_ranks)
+        if guesses.load is not None:
+            shared_ranks = None if guesses.has_salt else hit_ranks
+            self._widths.observe(
+                guesses.load, guesses.width, shared_ranks, forward_seconds, hit_seconds
             )
 
-    def _width(self, load: Load) -> int:
-        if self._config.lookahead is not None:
-            return 1 + self._config.lookahead
-        return self._ranks.agree(self._policy.choose(load), votes=int(self._ranks.is_leader))
+    def _track_and_guess(
+        self, progress: Mapping[Request, Progress], stepping: Sequence[Row], count: int
+    ) -> list[_Candidate]:
+        """Return up to `count` guesses for each block, and start tracking a few of the blocks."""
+        candidates = []
+        tracked = 0
+        for row in stepping:
+            block = progress[row.req].block
+            # All requests share the statistics, so a salted request is never tracked.
+            is_tracked = tracked < _TRACKED_PER_FORWARD and not row.req.cache_salt
+            trackers = self._guesser.trackers(block) if is_tracked or count else []
+            if not trackers:
+                continue
+            if count:
+                best = max(trackers, key=lambda tracker: tracker.stats.best(count)[0])
+                _, patterns = best.stats.best(count)
+                for rank, pattern in enumerate(patterns, 1):
+                    candidates.append(_Candidate(rank, row.req, best, pattern))
+            if is_tracked:
+                tracked += 1
+                for tracker in trackers:
+                    tracker.stats.count_try()
+                progress[row.req].trackers += trackers
+        return candidates
 
-    def _add(
-        self,
-        guesses: Guesses,
-        free: range,
-        rank: int,
-        req: Request,
-        progress: Progress,
-        hunch: GuessTracker,
-        shape: Shape,
+    def _add_rows(
+        self, guesses: Guesses, candidate: _Candidate, progress: Progress, free_rows: range
     ) -> None:
-        """NEXT takes two rows: the full block, and the masks that follow it."""
-        block, masks = progress.block, (self._config.mask_id,) * self._config.block_size
-        if (tokens := hunch.tokens(shape)) is None:
+        """Add a guess if it fits. `NEXT` takes two rows: the full block, and the masks after it."""
+        rank, req, tracker, pattern = candidate
+        block = progress.block
+        tokens = tracker.tokens(pattern)
+        if tokens is None:
             return
-        if shape == NEXT and (self._config.is_causal or block.end > progress.last_start):
+        starts_next_block = pattern == NEXT
+        if starts_next_block and (self._config.is_causal or block.end > progress.last_start):
             return
-        state, places = State(req, tuple(tokens)), guesses.places
-        is_new = tokens != block.tokens and state not in places
-        needed = is_new + (shape == NEXT)
-        if not needed or len(guesses.rows) + needed > len(free):
+        state = State(req, tuple(tokens))
+        is_new_state = tokens != block.tokens and state not in guesses.by_state
+        needed_rows = is_new_state + starts_next_block
+        if not needed_rows or len(guesses.rows) + needed_rows > len(free_rows):
             return
-        if is_new:
-            places[state] = Place(free[len(guesses.rows)], rank)
+
+        if is_new_state:
+            guesses.by_state[state] = GuessedRow(free_rows[len(guesses.rows)], rank)
             guesses.rows.append(Row(req, block.start, tokens, is_guess=True))
-        if shape == NEXT:
-            follows = places[state].row if state in places else None
-            places[State(req, masks, (state.tokens,))] = Place(free[len(guesses.rows)], rank)
+        if starts_next_block:
+            masks = (self._config.mask_id,) * self._config.block_size
+            # If the full block is not among the guesses, it is the request's real row.
+            follows = guesses.by_state[state].row if state in guesses.by_state else None
+            next_state = State(req, masks, finished=(state.tokens,))
+            guesses.by_state[next_state] = GuessedRow(free_rows[len(guesses.rows)], rank)
             guesses.rows.append(Row(req, block.end, masks, is_guess=True, follows=follows))
         self.guesses += 1

@@ -1,4 +1,4 @@
-"""How far a request has come."""
+"""Tracks how far the decoding of one request has come."""
 
 from dataclasses import dataclass, field
 
@@ -8,16 +8,16 @@ from sglang_lilicorr.diffusion.guesses import GuessTracker
 
 @dataclass
 class Progress:
-    """It outlives a retraction, so no step is taken twice."""
+    """Holds a request's current block. It outlives a retraction, so no step is taken twice."""
 
     block: Block
     last_start: int
-    """No block of its answer begins after this position."""
+    """No block of the answer begins after this position."""
     stored: int = 0
-    """The tokens whose KV is final. Those from here to the block are known, but still to be run."""
+    """The number of tokens whose KV is final. The rest before `block` still need a forward."""
     done: list[Block] = field(default_factory=list)
-    """Finished blocks that are not yet output."""
-    hunches: list[GuessTracker] = field(default_factory=list)
-    """Those that have been right so far."""
+    """The finished blocks that have not been output yet."""
+    trackers: list[GuessTracker] = field(default_factory=list)
+    """Lookahead's trackers of this block whose predictions have been right so far."""
     is_new: bool = False
-    """It has just been admitted, or admitted again."""
+    """Whether the request has just been admitted, for the first time or after a retraction."""

@@ -1,8 +1,11 @@
-"""A forward's rows. Each is one block of one request, and a request may have several.
+"""Chooses a forward's rows. Each is one block of one request, and a request may have several.
 
-A row attends to itself and to its request's earlier slots. Where a layer's KV is stored before it
-is read, those may be other rows of the same forward. So a prompt's blocks, and a finished block
-whose KV is stale, ride along with the next block's first step, in the same graph.
+A *stepping* row is a block that is being unmasked. A *storing* row is a known block that only needs
+its KV: a block of the prompt, or a finished one whose last step changed it.
+
+A row attends to itself and to its request's earlier slots. If the backend stores a layer's KV
+before it reads any, those slots may belong to other rows of the same forward. So storing rows need
+no forward of their own: they run in the same graph as the next block's first step.
 """
 
 from collections.abc import Mapping
@@ -10,28 +13,31 @@ from collections.abc import Mapping
 from sglang_lilicorr.diffusion.progress import Progress
 from sglang_lilicorr.interfaces import Request, Row
 
-_TOKENS_A_FORWARD = 512
+_MIN_TOKENS_PER_FORWARD = 512
 
 
 def most_rows(requests: int, block_size: int, lookahead: int | None) -> int:
-    """Enough for each request's step, commit and fixed guesses, and for a stretch of a prompt."""
-    guessed = lookahead + 1 if lookahead else 0
-    return max((2 + guessed) * requests, _TOKENS_A_FORWARD // block_size)
+    """Return how many rows a forward must have room for.
+
+    Each request needs a stepping row, a storing row and its fixed number of guesses. With few
+    requests, there is still room for a good stretch of a prompt.
+    """
+    # A guess that reaches into the next block takes two rows.
+    guessed_rows = lookahead + 1 if lookahead else 0
+    return max((2 + guessed_rows) * requests, _MIN_TOKENS_PER_FORWARD // block_size)
 
 
 def schedule_rows(
-    progress: Mapping[Request, Progress], limit: int, each: int
+    progress: Mapping[Request, Progress], limit: int, limit_per_request: int
 ) -> tuple[list[Row], list[Row]]:
-    """The rows that take a step, and those that only store KV: `limit` in all, `each` a request.
-
-    The shortest backlog goes first, so a long prompt holds up nobody's decoding.
-    """
+    """Return the stepping rows and the storing rows, at most `limit` in all."""
     stepping: list[Row] = []
     storing: list[Row] = []
-    for req in sorted(progress, key=lambda one: progress[one].block.start - progress[one].stored):
-        block, stored = progress[req].block, progress[req].stored
-        size, room = len(block.tokens), min(each, limit - len(stepping) - len(storing))
-        for start in range(stored, block.end, size)[:room]:
+    for req in _least_to_store_first(progress):
+        block = progress[req].block
+        size = len(block.tokens)
+        room = min(limit_per_request, limit - len(stepping) - len(storing))
+        for start in range(progress[req].stored, block.end, size)[:room]:
             if start == block.start:
                 stepping.append(Row(req, start, block.tokens))
             else:
@@ -42,18 +48,26 @@ def schedule_rows(
 def schedule_causal_rows(
     progress: Mapping[Request, Progress], limit: int
 ) -> tuple[list[Row], list[Row]]:
-    """For a model that reads known text causally. A block waits until all of that is stored.
+    """Do the same for a model that reads its known text causally.
 
-    A prompt's last row may reach into the block. Nothing sees that part, and it is overwritten.
+    There a block takes no step until all text before it is stored. A prompt's last row may reach
+    into the block. That does no harm, since no earlier token sees that part and it is overwritten.
     """
     stepping: list[Row] = []
     storing: list[Row] = []
-    for req in sorted(progress, key=lambda one: progress[one].block.start - progress[one].stored):
-        block, stored = progress[req].block, progress[req].stored
-        size, room = len(block.tokens), limit - len(stepping) - len(storing)
+    for req in _least_to_store_first(progress):
+        block = progress[req].block
+        stored = progress[req].stored
+        size = len(block.tokens)
+        room = limit - len(stepping) - len(storing)
         if stored == block.start and room:
             stepping.append(Row(req, stored, block.tokens))
         for start in range(stored, block.start, size)[:room]:
             tokens = req.full_untruncated_fill_ids[start : start + size]
             storing.append(Row(req, start, tokens, is_causal=True))
     return stepping, storing
+
+
+def _least_to_store_first(progress: Mapping[Request, Progress]) -> list[Request]:
+    """Order the requests so that a long prompt does not hold up those that are decoding."""
+    return sorted(progress, key=lambda req: progress[req].block.start - progress[req].stored)

@@ -1,4 +1,4 @@
-"""The YAML file of `--dllm-algorithm-config`."""
+"""Reads the YAML file of `--dllm-algorithm-config`."""
 
 import re
 from collections.abc import Hashable
@@ -10,10 +10,11 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last value."""
+
     def construct_mapping(
         self, node: yaml.MappingNode, deep: bool = False
     ) -> dict[Hashable, object]:
-        """PyYAML would keep the last of two equal keys."""
         keys = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in keys[:index]:
@@ -21,14 +22,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# PyYAML reads 1e-3 as text.
+# Without this, PyYAML reads a number such as 1e-3 as a string.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
 
 
 def read_rule_file(path: str) -> dict[str, object]:
-    fix = "Write one `key: value` a line, such as `threshold: 0.9`."
+    """Return the file's keys and values. If it has anything else, raise `LiLiCorrError`."""
+    fix = "Write one `key: value` on each line, such as `threshold: 0.9`."
     try:
         content = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:

@@ -1,4 +1,8 @@
-"""Drawing a block's tokens. A draw depends on its request's seed and on nothing in the batch."""
+"""Draws tokens for the blocks of requests that sample.
+
+A draw's noise is a hash of the request's seed, the block's step and the position. So a seed gives
+the same text whatever else is in the batch.
+"""
 
 from collections.abc import Sequence
 
@@ -11,39 +15,49 @@ from sglang_lilicorr.kernels.noise import draw_by_bin
 from sglang_lilicorr.kernels.transfer import upload
 
 _STEP_STRIDE = 0xD1B54A32D192ED03
-"""Between the seeds of two steps. With the stride between `n` answers, they would share noise."""
+"""Each step adds this to the seed. It must differ from the stride between the seeds of a request's
+`n` answers, or one answer's step would have the same noise as another answer's next step."""
 
 
 def draw_blocks(blocks: Sequence[Block], logits: Tensor, mask_id: int, top: Tensor) -> Tensor:
-    """[N, B]: `top`, with draws for the blocks that sample."""
+    """Return a token for each position [N, B]: a draw if its block samples, and otherwise `top`."""
     picks = top.clone()
-    together = {
+    sampling_blocks = {
         row: (block, block.options.sampling)
         for row, block in enumerate(blocks)
         if block.options.sampling
     }
-    if together:
-        rows = upload([*together], logits.device)
-        drawn = _draw_together([*together.values()], logits[rows], mask_id)
-        picks[rows] = drawn.where(drawn != mask_id, top[rows])  # Logits that are not finite.
+    if sampling_blocks:
+        rows = upload([*sampling_blocks], logits.device)
+        drawn = _draw([*sampling_blocks.values()], logits[rows], mask_id)
+        # The mask can be drawn only from logits that are not finite, and must never be written.
+        picks[rows] = drawn.where(drawn != mask_id, top[rows])
     return picks
 
 
-def _draw_together(blocks: list[tuple[Block, Sampling]], logits: Tensor, mask_id: int) -> Tensor:
-    """It overwrites `logits`. The noise is a hash of the seed, the step and the position."""
-    (_, size, vocab), device = logits.shape, logits.device
-    whole = [
-        ((own.seed + block.steps * _STEP_STRIDE) % 2**63, block.start, own.top_k or vocab)
-        for block, own in blocks
+def _draw(blocks: list[tuple[Block, Sampling]], logits: Tensor, mask_id: int) -> Tensor:
+    """Draw at every position of these blocks at once. This overwrites `logits`."""
+    _, size, vocab_size = logits.shape
+    device = logits.device
+    integers = [
+        (_seed_of_step(sampling.seed, block.steps), block.start, sampling.top_k or vocab_size)
+        for block, sampling in blocks
     ]
-    shares = [(own.temperature, own.top_p, own.min_p) for _, own in blocks]
-    seeds, starts, top_ks = upload(whole, device).T.repeat_interleave(size, 1).contiguous()
-    heat, top_ps, min_ps = upload(shares, device, torch.float32).T.repeat_interleave(size, 1)
+    floats = [(sampling.temperature, sampling.top_p, sampling.min_p) for _, sampling in blocks]
+    seeds, starts, top_ks = upload(integers, device).T.repeat_interleave(size, 1).contiguous()
+    float_options = upload(floats, device, torch.float32).T.repeat_interleave(size, 1)
+    temperatures, top_ps, min_ps = float_options
+
     logits = logits.flatten(0, 1)
     logits[:, mask_id].fill_(-torch.inf)
-    probs = logits.sub_(logits.amax(1, keepdim=True)).div_(heat.unsqueeze(1)).softmax(1)
+    probs = logits.sub_(logits.amax(1, keepdim=True)).div_(temperatures.unsqueeze(1)).softmax(1)
     probs.nan_to_num_(0)
-    if any(own.top_k or own.top_p < 1 or own.min_p for _, own in blocks):
+    if any(sampling.top_k or sampling.top_p < 1 or sampling.min_p for _, sampling in blocks):
         truncate(probs, Filters(top_ks.int(), top_ps.contiguous(), min_ps.contiguous()))
     rows = torch.arange(len(probs), device=device)
-    return draw_by_bin(probs, starts + rows % size, rows, seeds).view(-1, size)
+    positions = starts + rows % size
+    return draw_by_bin(probs, positions, rows, seeds).view(-1, size)
+
+
+def _seed_of_step(seed: int, step: int) -> int:
+    return (seed + step * _STEP_STRIDE) % 2**63

@@ -34,7 +34,7 @@ def test_a_step_waits_once_and_writes_what_a_cpu_writes(name):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            advance([there, *sampled], on_device, 0, hints=True)
+            advance([there, *sampled], on_device, 0, keeps_predictions=True)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1

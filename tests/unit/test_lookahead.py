@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dllm_algorithms
-from harness.oracles.slow_runner import ONE_RANK, SlowRunner, Text, decode, denoiser_of
+from harness.oracles.slow_runner import ONE_RANK, Text, decode, denoiser_of
 from sglang_lilicorr.diffusion.block import Block, RequestOptions, Sampling, WantedLogprobs
-from sglang_lilicorr.diffusion.config import DiffusionConfig
-from sglang_lilicorr.diffusion.lookahead import Guesses, Lookahead
 from sglang_lilicorr.diffusion.sampling import draw_blocks
 from sglang_lilicorr.width.costs import Load
+from sglang_lilicorr.width.lookahead import LookaheadController
 
 MASK, VOCAB = 0, 9
 
@@ -83,15 +82,13 @@ def test_every_rule_gains(rule):
     ("row_cost", "hit_rate", "wanted"), [(0.01, 0.8, {4, 8}), (1.0, 0.5, {1}), (0.1, 0.02, {1})]
 )
 def test_the_server_chooses_by_cost_and_hit_rate(row_cost, hit_rate, wanted):
-    lookahead = Lookahead(
-        DiffusionConfig(4, MASK, 128, True, True, None), SlowRunner(None), ONE_RANK
-    )
+    controller = LookaheadController(fixed_guesses=None, graph_limit=128, ranks=ONE_RANK)
     load, widths, generator = Load(4, 100), [], torch.Generator().manual_seed(0)
     for _ in range(600):
-        widths.append(width := lookahead._width(load))
+        widths.append(width := controller.choose(load))
         reached = (torch.rand(4, width - 1, generator=generator) < hit_rate).cumprod(1)
         ranks = (reached.nonzero()[:, 1] + 1).tolist()
-        lookahead.learn(Guesses(load=load, width=width), ranks, 1 + row_cost * 4 * width, 0)
+        controller.observe(load, width, ranks, 1 + row_cost * 4 * width, 0)
     assert sum(width in wanted for width in widths[-300:]) > 270
 
 
