@@ -1,4 +1,8 @@
-"""Unmasking rules for diffusion language models, and the registry that names them."""
+"""Provides the unmasking rules for diffusion language models, and the registry that names them.
+
+A block of tokens starts as masks. After each forward, a rule chooses which of them to reveal. To
+add one, subclass `Rule` and name it with `register`. This package needs only torch.
+"""
 
 from dllm_algorithms import (  # noqa: F401 (importing a rule registers it)
     credit,

@@ -1,4 +1,4 @@
-"""More masks at once need more confidence (Fast-dLLM, arXiv 2505.22618)."""
+"""Defines the rule under which more masks need more confidence (Fast-dLLM, arXiv 2505.22618)."""
 
 from torch import Tensor
 
@@ -10,6 +10,11 @@ from dllm_algorithms.rule import Rule, Step
 
 @register("factor")
 class Factor(Rule):
+    """Reveals the n most confident masks, for the largest n with (n + 1)(1 - c) < `factor`.
+
+    Here c is the lowest confidence among those n.
+    """
+
     factor: float = option(0.75, 0)
 
     def choose(self, step: Step) -> Tensor:

@@ -1,4 +1,4 @@
-"""As many masks as are jointly likelier than any rival, by a bound (arXiv 2606.02955)."""
+"""Defines the rule that is based on the Frechet bound of a joint probability (arXiv 2606.02955)."""
 
 from torch import Tensor
 
@@ -10,10 +10,14 @@ from dllm_algorithms.rule import Rule, Step
 
 @register("frechet")
 class Frechet(Rule):
+    """Reveals the most masks whose tokens are jointly likelier than any rival, by `delta`."""
+
     delta: float = option(0.25, 0, 1)
 
     def choose(self, step: Step) -> Tensor:
         ranking = Ranking(step)
         doubt = 1 - ranking.sort(step.confidence)
-        # All n are right with a probability of at least c(1) + ... + c(n) - (n - 1).
-        return ranking.largest((1 - doubt.cumsum(1)).clamp(min=0) - doubt > self.delta)
+        # All n are right with a probability of at least 1 minus the sum of their doubts. Any rival
+        # differs in some token, so its probability is at most the largest doubt, which is the last.
+        joint_lower_bound = (1 - doubt.cumsum(1)).clamp(min=0)
+        return ranking.largest(joint_lower_bound - doubt > self.delta)

@@ -1,4 +1,4 @@
-"""Reveals early and corrects later. It needs a model trained to edit (LLaDA2.1)."""
+"""Defines LLaDA2.1's rule, which reveals early and corrects later."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,11 @@ from dllm_algorithms.rule import Rule, Step
 
 @register("joint_threshold")
 class JointThreshold(Rule):
+    """Reveals each mask above `threshold`, and rewrites each token above `edit_threshold`.
+
+    A full block may take `max_post_edit_steps` more steps. The model must be trained to edit.
+    """
+
     threshold: float = option(0.5, 0, 1)
     edit_threshold: float = option(0.0, 0, 1)
     max_post_edit_steps: int = option(16, 0, 1024)
@@ -25,8 +30,10 @@ class JointThreshold(Rule):
         return self.max_post_edit_steps
 
     def logit_offsets(self, tokens: Tensor) -> tuple[Tensor, Tensor] | None:
-        """A position is discouraged from repeating the one before it in the block."""
+        """Take `penalty_lambda` off the logit of the token to the left, to discourage repeats."""
         if not self.penalty_lambda:
             return None
         has_left = torch.arange(tokens.shape[1], device=tokens.device) > 0
-        return tokens.roll(1, dims=1), (has_left * -float(self.penalty_lambda)).expand_as(tokens)
+        left_tokens = tokens.roll(1, dims=1)
+        offsets = has_left * -float(self.penalty_lambda)
+        return left_tokens, offsets.expand_as(tokens)

@@ -1,4 +1,4 @@
-"""Every mask above a threshold (Fast-dLLM, arXiv 2505.22618)."""
+"""Defines the rule with a fixed threshold of confidence (Fast-dLLM, arXiv 2505.22618)."""
 
 from torch import Tensor
 
@@ -9,6 +9,8 @@ from dllm_algorithms.rule import Rule, Step
 
 @register("low_confidence")
 class LowConfidence(Rule):
+    """Reveals every mask whose token has a probability above `threshold`."""
+
     threshold: float = option(0.95, 0, 1)
 
     def choose(self, step: Step) -> Tensor:

@@ -1,11 +1,15 @@
-"""Names to rules. A rule joins by the decorator, or by an entry point that leads to its class."""
+"""Maps names to rules.
+
+A rule gets its name from the decorator `register`, or from an entry point of the group
+`dllm_algorithms` that leads to its class.
+"""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, TypeVar, dataclass_transform
+from typing import TypeVar, dataclass_transform
 
 from dllm_algorithms.options import RuleError, check_declarations, check_values
 from dllm_algorithms.rule import Rule
@@ -18,11 +22,14 @@ _rules: dict[str, type[Rule]] = {}
 
 @dataclass_transform(frozen_default=True)
 def register(name: str) -> Callable[[type[R]], type[R]]:
-    """Names a subclass of `Rule`, and makes it a frozen dataclass of its options."""
+    """Give a subclass of `Rule` a name, and make it a frozen dataclass of its options."""
 
     def add(rule: type[R]) -> type[R]:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-            raise RuleError(f"A rule's name is lower-case letters, digits and _, not {name!r}.")
+            raise RuleError(
+                f"A rule's name is lower-case letters, digits and _, and starts with a letter. "
+                f"Rename {name!r}."
+            )
         if not (isinstance(rule, type) and issubclass(rule, Rule)) or rule.choose is Rule.choose:
             raise RuleError(f"{name} must be a subclass of dllm_algorithms.Rule with `choose`.")
         if _rules.get(name, rule) is not rule:
@@ -37,15 +44,15 @@ def register(name: str) -> Callable[[type[R]], type[R]]:
 
 
 def names() -> list[str]:
-    """Every rule's name. No other package is imported for it."""
-    return sorted({*_rules, *_installed()})
+    """List the names of all rules, without importing the packages that provide them."""
+    return sorted({*_rules, *_entry_points()})
 
 
-def create(name: str, options: Mapping[str, Any] | None = None) -> Rule:
-    """The rule of that name, with checked options."""
+def create(name: str, options: Mapping[str, object] | None = None) -> Rule:
+    """Return the rule of that name with these options, or raise `RuleError` if either is wrong."""
     if name not in names():
         raise RuleError(f"There is no rule {name!r}. The rules are: {', '.join(names())}.")
-    if entry := _installed().get(name):
+    if entry := _entry_points().get(name):
         try:
             rule = entry.load()
         except Exception as error:
@@ -56,5 +63,5 @@ def create(name: str, options: Mapping[str, Any] | None = None) -> Rule:
 
 
 @cache
-def _installed() -> dict[str, EntryPoint]:
+def _entry_points() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=ENTRY_POINTS)}

@@ -1,4 +1,4 @@
-"""What a rule sees, and what it answers. N blocks of B positions take one step together."""
+"""Defines what a rule sees and what it answers. N blocks of B positions take a step together."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +10,20 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Step:
-    """One forward's statistics, each [N, B]. Probabilities are of the softmax over all tokens."""
+    """Holds the statistics of one forward that a rule decides from.
+
+    Each tensor is [N, B] unless it says otherwise. Probabilities come from the softmax over all
+    tokens, the mask included, before any temperature.
+    """
 
     tokens: Tensor
     """The blocks as the model saw them."""
     masked: Tensor
     """The positions still to be revealed."""
     editable: Tensor
-    """The positions that an earlier step revealed. A prompt's are neither."""
+    """The positions that an earlier step revealed. A prompt's positions are not among them."""
     picks: Tensor
-    """The token that a position gets if it is chosen: `top`, or a draw. Never the mask."""
+    """The token that a position gets if it is chosen: `top` or a draw, and never the mask."""
     top: Tensor
     """The most likely token other than the mask."""
     confidence: Tensor
@@ -27,51 +31,61 @@ class Step:
     margin: Tensor
     """The probability of `top`, less the runner-up's."""
     entropy: Tensor
-    """In nats."""
+    """The entropy of the position's distribution, in nats."""
     sampled: Tensor
     """Whether `picks` was drawn."""
     memory: Tensor
-    """[N, B, `memory_size`]: what the rule returned at the block's last step; at first, zeros."""
+    """[N, B, `memory_size`]: what the rule returned at the block's last step, or zeros at first."""
     probability: Callable[[Tensor], Tensor]
-    """The probabilities [N, B, M] of any tokens [N, B, M]."""
+    """A function that returns the probabilities [N, B, M] of any tokens [N, B, M]."""
 
 
 class Reveal(NamedTuple):
-    """The answer of a rule that has more to say than where."""
+    """Holds the answer of a rule that also picks the tokens, or keeps a memory."""
 
     where: Tensor
+    """Booleans [N, B]: the positions to write."""
     tokens: Tensor | None = None
-    """In place of `picks`. They count only in greedy blocks: a draw is always honoured."""
+    """The tokens to write instead of `picks`. A block that samples always keeps its draws."""
     memory: Tensor | None = None
+    """What the block's next step gets as `Step.memory`."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Chooses positions. A subclass's annotated attributes are its options."""
+    """Chooses which positions of a block to write at each step.
+
+    A subclass implements `choose`. Its annotated attributes are its options, which users can set.
+    """
 
     edits: ClassVar[bool] = False
     """Whether the rule may also choose `editable` positions."""
 
     def choose(self, step: Step) -> Tensor | Reveal:
-        """Booleans [N, B]. Treat each block alone, and read no tensor's value in Python."""
+        """Return booleans [N, B] for the positions to write, or a `Reveal`.
+
+        The blocks belong to different requests, so treat each by itself. Do not read a tensor's
+        value in Python, because that would make the host wait for the device.
+        """
         raise NotImplementedError
 
     def memory_size(self, block_size: int) -> int:
-        """The floats that a position keeps from step to step."""
+        """Return how many floats each position keeps from one step to the next."""
         return 0
 
     def steps_without_masks(self) -> int:
-        """How many more steps a full block may take. It ends at the first that changes nothing."""
+        """Return how many more steps a full block may take. One that changes nothing ends it."""
         return 0
 
     def logit_offsets(self, tokens: Tensor) -> tuple[Tensor, Tensor] | None:
-        """A token [N, B] at each position, and what to add to its logit before the statistics."""
+        """Return a token [N, B] for each position, and what to add to its logit before `choose`."""
         return None
 
     def decide(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
-        """Where to write, which tokens, and the memory: `choose`, made safe. Do not override it.
+        """Call `choose`, and return where to write, which tokens, and the new memory.
 
-        A block in which no mask was chosen reveals its most confident one.
+        Do not override this. It keeps a rule from writing where it may not, and makes sure of
+        progress: a block in which no mask was chosen reveals its most confident one.
         """
         answer = self.choose(step)
         where, tokens, memory = answer if isinstance(answer, Reveal) else Reveal(answer)

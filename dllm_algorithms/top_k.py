@@ -1,4 +1,4 @@
-"""A fixed number of masks a step (LLaDA, Dream)."""
+"""Defines the rule that reveals a fixed number of masks in each step (LLaDA, Dream)."""
 
 from torch import Tensor
 
@@ -10,6 +10,8 @@ from dllm_algorithms.rule import Rule, Step
 
 @register("top_k")
 class TopK(Rule):
+    """Reveals the `count` masks that rank best by `rank_by`."""
+
     count: int = option(1, 1)
     rank_by: Score = "confidence"
 

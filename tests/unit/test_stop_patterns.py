@@ -114,9 +114,9 @@ def test_the_largest_pattern_is_searched():
         (["(|||){900}"], "1,000 characters together"),
         (["[\0-\uffff]" * 40], "1,000 characters together"),
         (["a" * 10**6], "1,000 characters together"),
-        (["("], "no regular expression"),
-        (["(?a)(?u)a"], "no regular expression"),
-        (["(" * 499 + ")" * 499], "no regular expression"),
+        (["("], "not a valid regular expression"),
+        (["(?a)(?u)a"], "not a valid regular expression"),
+        (["(" * 499 + ")" * 499], "not a valid regular expression"),
     ],
 )
 def test_what_cannot_be_searched_is_refused_with_its_cause(patterns, cause):
