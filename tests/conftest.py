@@ -1,3 +1,5 @@
+"""Gives each test a tier and an xdist group, and holds the fixtures that all folders use."""
+
 import ctypes
 import gc
 import os
@@ -14,10 +16,13 @@ from sglang_lilicorr.bundled import DEMO_DRAFTER, DEMO_TARGET
 from sglang_lilicorr.cli.download import download
 from sglang_lilicorr.errors import LiLiCorrError
 
+pytest_plugins = ["pytester", "tests.plugins.matrix_slices", "tests.plugins.skips"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 TIERS = ("matrix", "slow", "quick")
+"""The slowest comes first."""
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -42,7 +47,7 @@ def pytest_configure(config):
 
 
 def _give_one_tier(item):
-    """The slowest that it is marked with."""
+    """Keep only the slowest tier that a test is marked with, or give it the default."""
     marked = {mark.name for mark in item.iter_markers()}
     starts_a_server = any("zygote" in name for name in item.fixturenames)
     default = "slow" if starts_a_server else "quick"
@@ -51,19 +56,23 @@ def _give_one_tier(item):
     item.add_marker(tier)
 
 
+def _xdist_group(item):
+    """Under `-n`, the tests that share servers or models go to one process."""
+    folder = item.path.parent.name
+    if folder == "e2e":
+        return "shared servers" if "server" in item.fixturenames else "own servers"
+    if folder == "contract" and item.get_closest_marker("slow"):
+        return "own interpreters"
+    return folder
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under `-n`, the tests that share servers or models go to one process."""
     for item in items:
         _give_one_tier(item)
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            group = item.path.parent.name
-            if group == "e2e":
-                group = "shared servers" if "server" in item.fixturenames else "own servers"
-            elif group == "contract" and item.get_closest_marker("slow"):
-                group = "own interpreters"
-            item.add_marker(pytest.mark.xdist_group(group))
+            item.add_marker(pytest.mark.xdist_group(_xdist_group(item)))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -75,7 +84,7 @@ def _memory_returned():
 
 @pytest.fixture(scope="session")
 def trained_drafter(request):
-    """A random one would hide every wiring fault."""
+    """Random drafts are never accepted, so an untrained drafter would hide wiring faults."""
     return request.config.getoption("--drafter").resolve()
 
 
@@ -96,7 +105,7 @@ def smollm():
         folder = download(DEMO_TARGET)
     except LiLiCorrError as error:
         if re.search(r"\b40[34]\b", str(error)):
-            pytest.skip(str(error))
+            pytest.skip(f"the Hub refuses SmolLM2, so the tests that serve it did NOT run: {error}")
         raise
     return str(folder)
 

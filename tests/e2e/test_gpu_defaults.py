@@ -26,7 +26,7 @@ PROBES = ["gpu_kernels", "gpu_defaults", "steps"]
 PROMPT = [*range(10, 23)]
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "llama"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma3_text", marks=pytest.mark.matrix)])
 def test_a_prefill_graph_hands_out_the_last_layers_tap(family, serve, tokenizer, tmp_path):
     model = tiny.save_target(family, tmp_path / "target")
     config = replace(tiny.KINDS["LiLiCorr"], target_layer_ids=(0, 3))
@@ -44,8 +44,8 @@ def test_a_prefill_graph_hands_out_the_last_layers_tap(family, serve, tokenizer,
 @pytest.mark.parametrize(
     ("family", "backend"),
     [
-        ("gemma3_text", "flashinfer"),
         ("laguna", "flashinfer"),  # Its window has a pool of its own.
+        pytest.param("gemma3_text", "flashinfer", marks=pytest.mark.matrix),
         pytest.param("gemma3_text", "fa3", marks=pytest.mark.matrix),
         pytest.param("laguna", "fa3", marks=pytest.mark.matrix),
     ],

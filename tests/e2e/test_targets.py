@@ -13,7 +13,7 @@ from harness.models import layouts, retargeted, tiny
 from harness.oracles import reference
 from harness.oracles.lattices import assert_served, offline_lattices
 from harness.servers.server import rounds
-from harness.servers.versions import FROM_1_0
+from harness.servers.versions import BEFORE_1_0, FROM_1_0
 from sglang_lilicorr.checkpoint.tensors import expected_shapes
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.hf_target.model import Target
@@ -27,7 +27,8 @@ PROMPT = [*range(10, 21), 3, 21]  # With the drafters' mask token, which the tar
     ("family", "kind", "aux_layers", "probes"),
     [
         ("llama", "DFlash2", (0, 3), ["quantised_lm_head"]),
-        ("qwen2", "DFlash", (1, 3), []),
+        # CI runs this case on SGLang 1.0.
+        pytest.param("qwen2", "DFlash", (1, 3), [], marks=pytest.mark.matrix if BEFORE_1_0 else ()),
         ("qwen3", "reduced DSpark", (0, 2), []),
         ("gemma3_text", "LiLiCorr", (0, 3), []),
         ("llama", "Domino", (0, 2), []),

@@ -49,7 +49,7 @@ def test_that_check_fails_if_guesses_share_the_real_slots(serve_dllm, prompts, r
         check(server, prompts[:3], reference)
 
 
-@pytest.mark.parametrize("backend", ["fa3", "flashinfer"])
+@pytest.mark.parametrize("backend", ["fa3", pytest.param("flashinfer", marks=pytest.mark.matrix)])
 def test_a_gpus_backend_fuses_rows_and_guesses(backend, serve_dllm, prompts, reference):
     flags = f"low_confidence --attention-backend {backend} --cuda-graph-bs-decode 6"
     with serve_dllm(flags, ["gpu_kernels", "dllm_syncs"], lookahead=3) as server:

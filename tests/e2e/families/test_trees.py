@@ -142,9 +142,9 @@ def test_on_triton_with_our_own_kernels_interpreted(name, family, interpreter_zy
 @pytest.mark.parametrize(
     ("name", "backend", "fault"),
     [
-        ("qwen3_5_text", "portable", "without_links"),
         ("qwen3_5_text", "portable", "without_state_commit"),
         ("gpt_oss", "fa3", "windows_by_index"),
+        in_ci_if(False, "qwen3_5_text", "portable", "without_links"),
         in_ci_if(False, "lfm2", "portable", "without_links"),
         in_ci_if(False, "nemotron_h", "portable", "without_links"),
         in_ci_if(False, "gemma3_text", "flashinfer", "windows_by_index"),
