@@ -94,8 +94,8 @@ def _find_cutoff(
         peaks = tl.maximum(peaks, _load_bits(row, start + tl.arange(0, TILE), vocab))
     peak = tl.max(peaks, 0)
     zero = tl.zeros([], tl.int32)
-    # Top-p drops every token below the second bound, since all of them together hold less than 1 -
-    # top_p.
+    # Top-p drops every token below the second bound, since all of them together hold less than
+    # 1 - top_p.
     floor = tl.maximum(_to_float(peak) * min_p, (1 - top_p) / (2 * vocab))
     low = tl.maximum(floor.to(tl.int32, bitcast=True), 1)
     top_k = tl.minimum(top_k, vocab).to(tl.int32)

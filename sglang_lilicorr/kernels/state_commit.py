@@ -79,9 +79,8 @@ def commit_states_torch(
     pool: StatePool, slots: StateSlots, nodes: Tensor, starts: Tensor, ends: Tensor
 ) -> None:
     width = nodes.shape[1]
-    rows = zip(
-        *(part.tolist() for part in (slots.current, slots.checkpoints, starts, ends)), strict=True
-    )
+    columns = slots.current, slots.checkpoints, starts, ends
+    rows = zip(*(column.tolist() for column in columns), strict=True)
     for request, (current, checkpoint, start, end) in enumerate(rows):
         boundary = end - end % slots.interval
         # The checkpoint goes first, because it starts from the state that the last stop overwrites.
