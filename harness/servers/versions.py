@@ -2,7 +2,7 @@
 
 import pytest
 
-from sglang_lilicorr.host.compat import versions
+from sglang_lilicorr import sglang_version
 
-BEFORE_1_0 = versions.package() == "v0_5"
+BEFORE_1_0 = sglang_version.compat_package() == "v0_5"
 FROM_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="needs SGLang 1.0")

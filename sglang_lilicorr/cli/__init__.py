@@ -12,6 +12,7 @@ from sglang_lilicorr.cli.bench import bench
 from sglang_lilicorr.cli.check import check
 from sglang_lilicorr.cli.convert import convert
 from sglang_lilicorr.cli.demo import demo
+from sglang_lilicorr.cli.patches import patches
 from sglang_lilicorr.cli.train import train
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -26,6 +27,7 @@ app.command()(train)
 app.command()(adapt)
 app.command()(check)
 app.command()(convert)
+app.command()(patches)
 app.command(context_settings={"allow_extra_args": True})(bench)
 
 

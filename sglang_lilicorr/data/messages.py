@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from sglang_lilicorr.host.compat.versions import added_to_tools
+from sglang_lilicorr.sglang_version import added_to_tools
 
 Message = dict[str, Any]
 """A JSON object with a `role` and a `content`, whose type depends on the role."""

@@ -1,1 +1,4 @@
-"""The one door to SGLang. `api` is what the algorithms see of it."""
+"""This is the only package that imports SGLang. It implements the protocols of `interfaces`.
+
+`hooks` is where a launch enters it, and `patches` lists everything that we change in SGLang.
+"""

@@ -11,6 +11,7 @@ from importlib import import_module
 
 from sglang.srt.runtime_context import get_exec, get_spec
 
+from sglang_lilicorr import sglang_version
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.compat import versions
 
@@ -161,8 +162,15 @@ def load(group: PatchGroup) -> list[patching.Patch]:
     return patching.patches_in(*modules)
 
 
+def count_places(groups: tuple[PatchGroup, ...]) -> int:
+    """Count the targets of the groups' patches. A patch that several groups share counts once."""
+    distinct = {patch for group in groups for patch in load(group)}
+    return sum(len(patch.targets) for patch in distinct)
+
+
 def _fits_installed_version(module: str) -> bool:
-    return not module.startswith("compat.") or module.startswith(f"compat.{versions.package()}.")
+    installed = f"compat.{sglang_version.compat_package()}."
+    return module.startswith(installed) or not module.startswith("compat.")
 
 
 def _is_selected() -> bool:

@@ -1,4 +1,7 @@
-"""Under an untested SGLang, selecting us runs the contract checks. Any version imports this."""
+"""Under an untested version of SGLang, this module runs the contract checks when we are selected.
+
+It must import under any version, so it uses nothing of SGLang's at its top level.
+"""
 
 import os
 import subprocess
@@ -7,33 +10,38 @@ from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 
+from sglang_lilicorr import sglang_version
 from sglang_lilicorr.envs import INTERNAL_CHECKED, UNTESTED_SGLANG
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat import versions
 
-DIFFERS = "- "
-"""Begins each of the checks' findings."""
-_MOST_SHOWN = 30
+FINDING_PREFIX = "- "
+"""The contract checks begin each line that reports a difference with this."""
+_MAX_FINDINGS_SHOWN = 30
 
 
 def is_untested() -> bool:
-    return versions.installed_version() not in versions.TESTED
+    return sglang_version.installed_version() not in sglang_version.TESTED
 
 
 def may_serve() -> bool:
+    """Tell whether this SGLang is tested, or the user has agreed to serve on an untested one."""
     return not is_untested() or UNTESTED_SGLANG.get()
 
 
 def guard() -> None:
-    """Make selecting one of our algorithms fail with the reason, unless all is well."""
-    # SGLang swallows a plugin's Exception, and this path needs none of its interfaces.
-    if _is_on_the_command_line() and (reason := _why_not()):
+    """Make a launch that selects us fail, unless the checks pass and the user has agreed."""
+    # SGLang swallows a plugin's Exception, but not SystemExit. Reading the command line also works
+    # if SGLang has changed the interfaces that the rest of this function uses.
+    if _is_on_the_command_line() and (reason := _why_refused()):
         raise SystemExit(reason)
-    # The rest is for `sglang.Engine` and for configuration files.
+    # `sglang.Engine` and a configuration file select us without the command line.
     if not may_serve():
         from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-        SpeculativeAlgorithm.register(versions.ALGORITHM, validate_server_args=_refuse)(_refuse)
+        # Our real algorithm is not registered, so this one gives the reason in its place.
+        register = SpeculativeAlgorithm.register(versions.ALGORITHM, validate_server_args=_refuse)
+        register(_refuse)
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
     register_resolution_hook("handle_missing_default_values")(_check_arguments)
@@ -41,11 +49,13 @@ def guard() -> None:
 
 def _is_on_the_command_line() -> bool:
     words = [word for argument in sys.argv for word in argument.split("=", 1)]
-    flags = dict(pairwise(words))
-    return _selects_us(flags.get("--speculative-algorithm"), flags.get("--dllm-algorithm"))
+    word_after = dict(pairwise(words))
+    speculative_algorithm = word_after.get("--speculative-algorithm")
+    return _selects_us(speculative_algorithm, word_after.get("--dllm-algorithm"))
 
 
 def _selects_us(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:
+    """Unlike `is_ours`, this does not need SGLang's table of diffusion algorithms."""
     if dllm_algorithm is None:
         return versions.is_ours(speculative_algorithm, None)
     import dllm_algorithms
@@ -54,28 +64,33 @@ def _selects_us(speculative_algorithm: str | None, dllm_algorithm: str | None) -
 
 
 def _check_arguments(server_args: object, previous: Callable[[object], None]) -> None:
-    names = ("speculative_algorithm", "dllm_algorithm")
-    if _selects_us(*(getattr(server_args, name, None) for name in names)):
+    speculative_algorithm = getattr(server_args, "speculative_algorithm", None)
+    dllm_algorithm = getattr(server_args, "dllm_algorithm", None)
+    if _selects_us(speculative_algorithm, dllm_algorithm):
         _refuse(server_args)
     previous(server_args)
 
 
 def _refuse(_server_args: object) -> None:
-    if reason := _why_not():
+    if reason := _why_refused():
         raise LiLiCorrError(reason)
 
 
 @cache
-def _why_not() -> str | None:
+def _why_refused() -> str | None:
     if INTERNAL_CHECKED.get():
         return None
-    tested, own = " and ".join(versions.TESTED), versions.installed_version()
-    opening = f"sglang-lilicorr is tested with SGLang {tested}, but {own} is installed."
+    tested = list(sglang_version.TESTED)
+    opening = (
+        f"sglang-lilicorr is tested with SGLang {' and '.join(tested)}, but "
+        f"{sglang_version.installed_version()} is installed."
+    )
+    fix = f"pip install sglang=={tested[-1]}"
     print(opening, "Comparing its interfaces with theirs.", file=sys.stderr)
-    differences, fix = _differences(), f"pip install sglang=={[*versions.TESTED][-1]}"
-    if differences:
-        shown, more = "\n".join(differences[:_MOST_SHOWN]), len(differences) - _MOST_SHOWN
-        rest = f"\nand {more} more." if more > 0 else ""
+    if differences := _differences():
+        shown = "\n".join(differences[:_MAX_FINDINGS_SHOWN])
+        hidden = len(differences) - _MAX_FINDINGS_SHOWN
+        rest = f"\nand {hidden} more." if hidden > 0 else ""
         return f"{opening} It differs in what we use:\n{shown}{rest}\nRun: {fix}"
     if not may_serve():
         return (
@@ -88,11 +103,12 @@ def _why_not() -> str | None:
 
 
 def _differences() -> list[str]:
-    """From another process, since the checks import all that any launch could."""
+    """Run the checks in another process, since they import all that any launch could need."""
     command = [sys.executable, "-m", f"{__package__}.contract"]
     env = {UNTESTED_SGLANG.name: "1", INTERNAL_CHECKED.name: "1"}
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-    found = [line for line in done.stdout.splitlines() if line.startswith(DIFFERS)]
-    if done.returncode and not found:
-        return [f"{DIFFERS}The checks could not run: {done.stderr.strip().rpartition(chr(10))[2]}"]
-    return found
+    checks = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    findings = [line for line in checks.stdout.splitlines() if line.startswith(FINDING_PREFIX)]
+    if checks.returncode and not findings:
+        last_error_line = checks.stderr.strip().rpartition("\n")[2]
+        return [f"{FINDING_PREFIX}The checks could not run: {last_error_line}"]
+    return findings

@@ -6,16 +6,18 @@ from harness.servers import host_modules
 from sglang_lilicorr.host.contract import attributes
 
 
-def test_the_adapters_use_only_attributes_that_exist():
-    sources = {one: inspect.getsource(one) for one in host_modules.modules()}
-    assert (
-        len({use for one in sources.items() for use in attributes.used_on_parameters(*one)}) > 200
-    )
+def test_host_uses_only_attributes_that_exist():
+    uses = {
+        use
+        for module in host_modules.modules()
+        for use in attributes.used_on_parameters(module, inspect.getsource(module))
+    }
+    assert len(uses) > 200
     assert attributes.differences() == []
 
 
 def test_that_check_finds_a_write_to_a_renamed_field():
-    (module,) = (one for one in host_modules.modules() if one.__name__.endswith("output.runs"))
+    (module,) = (each for each in host_modules.modules() if each.__name__.endswith("output.runs"))
     source = "def finish(req: Req):\n    req.finished_len = req.finished_length = 0"
     uses = attributes.used_on_parameters(module, source)
     assert attributes.missing(uses) == {"Req.finished_length"}

@@ -11,9 +11,8 @@ from packaging.requirements import Requirement
 
 from harness.models import tiny
 from harness.servers.versions import BEFORE_1_0
-from sglang_lilicorr import envs, plugin
+from sglang_lilicorr import envs, plugin, sglang_version
 from sglang_lilicorr.host import untested
-from sglang_lilicorr.host.compat import versions
 from sglang_lilicorr.host.cpu_platform import activation
 
 ALLOW_UNTESTED = envs.UNTESTED_SGLANG.name
@@ -66,13 +65,14 @@ load_plugins()
 assert SpeculativeAlgorithm.from_string("LILICORR").is_dflash()
 assert "record_stream" not in vars(torch.Tensor)
 assert "sglang_lilicorr.host.patching" not in sys.modules
+assert "sglang_lilicorr.host.patches" not in sys.modules
 """
     entry = {"entry_points.txt": "[sglang.srt.platforms]\nother = other:activate\n"}
     result = run_beside(tmp_path, "other-1.0", entry, "-c", script)
     assert result.returncode == 0, result.stderr
 
 
-LATER = f"sglang-{versions.installed_version()}.post9"
+LATER = f"sglang-{sglang_version.installed_version()}.post9"
 LAUNCH = """
 import runpy, sys
 from sglang.srt.plugins import load_plugins
@@ -92,10 +92,10 @@ def register(): pass
 
 @pytest.fixture
 def later_sglang(monkeypatch):
-    monkeypatch.setattr(versions, "installed_version", lambda: "1.2.0")
+    monkeypatch.setattr(sglang_version, "installed_version", lambda: "1.2.0")
     monkeypatch.setattr(os, "environ", os.environ.copy())
     yield
-    untested._why_not.cache_clear()
+    untested._why_refused.cache_clear()
 
 
 @pytest.mark.parametrize("flag", ["--speculative-algorithm=lilicorr", "--dllm-algorithm=credit"])
@@ -152,5 +152,6 @@ class TestUnderAnUntestedSglang:
 
 
 def test_pip_keeps_each_tested_version_and_any_later_one():
-    (ours,) = (one for one in map(Requirement, requires("sglang-lilicorr")) if one.name == "sglang")
-    assert all(version in ours.specifier for version in (*versions.TESTED, "1.2.0"))
+    requirements = map(Requirement, requires("sglang-lilicorr"))
+    (ours,) = (requirement for requirement in requirements if requirement.name == "sglang")
+    assert all(version in ours.specifier for version in (*sglang_version.TESTED, "1.2.0"))

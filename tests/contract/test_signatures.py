@@ -1,4 +1,4 @@
-"""What we import or patch of SGLang, and the methods listed here, keep their parameters.
+"""What we import, patch or override of SGLang, and the methods listed here, stay the same.
 
 After checking our code against a changed one, run this file as a module to write the list again.
 """
@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from harness.servers import host_modules
-from sglang_lilicorr.host.compat import installed, versions
-from sglang_lilicorr.host.contract import signatures
+from sglang_lilicorr import sglang_version
+from sglang_lilicorr.host.compat import installed
+from sglang_lilicorr.host.contract import modules, overrides, signatures
 
 # Methods that we call on SGLang's objects, and functions that we reach through their module.
+# The methods that a class overrides belong here too if a function makes that class at run time.
 CALLED = {
     "constrained.base_grammar_backend.GrammarMask": "apply",
     "distributed.parallel_state.GroupCoordinator": "broadcast",
@@ -68,9 +70,8 @@ BY_VERSION = {
 
 
 def touched():
-    for owner, names in (*CALLED.items(), *BY_VERSION[versions.package()].items()):
+    for owner, names in (*CALLED.items(), *BY_VERSION[sglang_version.compat_package()].items()):
         yield from (f"sglang.srt.{owner}.{name}" for name in names.split())
-    yield from (target for one in host_modules.patches() for target in one.targets)
     for module in host_modules.modules():
         for node in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("sglang."):
@@ -78,9 +79,16 @@ def touched():
 
 
 def lines():
-    patched = {target for one in host_modules.patches() for target in one.targets}
-    names = sorted({name for name in touched() if name.startswith("sglang.")})
-    return [signatures.line_of(name, name in patched) for name in names]
+    host_modules.modules()
+    marks = dict.fromkeys(overrides.overridden(), signatures.OVERRIDDEN)
+    for patch in host_modules.patches():
+        marks |= dict.fromkeys(patch.targets, signatures.PATCHED)
+    names = sorted(name for name in {*touched(), *marks} if name.startswith("sglang."))
+    called_by_name = sorted(overrides.undeclared() & modules.words_in_sglang())
+    return [
+        *(signatures.line_of(name) + marks.get(name, "") for name in names),
+        *(name + signatures.CALLED_BY_NAME for name in called_by_name),
+    ]
 
 
 def test_no_signature_has_changed():
@@ -94,6 +102,7 @@ def test_no_signature_has_changed():
         ("(old, text, count=)", None),
         ("(old, text)", None),
         ("(old, text) patched", "now takes count"),
+        ("(old, text) overridden", "now takes count"),
         ("(text, count=)", "now takes old"),
         ("(old, text, count=, flags=)", "no longer takes flags"),
         ("(text, old, count=)", "in another order"),
@@ -104,7 +113,7 @@ def test_what_counts_as_a_difference(pinned, found, tmp_path, monkeypatch):
     monkeypatch.setattr(signatures, "PINNED", tmp_path / "signatures.txt")
     monkeypatch.setattr(signatures, "replace", lambda old, text, count=0: text, raising=False)
     signatures.PINNED.write_text(f"{signatures.__name__}.replace{pinned}")
-    assert [found in one for one in signatures.differences()] == [True] * bool(found)
+    assert [found in finding for finding in signatures.differences()] == [True] * bool(found)
 
 
 def test_the_versions_packages_offer_the_same_names():
@@ -115,8 +124,8 @@ def test_the_versions_packages_offer_the_same_names():
         for module in re.findall(r"\w+", " ".join(taken)):
             used |= {(module, name) for name in re.findall(rf"(?<![\w.]){module}\.(\w+)", source)}
     assert len(used) > 40
-    for package in versions.TESTED.values():
-        sources = {one: (root / package / f"{one}.py").read_text() for one in installed.__all__}
+    for package in sglang_version.TESTED.values():
+        sources = {name: (root / package / f"{name}.py").read_text() for name in installed.__all__}
         assert {use for use in used if not re.search(rf"\b{use[1]}\b", sources[use[0]])} == set()
 
 

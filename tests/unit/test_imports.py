@@ -7,7 +7,7 @@ from pathlib import Path
 import grimp
 import pytest
 
-from sglang_lilicorr.host.compat.versions import TESTED
+from sglang_lilicorr.sglang_version import TESTED
 
 INSTALLED = "sglang_lilicorr.host.compat.installed"
 
@@ -20,7 +20,9 @@ def taken_from_installed(module):
     names = re.findall(r"\w+", " ".join(lines))
     assert names, module
     return {
-        f"sglang_lilicorr.host.compat.{one}.{name}" for one in TESTED.values() for name in names
+        f"sglang_lilicorr.host.compat.{package}.{name}"
+        for package in TESTED.values()
+        for name in names
     }
 
 

@@ -1,1 +1,1 @@
-"""All that we use of SGLang, held against the installed version without a server."""
+"""These checks compare all that we use of SGLang with the installed version, without a server."""

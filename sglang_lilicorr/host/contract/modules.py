@@ -1,30 +1,27 @@
-"""Our modules that use the installed SGLang."""
+"""This module imports every module of ours that uses SGLang, and reads both sides' source."""
 
+import ast
 import importlib
+import inspect
 import pkgutil
+import re
+from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 
-from sglang_lilicorr.host.compat import versions
+from sglang_lilicorr import host, sglang_version
 
-_SUBJECTS = (
-    "attention",
-    "cpu_platform",
-    "diffusion",
-    "frontend",
-    "launch",
-    "output",
-    "sampling",
-    "scheduler",
-    "speculative",
-)
-_LOOSE_MODULES = ("compat.ring", "hooks", "patches", "patching", "request_state")
 _FLASH_ATTENTION = "sglang.srt.layers.attention.flashattention_backend"
 
 
 @cache
 def has_flash_attention() -> bool:
-    """SGLang's module needs a GPU library. Where that is missing, no launch can use it."""
+    """Tell whether the GPU library that SGLang's FlashAttention backend needs is installed.
+
+    If a module of SGLang's own is missing instead, that is a difference, and must be reported.
+    """
     try:
         importlib.import_module(_FLASH_ATTENTION)
     except ImportError as error:
@@ -33,7 +30,37 @@ def has_flash_attention() -> bool:
 
 
 def is_usable(name: str) -> bool:
+    """Tell whether any launch on this machine could use the module or object of this name."""
     return "flashattention" not in name.replace("_", "").lower() or has_flash_attention()
+
+
+def loaded() -> list[ModuleType]:
+    return [module for module in _imported().values() if isinstance(module, ModuleType)]
+
+
+def failures() -> list[str]:
+    errors = (error for error in _imported().values() if isinstance(error, Exception))
+    return [f"An import fails: {error!r}" for error in errors]
+
+
+def attribute_nodes() -> Iterator[ast.Attribute]:
+    """Yield every `object.name` in the source of the loaded modules."""
+    for module in loaded():
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
+            if isinstance(node, ast.Attribute):
+                yield node
+
+
+@cache
+def words_in_sglang() -> frozenset[str]:
+    """Return every word in SGLang's runtime. Of its many models, only the drafter's counts."""
+    words: set[str] = set()
+    spec = find_spec("sglang.srt")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for file in Path(folder).rglob("*.py"):
+            if "models" not in file.relative_to(folder).parts or file.name == "dflash.py":
+                words.update(re.findall(r"\w+", file.read_text()))
+    return frozenset(words)
 
 
 @cache
@@ -41,25 +68,17 @@ def _imported() -> dict[str, ModuleType | Exception]:
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    names = [f"sglang_lilicorr.host.{name}" for name in _LOOSE_MODULES]
-    for part in (*_SUBJECTS, f"compat.{versions.package()}"):
-        package = importlib.import_module(f"sglang_lilicorr.host.{part}")
-        names += (
-            one.name for one in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-        )
-    found: dict[str, ModuleType | Exception] = {}
-    for name in filter(is_usable, names):
-        try:
-            found[name] = importlib.import_module(name)
-        except Exception as error:
-            found[name] = error
-    return found
+    outcomes: dict[str, ModuleType | Exception] = {}
+    for found in pkgutil.walk_packages(host.__path__, f"{host.__name__}."):
+        if _is_checked(found.name) and is_usable(found.name):
+            try:
+                outcomes[found.name] = importlib.import_module(found.name)
+            except Exception as error:
+                outcomes[found.name] = error
+    return outcomes
 
 
-def loaded() -> list[ModuleType]:
-    return [one for one in _imported().values() if isinstance(one, ModuleType)]
-
-
-def failures() -> list[str]:
-    errors = (one for one in _imported().values() if isinstance(one, Exception))
-    return [f"An import fails: {error!r}" for error in errors]
+def _is_checked(name: str) -> bool:
+    """The checks themselves are left out, and so are the other versions' packages."""
+    other_versions = set(sglang_version.TESTED.values()) - {sglang_version.compat_package()}
+    return not set(name.split(".")) & {"contract", *other_versions}
