@@ -1,157 +1,112 @@
-"""`lilicorr bench` on a diffusion model: stock beside our rules, with and without lookahead."""
+"""The benchmark of a diffusion model: stock SGLang, and our rules with and without lookahead."""
 
-import os
 import re
-import tempfile
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import replace
 from itertools import zip_longest
-from pathlib import Path
-from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from rich.console import Console
-from rich.table import Table
 
 from sglang_lilicorr import envs
-from sglang_lilicorr.bench import figures, machine, result_files
-from sglang_lilicorr.bench.load import Turn, client_of, take_turn
-from sglang_lilicorr.bench.measure import Workload, state_of
-from sglang_lilicorr.bench.report import ratio_text
-from sglang_lilicorr.local_server import launched_server
+from sglang_lilicorr.bench import report, stats
+from sglang_lilicorr.bench.load import client_of
+from sglang_lilicorr.bench.measure import Benchmark, Measurement, Plan, RunningSystem
+from sglang_lilicorr.bench.results import DiffusionResult
+from sglang_lilicorr.bench.systems import STOCK_DIFFUSION, System
+from sglang_lilicorr.bench.workloads import Workload
 
-STOCK, _GUESSING = "stock LowConfidence", ", lookahead"
-_ONE_A_STEP = "top_k"
-_PASSES = re.compile(r"^sglang:cuda_graph_passes_total\{.*\} (\S+)$", re.MULTILINE)
-
-
-class _System(NamedTuple):
-    name: str
-    url: str
-    rule: str | None
+_REFERENCE_RULE = "top_k"
+"""With its default options, this rule unmasks one token a step."""
+_WARM_UP_REQUESTS = 8
+_FORWARDS_METRIC = re.compile(r"^sglang:cuda_graph_passes_total\{.*\} (\S+)$", re.MULTILINE)
 
 
-@dataclass
-class _Measured:
-    rounds: list[list[Turn]] = field(default_factory=list)
-    forwards: float = 0
+class DiffusionBenchmark(Benchmark):
+    """Compares unmasking rules in speed, and in how far they stray from one token a step."""
 
+    def __init__(self, plan: Plan, console: Console) -> None:
+        # By default stock SGLang runs one request at a time. It counts forwards only as a metric.
+        max_requests = max(workload.concurrency for workload in plan.workloads)
+        flags = ["--max-running-requests", str(max_requests), "--enable-metrics", *plan.flags]
+        super().__init__(replace(plan, flags=flags), console)
+        self._rules: dict[str, str | None] = {}
+        """The rule of each system, by the system's name."""
+        self._reference_answers: dict[Workload, list[list[int]]] = {}
 
-class DiffusionRun:
-    def __init__(
-        self,
-        flags: Sequence[str],
-        rules: Sequence[str],
-        workloads: Sequence[Workload],
-        repeats: int,
-    ) -> None:
-        # Stock would run one request at a time, and counts its forwards only in its metrics.
-        most = max(workload.concurrency for workload in workloads)
-        self._flags = ["--max-running-requests", str(most), "--enable-metrics", *flags]
-        self._rules, self._workloads, self._repeats = rules, workloads, repeats
-        self._measured: dict[int, dict[str, _Measured]] = defaultdict(dict)
-        self._references: dict[int, list[list[int]]] = {}
+    def show(self) -> None:
+        report.show_diffusion(self._console, self._results())
 
-    def measure(
-        self, with_stock: bool, at_once: int, warm_ups: list[list[int]], console: Console
-    ) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            (without := Path(scratch, "rule.yaml")).write_text("lookahead: 0")
-            servers = {
-                STOCK: ["LowConfidence"],
-                "": [self._rules[0], "--dllm-algorithm-config", str(without)],
-                _GUESSING: [self._rules[0]],
-            }
-            kinds = [*servers][not with_stock :]
-            for start in range(0, len(kinds), at_once):
-                with ExitStack() as stack:
-                    systems: list[_System] = []
-                    for kind in kinds[start : start + at_once]:
-                        console.print(f"Starting {kind if kind == STOCK else 'our rules' + kind}")
-                        flags = [*self._flags, "--dllm-algorithm", *servers[kind]]
-                        server = stack.enter_context(launched_server(flags, os.environ))
-                        server.wait()
-                        systems += self._systems(kind, server.url)
-                    for index, workload in enumerate(self._workloads):
-                        console.print(f"Measuring {workload}")
-                        self._compare(index, systems, warm_ups)
-
-    def report(self, output: Path, console: Console) -> None:
-        results, figure = [], Figure(figsize=(8, 2.6 * len(self._measured)), layout="constrained")
-        for place, (index, measured) in enumerate(self._measured.items(), 1):
-            title = str(self._workloads[index])
-            table = Table(title, "tokens/s", "x stock", "tokens/forward", "agrees", box=None)
-            speeds = []
-            for name, own in measured.items():
-                totals, agreement = figures.totals(own.rounds), self._agreement(index, own)
-                rivals = {STOCK, name.removesuffix(_GUESSING)} & {*measured} - {name}
-                over = {x: figures.ratio(own.rounds, measured[x].rounds) for x in sorted(rivals)}
-                a_forward = totals["tokens"] * self._repeats / own.forwards
-                speeds.append(speed := totals["tokens_a_second"])
-                share = "" if agreement is None else f"{agreement:.1%}"
-                table.add_row(
-                    name, f"{speed:.1f}", ratio_text(over.get(STOCK)), f"{a_forward:.2f}", share
-                )
-                found = {"tokens_a_second": speed, "tokens_a_forward": a_forward, "over": over}
-                where = {"system": name, "workload": title, "agreement": agreement}
-                results.append(where | found | {"latency": figures.latencies(own.rounds)})
-            console.print(table, "")
-            axes = figure.add_subplot(len(self._measured), 1, place, title=title)
-            axes.barh([*measured][::-1], speeds[::-1])
-            axes.set_xlabel("tokens a second")
-        record = {
-            "machine": machine.describe(),
-            "flags": self._flags,
+    def _record(self) -> dict[str, object]:
+        return {
+            "flags": self._plan.flags,
             "env": envs.settings_to_report(),
-            "results": results,
+            "results": [result for results in self._results().values() for result in results],
         }
-        result_files.check_unused(output)  # Another run may have finished meanwhile.
-        result_files.write(output, record, figure)
 
-    def _systems(self, kind: str, url: str) -> Iterator[_System]:
-        if kind == STOCK:
-            yield _System(STOCK, url, None)
+    def _plot(self) -> Figure:
+        return report.plot_diffusion(self._results())
+
+    def _after_start(self, running: RunningSystem) -> None:
+        self._rules[running.system.name] = running.system.rule
+
+    def _takes_part(self, system: System, workload: Workload) -> bool:
+        """Stock SGLang decodes greedily at any temperature, so it is measured only at 0."""
+        return system.rule is not None or workload.temperature == 0
+
+    def _warm_up(self, running: RunningSystem, workload: Workload) -> None:
+        """The first of our servers to reach a greedy workload also writes its reference answers."""
+        count = max(_WARM_UP_REQUESTS, workload.concurrency)
+        running.take_turn(workload, self._plan.warm_up_prompts[:count])
+        needs_reference = workload.temperature == 0 and workload not in self._reference_answers
+        if needs_reference and running.system.rule:
+            reference = running._replace(system=replace(running.system, rule=_REFERENCE_RULE))
+            turn = reference.take_turn(workload, workload.prompts)
+            self._reference_answers[workload] = turn.answers
+
+    def _read_counters(self, running: RunningSystem) -> Counter[str]:
+        client = client_of(running.url)
+        if running.system.rule:
+            forwards = sum(client.scheduler_state()["lilicorr"]["forwards"].values())
         else:
-            yield from (_System(rule + kind, url, rule) for rule in self._rules)
+            forwards = sum(map(float, _FORWARDS_METRIC.findall(client.get("/metrics").decode())))
+        return Counter(forwards=round(forwards))
 
-    def _compare(self, index: int, systems: list[_System], warm_ups: list[list[int]]) -> None:
-        """Short turns in changing order. Stock is greedy at any temperature, so it has only 0."""
-        workload, measured = self._workloads[index], self._measured[index]
-        systems = [one for one in systems if one.rule or workload.temperature == 0]
+    def _results(self) -> dict[Workload, list[DiffusionResult]]:
+        return {
+            workload: [self._result(workload, name) for name in measurements]
+            for workload, measurements in self._measurements.items()
+        }
 
-        def turn(one: _System, prompts: list[list[int]], arrivals: list[float] | None) -> Turn:
-            limits, load = [workload.max_new_tokens] * len(prompts), workload.concurrency
-            return take_turn(
-                one.url, prompts, limits, load, workload.temperature, arrivals, one.rule
-            )
+    def _result(self, workload: Workload, name: str) -> DiffusionResult:
+        measurements = self._measurements[workload]
+        measured = measurements[name]
+        totals = stats.totals(measured.whole)
+        # A system without lookahead is named after its rule, and is a baseline for the one with.
+        baselines = [
+            other
+            for other in sorted(measurements)
+            if other != name and other in (STOCK_DIFFUSION, self._rules[name])
+        ]
+        return {
+            "system": name,
+            "workload": str(workload),
+            "agreement": self._agreement(workload, measured),
+            "tokens_a_second": totals["tokens_a_second"],
+            "tokens_a_forward": totals["tokens"] * self._plan.repeats / measured.counts["forwards"],
+            "over": {
+                other: stats.ratio(measured.whole, measurements[other].whole) for other in baselines
+            },
+            "latency": stats.latencies(measured.whole),
+        }
 
-        for one in systems:
-            measured[one.name] = _Measured([[] for _ in range(self._repeats)])
-            turn(one, warm_ups[: max(8, workload.concurrency)], None)
-            if one.rule and workload.temperature == 0 and index not in self._references:
-                slowest = one._replace(rule=_ONE_A_STEP)
-                self._references[index] = turn(slowest, workload.prompts, None).answers
-        for repeat in range(self._repeats):
-            for prompts in workload.batches():
-                for one in systems:
-                    own, before = measured[one.name], _forwards(one)
-                    own.rounds[repeat].append(turn(one, prompts, workload.arrivals(repeat)))
-                    own.forwards += _forwards(one) - before
-                systems.reverse()
-
-    def _agreement(self, index: int, own: _Measured) -> float | None:
-        """The share of the positions that hold the token of one token a step."""
-        if index not in self._references:
+    def _agreement(self, workload: Workload, measured: Measurement) -> float | None:
+        """The share of the answers' positions that hold the same token as the reference answers."""
+        if workload not in self._reference_answers:
             return None
-        answers = [answer for turn in own.rounds[0] for answer in turn.answers]
-        pairs = zip(answers, self._references[index], strict=True)
-        same = [ours == theirs for pair in pairs for ours, theirs in zip_longest(*pair)]
-        return sum(same) / len(same)
-
-
-def _forwards(system: _System) -> float:
-    if system.rule:
-        return sum(state_of(system.url)["lilicorr"]["forwards"].values())
-    return sum(map(float, _PASSES.findall(client_of(system.url).get("/metrics").decode())))
+        matches = [
+            token == expected
+            for answers in zip(measured.answers, self._reference_answers[workload], strict=True)
+            for token, expected in zip_longest(*answers)
+        ]
+        return sum(matches) / len(matches)

@@ -1,4 +1,4 @@
-"""One timed batch of requests against one server."""
+"""Sends one batch of requests to one server, and times it."""
 
 import os
 import time
@@ -9,19 +9,24 @@ from typing import NamedTuple
 from sglang_lilicorr.http_client import HttpClient
 
 REPEAT = 16
-"""An answer repeats itself where it writes so many tokens in a row for a second time."""
+"""An answer counts as looping where it writes this many tokens in a row for a second time."""
 
 
 class Reply(NamedTuple):
+    """One request's answer and its timing."""
+
     answer: list[int]
     steps: int
-    """Decode steps. An answer's first token comes from the prefill."""
+    """The number of decode steps. An answer's first token comes from the prefill instead."""
     first_seconds: float
-    """Until the first token."""
+    """The time from sending the request to its first token."""
     later_seconds: float
+    """The time from the first token to the last."""
 
 
 class Turn(NamedTuple):
+    """The replies to one batch of prompts, and the wall time of the whole batch."""
+
     replies: list[Reply]
     seconds: float
 
@@ -42,21 +47,6 @@ def client_of(url: str) -> HttpClient:
     return HttpClient(url, os.getenv("SGLANG_ADMIN_API_KEY"))
 
 
-def ask(url: str, prompt: list[int], limit: int, temperature: float, rule: str | None) -> Reply:
-    """It streams the first token and then all others, since events would cost the server time."""
-    sampling = {"temperature": temperature, "max_new_tokens": limit, "stream_interval": limit + 1}
-    own = {"custom_params": {"dllm_algorithm": rule}} if rule else {}
-    body = {"input_ids": prompt, "sampling_params": sampling | own}
-    answer: list[int] = []
-    times = [time.perf_counter()]
-    for event in client_of(url).stream_generate(body):
-        times.append(time.perf_counter())
-        info, new = event["meta_info"], event["output_ids"]
-        answer[info["completion_tokens"] - len(new) :] = new
-    steps = info.get("spec_verify_ct", len(answer) - 1)
-    return Reply(answer, steps, times[1] - times[0], times[-1] - times[1])
-
-
 def take_turn(
     url: str,
     prompts: Sequence[list[int]],
@@ -68,32 +58,65 @@ def take_turn(
 ) -> Turn:
     """From an empty prefix cache, keep `concurrency` requests in flight until all are answered.
 
-    None is sent before its time in `arrivals`, in seconds. `rule` is for a diffusion model.
+    `limits` holds each prompt's max_new_tokens. No prompt is sent before its time in `arrivals`,
+    in seconds from the start. `rule` is the unmasking rule to ask a diffusion model for.
     """
+    client = client_of(url)
 
-    def answer(prompt: list[int], limit: int, arrival: float) -> Reply:
+    def send_when_due(prompt: list[int], limit: int, arrival: float) -> Reply:
         time.sleep(max(0, started + arrival - time.perf_counter()))
-        return ask(url, prompt, limit, temperature, rule)
+        return _time_request(client, prompt, limit, temperature, rule)
 
-    wait_until_idle(url)
+    _flush_when_idle(client)
     started = time.perf_counter()
     with ThreadPoolExecutor(concurrency) as pool:
-        replies = list(pool.map(answer, prompts, limits, arrivals or [0] * len(prompts)))
+        replies = list(pool.map(send_when_due, prompts, limits, arrivals or [0] * len(prompts)))
     seconds = time.perf_counter() - started
-    wait_until_idle(url)  # Under overlap scheduling a step outlasts the last answer.
+    # With overlap scheduling, a step still runs after the last answer. It would slow the next turn.
+    _flush_when_idle(client)
     return Turn(replies, seconds)
-
-
-def wait_until_idle(url: str) -> None:
-    client_of(url).post("/flush_cache?timeout=600", {})
 
 
 def before_repeating(answer: Sequence[int]) -> int:
     """The number of tokens before the answer starts to repeat itself."""
     seen = set()
     for start in range(len(answer) - REPEAT + 1):
-        run = tuple(answer[start : start + REPEAT])
-        if run in seen:
+        window = tuple(answer[start : start + REPEAT])
+        if window in seen:
             return start
-        seen.add(run)
+        seen.add(window)
     return len(answer)
+
+
+def _time_request(
+    client: HttpClient, prompt: list[int], limit: int, temperature: float, rule: str | None
+) -> Reply:
+    sampling: dict[str, object] = {
+        "temperature": temperature,
+        "max_new_tokens": limit,
+        # Each event costs the server time, so it sends only the first token and then all others.
+        "stream_interval": limit + 1,
+    }
+    if rule:
+        sampling["custom_params"] = {"dllm_algorithm": rule}
+
+    answer: list[int] = []
+    event_times = []
+    sent = time.perf_counter()
+    for event in client.stream_generate({"input_ids": prompt, "sampling_params": sampling}):
+        event_times.append(time.perf_counter())
+        meta_info = event["meta_info"]
+        tokens = event["output_ids"]
+        # Depending on the server's flags, an event holds all tokens so far or only the new ones.
+        answer[meta_info["completion_tokens"] - len(tokens) :] = tokens
+    return Reply(
+        answer,
+        steps=meta_info.get("spec_verify_ct", len(answer) - 1),
+        first_seconds=event_times[0] - sent,
+        later_seconds=event_times[-1] - event_times[0],
+    )
+
+
+def _flush_when_idle(client: HttpClient) -> None:
+    """Wait until the server has no work left, and empty its prefix cache."""
+    client.post("/flush_cache?timeout=600", {})

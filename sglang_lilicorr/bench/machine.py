@@ -1,4 +1,4 @@
-"""What a run's figures were measured on."""
+"""Describes the machine that a benchmark runs on, and how much of its memory a server takes."""
 
 import os
 import platform
@@ -15,20 +15,30 @@ _PACKAGES = ("sglang-lilicorr", "sglang", "torch", "triton", "flashinfer-python"
 
 
 def describe() -> dict[str, str]:
-    cpu = f"{processor_name()}, {len(os.sched_getaffinity(0))} cores"
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    hardware = {"gpu": ", ".join(gpus) or "none", "cpu": cpu}
-    versions = {name: version(name) for name in _PACKAGES}
-    return hardware | {"python": platform.python_version()} | versions
+    """The hardware, and the versions of Python and of the packages that decide the speed."""
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return {
+        "gpu": ", ".join(gpus) or "none",
+        "cpu": f"{processor_name()}, {len(os.sched_getaffinity(0))} cores",
+        "python": platform.python_version(),
+        **{name: version(name) for name in _PACKAGES},
+    }
 
 
 def peak_memory(pid: int, device: str) -> int:
-    """Bytes: the peaks of a server's processes, or all that is in use on the GPUs.
+    """The most memory that a server has used, in bytes.
 
-    Torch keeps the GPU memory that it has once needed, so the latter is a peak too.
+    On a CPU this adds up the peaks of the server's processes. On GPUs it is all the memory in use
+    now, which is a peak too, because torch keeps the GPU memory that it has once needed.
     """
     if device == "cuda":
         return sum(map(torch.cuda.device_memory_used, range(torch.cuda.device_count())))
     server = psutil.Process(pid)
-    texts = (Path(f"/proc/{p.pid}/status").read_text() for p in (server, *server.children(True)))
-    return 1024 * sum(int(size) for text in texts for size in re.findall(r"VmHWM:\s*(\d+)", text))
+    processes = [server, *server.children(recursive=True)]
+    return sum(_peak_resident_bytes(process.pid) for process in processes)
+
+
+def _peak_resident_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    kibibytes = re.search(r"VmHWM:\s*(\d+)", status)  # A process that has exited lacks this line.
+    return 1024 * int(kibibytes[1]) if kibibytes else 0

@@ -1,4 +1,4 @@
-"""A run's files. They appear together once the run is complete."""
+"""Writes results.json and results.png, which appear together once a benchmark is complete."""
 
 import json
 import os
@@ -15,6 +15,7 @@ _PLOT = "results.png"
 
 
 def check_unused(folder: Path) -> None:
+    """Refuse a folder in which results would be overwritten."""
     for name in (_RECORD, _PLOT):
         if os.path.lexists(folder / name):
             raise LiLiCorrError(
@@ -23,18 +24,20 @@ def check_unused(folder: Path) -> None:
 
 
 def prepare(folder: Path) -> None:
-    """Refuse a folder before the run, and not after it."""
+    """Make the folder now, so that a bad one is refused before the benchmark and not after it."""
     check_unused(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise LiLiCorrError(f"Cannot make {folder} ({error.strerror}). Name another.") from None
+        raise LiLiCorrError(
+            f"Cannot make {folder} ({error.strerror}). Name another --output."
+        ) from None
     if not os.access(folder, os.W_OK):
         raise LiLiCorrError(f"Cannot write to {folder}. Name another --output.")
 
 
 def write(folder: Path, record: Mapping[str, object], figure: Figure) -> None:
-    """Neither file gets its name until both are written."""
+    """Write both files. Neither appears under its name until both are complete."""
     try:
         with replacing(folder / _RECORD) as record_file, replacing(folder / _PLOT) as plot_file:
             record_file.write_text(json.dumps(record, indent=2) + "\n")

@@ -7,17 +7,20 @@ from contextlib import nullcontext
 
 import pytest
 from matplotlib.figure import Figure
+from rich.console import Console
 from typer.testing import CliRunner
 
 from sglang_lilicorr import envs
 from sglang_lilicorr.bench import measure, result_files, systems
-from sglang_lilicorr.bench.figures import ratio
 from sglang_lilicorr.bench.load import REPEAT, Reply, Turn, before_repeating
 from sglang_lilicorr.bench.prompts import read_groups, sample, trained_on, warm_ups
+from sglang_lilicorr.bench.speculative import SpeculativeBenchmark
+from sglang_lilicorr.bench.stats import ratio
 from sglang_lilicorr.bundled import DEMO_DRAFTER
 from sglang_lilicorr.checkpoint.load import load_drafter
 from sglang_lilicorr.cli import app
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.http_client import HttpClient
 from sglang_lilicorr.local_server import Launched
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.spool import Spool
@@ -115,11 +118,12 @@ def test_the_users_variables_reach_each_server_unless_its_row_sets_them(monkeypa
         return nullcontext(Launched("", os.getpid(), lambda: None))
 
     monkeypatch.setattr(measure, "launched_server", launch)
-    monkeypatch.setattr(measure, "state_of", lambda _: {"device": "cpu", "dtype": "float32"})
+    state = {"device": "cpu", "dtype": "float32"}
+    monkeypatch.setattr(HttpClient, "scheduler_state", lambda _: state)
     for name, value in {"SHORTLIST": "0", "HEAD": "0", "LOOKUP": "1", "API_KEY": "secret"}.items():
         monkeypatch.setenv(f"SGLANG_LILICORR_{name}", value)
     rows = {row.name: row for row in systems.ablation(DEMO_DRAFTER, load_drafter(DEMO_DRAFTER)[0])}
-    run = measure.Run([], [], print, [])
+    run = SpeculativeBenchmark(measure.Plan([], [], [], repeats=1, at_once=2), Console())
     run.measure([systems.ours(DEMO_DRAFTER), rows["tree on the lattice"]])
     assert seen == [(False, False, True), (False, None, False)]
     assert run.servers[systems.OURS]["env"]["SGLANG_LILICORR_SHORTLIST"] == "0"

@@ -11,7 +11,7 @@ import torch
 from harness.models import agent
 from harness.servers.server import ADMIN_KEY
 from sglang_lilicorr.bench.load import take_turn
-from sglang_lilicorr.bench.measure import Workload
+from sglang_lilicorr.bench.workloads import Workload
 from sglang_lilicorr.kernels.hashing import gumbel
 from sglang_lilicorr.kernels.noise_triton import BINS, GUMBEL_MEAN
 from sglang_lilicorr.speculative import monitor
@@ -58,7 +58,7 @@ def test_a_draft_sees_the_noise_that_the_target_then_draws_with(seed, ours, addi
 def test_requests_arrive_at_their_times(ours, plain, tokenizer, monkeypatch):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     prompts = [agent.prompt(tokenizer, f"Add twice {n}") for n in range(6)]
-    arrivals = Workload("all", 6, 0, prompts, 9, False, request_rate=2.0).arrivals(repeat=0)
+    arrivals = Workload("all", 6, 0, prompts, 9, request_rate=2.0).arrivals(repeat=0)
     mine, right = (take_turn(one.url, prompts, [9] * 6, 6, 0, arrivals) for one in (ours, plain))
     assert mine.answers == right.answers == [plain.generate(p, 9)["output_ids"] for p in prompts]
     assert arrivals == sorted(arrivals) and arrivals[-1] == pytest.approx(2.5, rel=0.6)
