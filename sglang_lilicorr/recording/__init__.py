@@ -1,1 +1,7 @@
-"""What a server keeps of its requests, for training a drafter."""
+"""A server's recording of its requests, on which `lilicorr adapt` trains the drafter.
+
+A *row* is what is recorded for one token: its position, and the target's aux hidden states there.
+The decode step (speculative/recorder.py) copies rows to the host. A thread (writer.py) collects
+each request's rows (transcript.py), adds those of its cached prefix (prefixes.py), and writes one
+file when the request ends (store.py, format.py). consent.py and sessions.py handle opting out.
+"""

@@ -1,16 +1,16 @@
-"""Which requests may be recorded."""
+"""Reads from a request whether it opts out of the recording, and which sessions it is part of."""
 
 import hashlib
 import re
 from collections.abc import Mapping
 
 KEY = "record"
-"""In a request's `custom_params`."""
+"""The key in a request's `custom_params` that says whether it may be recorded."""
 SESSIONS_KEY = "lilicorr_sessions"
-"""There too, from the tokenizer manager: the keys of the sessions that the request belongs to."""
+"""The key in `custom_params` under which the tokenizer manager lists the request's sessions."""
 _OPT_OUT_KEYS = (KEY, "store")
 _SPELLINGS_OF_FALSE = {"false", "f", "no", "n", "off", "0", "0.0"}
-"""Those that SGLang's routes read as false."""
+"""SGLang's routes read each of these as false, so a client may send any of them."""
 _SESSION_KEY = re.compile("[0-9a-f]{16}")
 
 
@@ -34,12 +34,15 @@ def opts_out(body: object) -> bool:
 
 
 def session_key(name: object) -> str:
-    """A hash, since a session's id is the user's text too."""
+    """The key by which the recording knows a session. It is a hash, since the id is user data."""
     return hashlib.blake2b(str(name).encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def sessions_in(custom_params: Mapping[str, object]) -> list[str]:
-    """The keys under `SESSIONS_KEY`. They become file names, and a client can send any."""
+    """The keys of the request's sessions.
+
+    A key becomes a file name, and a client can put anything here, so malformed ones are dropped.
+    """
     keys = custom_params.get(SESSIONS_KEY)
     if not isinstance(keys, list):
         return []

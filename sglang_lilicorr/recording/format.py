@@ -1,4 +1,4 @@
-"""A recording on disk: a description, and one safetensors file for each request."""
+"""The format of a recording on disk: a description, and one safetensors file for each request."""
 
 import math
 import re
@@ -13,44 +13,62 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.marker import Marker
 
 FORMAT = 1
-DESCRIPTION, REQUESTS = "lilicorr-recording.json", "requests"
-FIRST_TOKENS, PROMPT_TOKENS, ANSWER_TOKENS = 64, 4096, 4096
-"""The most that is kept. A longer prompt keeps its first tokens and its last."""
+DESCRIPTION = "lilicorr-recording.json"
+REQUESTS = "requests"
+"""The folder of the requests' files."""
+PROMPT_TOKENS = 4096
+"""The most tokens that are kept of a prompt."""
+FIRST_TOKENS = 64
+"""A longer prompt keeps this many tokens from its start, and the rest from its end."""
+ANSWER_TOKENS = 4096
+"""The most tokens that are kept of an answer."""
 TOP_K = 16
-_GROUP, _LEVELS = 32, 127
+"""How many of the target's likeliest tokens are kept at each position of an answer."""
+
+_CHANNELS_PER_SCALE = 32
+_INT8_MAX = 127
 _NAME = re.compile(r"(\d{20})-([0-9a-f]{8})-(\d+)-(\d+)\.safetensors")
 
 
 class Name(NamedTuple):
-    """A file's name says all that a listing needs."""
+    """The name of a request's file. It says enough to choose requests without opening any file."""
 
     time_ns: int
     key: int
     """A hash of the prompt."""
     start: int
-    """The answer's first row."""
+    """The row at which the answer begins."""
     length: int
+    """The number of rows."""
 
     def __str__(self) -> str:
         return f"{self.time_ns:020d}-{self.key:08x}-{self.start}-{self.length}.safetensors"
 
     @classmethod
     def parse(cls, name: str) -> "Name | None":
+        """None means that the file is not a request's."""
         if (found := _NAME.fullmatch(name)) is None:
             return None
         return cls(int(found[1]), int(found[2], 16), int(found[3]), int(found[4]))
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """To int8. A few channels are far larger than the rest, so each small group has a scale."""
-    groups = rows.unflatten(-1, (-1, math.gcd(rows.shape[-1], _GROUP)))
-    scales = (groups.abs().amax(-1).float() / _LEVELS).clamp(2**-24, 2**15).half()
-    values = (groups / scales.float().unsqueeze(-1)).round_().clamp_(-_LEVELS, _LEVELS)
+    """Convert hidden states to int8 values and float16 scales.
+
+    A few channels are far larger than the rest, so each small group of channels has its own scale.
+    """
+    group_size = math.gcd(rows.shape[-1], _CHANNELS_PER_SCALE)
+    groups = rows.unflatten(-1, (-1, group_size))
+    scales = groups.abs().amax(-1).float() / _INT8_MAX
+    scales = scales.clamp(2**-24, 2**15).half()  # Within these, float16 is neither 0 nor infinite.
+    values = (groups / scales.float().unsqueeze(-1)).round_().clamp_(-_INT8_MAX, _INT8_MAX)
     return values.to(torch.int8).flatten(-2), scales
 
 
 def expand(values: Tensor, scales: Tensor) -> Tensor:
-    return (values.unflatten(-1, (scales.shape[-1], -1)) * scales.float().unsqueeze(-1)).flatten(-2)
+    """Undo `quantise`, into float32."""
+    groups = values.unflatten(-1, (scales.shape[-1], -1))
+    return (groups * scales.float().unsqueeze(-1)).flatten(-2)
 
 
 def claim(folder: Path, facts: dict[str, object]) -> None:

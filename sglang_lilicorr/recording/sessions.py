@@ -1,7 +1,7 @@
-"""The sessions that have opted out of a recording.
+"""Keeps track of the sessions that have opted out of a recording, and deletes their turns.
 
-Each has an empty file in the recording's folder. So all of a server's processes know of it, and so
-does a server that starts later.
+Each such session has an empty file in the recording's folder. That way all of a server's processes
+know of it, and so does a server that starts later.
 """
 
 import threading
@@ -14,24 +14,27 @@ from sglang_lilicorr.recording.format import REQUESTS
 
 OPTED_OUT = "opted-out"
 METADATA_KEY = "sessions"
-"""In a request's file: the keys of its sessions, with spaces between them."""
+"""Under this key, the metadata of a request's file lists its sessions, separated by spaces."""
 
 
 class PrivateSessions:
-    """A session is known by its `consent.session_key`."""
+    """The opted-out sessions of one recording, each known by its `consent.session_key`."""
 
     def __init__(self, recording: Path) -> None:
         self._marks = recording / OPTED_OUT
         self._requests = recording / REQUESTS
         self._unmarked: set[str] = set()
-        """Those that the disk had no room for."""
+        """The sessions whose file could not be written, such as on a full disk."""
         self._sessions_of_files: dict[str, list[str]] = {}
+        """This caches the metadata of the requests' files, by file name."""
         self._lock = threading.Lock()
 
     def has_any(self, sessions: Iterable[str]) -> bool:
+        """Whether any of these sessions has opted out."""
         return any(key in self._unmarked or (self._marks / key).exists() for key in sessions)
 
     def mark(self, sessions: Iterable[str]) -> None:
+        """Note that these sessions have opted out, so that no later turn is written."""
         for key in sessions:
             try:
                 self._marks.mkdir(0o700, exist_ok=True)
@@ -40,7 +43,7 @@ class PrivateSessions:
                 self._unmarked.add(key)
 
     def erase(self, sessions: Iterable[str]) -> None:
-        """Mark them, and delete their turns and the turns that those continue."""
+        """Mark these sessions, and delete their turns and the earlier turns that those continue."""
         unwanted = set(sessions)
         self.mark(unwanted)
         with self._lock:
@@ -49,7 +52,7 @@ class PrivateSessions:
             self._sessions_of_files = {
                 name: known[name] if name in known else self._read_sessions(name) for name in names
             }
-            # A name begins with its time, so a turn comes before the one that it continues.
+            # A name begins with its time. Going from the newest, one pass follows a chain of turns.
             for name, keys in sorted(self._sessions_of_files.items(), reverse=True):
                 if unwanted.intersection(keys):
                     unwanted.update(keys)

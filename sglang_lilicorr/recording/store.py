@@ -1,4 +1,4 @@
-"""A recording's files, kept under a cap and within the disk."""
+"""Writes a recording's files, and keeps them within the cap and the disk's free space."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ from sglang_lilicorr.recording.format import REQUESTS, Name
 from sglang_lilicorr.recording.sessions import METADATA_KEY, PrivateSessions
 
 _SLACK = 1 / 64
-"""So much of the limit is freed ahead, so that the folder is seldom listed."""
+"""This share of the limit is freed in advance, so that the folder seldom has to be listed."""
 _DISK_SHARE = 0.9
 """The most that a recording takes of the space that other files leave on its disk."""
 
@@ -25,20 +25,24 @@ class Store:
     """Writes a file for each request, and deletes the oldest to make room."""
 
     def __init__(self, folder: Path, cap: int, writers: int) -> None:
-        """With data parallelism, several `writers` share the folder and its cap."""
+        """`cap` is in bytes. With data parallelism, several `writers` share the folder and cap."""
         self._folder = folder / REQUESTS
         self._cap = cap
         self._writers = writers
         self._room = 0.0
+        """The bytes that this writer may add before it must look at the folder again."""
         self._private = PrivateSessions(folder)
         self.limit = cap
-        """The cap, or less on a disk that cannot hold it."""
+        """The most bytes that the recording may take: the cap, or less on a small disk."""
         self._measure()
 
     def add(
         self, tensors: dict[str, np.ndarray], key: int, start: int, sessions: Sequence[str] = ()
     ) -> Path | None:
-        """The request's file, or None if one of its sessions has opted out since it began."""
+        """Write a request's file, unless one of its sessions has opted out since it began.
+
+        `key` and `start` become part of the file's `Name`.
+        """
         if self._private.has_any(sessions):
             self._private.erase(sessions)
             return None
@@ -51,28 +55,30 @@ class Store:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            # Another program has taken the room, or a quota, which the disk's figures do not show.
+            # Another program has taken the room, or there is a quota, which free space ignores.
             self._make_room(len(data), is_over_quota=error.errno == errno.EDQUOT)
             self._write(path, data)
         self._room -= len(data)
-        if self._private.has_any(sessions):  # Another process has erased it during the write.
+        if self._private.has_any(sessions):  # A session has opted out during the write.
             self._private.erase(sessions)
             return None
         return path
 
     def _write(self, path: Path, data: bytes) -> None:
-        if not self._folder.is_dir():  # `replacing` would make it again, for all to read.
-            raise OSError(f"{self._folder} is gone")
+        if not self._folder.is_dir():  # `replacing` would make it again, readable by everyone.
+            raise OSError(f"{self._folder} has been deleted")
         with replacing(path, is_private=True) as scratch:
             scratch.write_bytes(data)
 
     def _make_room(self, size: int, is_over_quota: bool = False) -> None:
-        """Oldest first. What a killed server left half written goes in its turn."""
+        """Delete the oldest files, also half-written ones, until `size` more bytes fit."""
         sizes = self._measure(is_over_quota)
-        most = self.limit * (1 - _SLACK)
-        if size > most:
-            raise OSError(f"one request takes {size:,} bytes, and cap and disk allow {most:,.0f}")
-        excess = sum(sizes.values()) + size - most
+        allowed = self.limit * (1 - _SLACK)
+        if size > allowed:
+            raise OSError(
+                f"one request takes {size:,} bytes, but the cap and the disk allow {allowed:,.0f}"
+            )
+        excess = sum(sizes.values()) + size - allowed
         for name in sorted(sizes):
             if excess <= 0:
                 break
@@ -84,7 +90,7 @@ class Store:
         """Set the limit by the disk's free space, and return the size of each request's file."""
         sizes = {}
         for entry in os.scandir(self._folder):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):  # Another writer may delete a file at any time.
                 if Name.parse(entry.name.removesuffix(".partial")):
                     sizes[entry.name] = entry.stat().st_size
         free = 0 if is_over_quota else shutil.disk_usage(self._folder).free

@@ -31,7 +31,7 @@ from sglang_lilicorr.speculative.recorder import likeliest
 from sglang_lilicorr.training import report
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.evaluate import replay
-from sglang_lilicorr.training.online.recorded import Recording, TooFew
+from sglang_lilicorr.training.online.recorded import Recording, TooFewRequests
 from sglang_lilicorr.training.step import Stepper
 from sglang_lilicorr.tree.lattice import from_scores
 
@@ -113,7 +113,7 @@ def test_the_cap_takes_the_oldest_and_training_goes_on(folder, tmp_path):
     assert len(said) == 1 and "is damaged" in said[0]
     for path in names:
         path.unlink()
-    with pytest.raises(TooFew, match="emptied"):
+    with pytest.raises(TooFewRequests, match="emptied"):
         entries[0].read()
 
 
@@ -196,7 +196,7 @@ def test_an_opt_out_deletes_the_turns_before_it_that_any_writer_saved(folder):
 
 def test_a_slow_disk_is_noticed_and_never_waited_for(folder):
     writer, disk = fill(folder, 0), threading.Event()
-    writer.later(disk.wait, writing.MOST_BYTES + 1)
+    writer.later(disk.wait, writing.MAX_BYTES + 1)
     assert writer.is_behind
     disk.set()
     record(writer, [1, 2], [3, 4])
