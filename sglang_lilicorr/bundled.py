@@ -1,4 +1,8 @@
-"""The drafter that ships inside the package, and how its target is recognised."""
+"""Finds the drafter that ships inside the package, for the one target that it was trained on.
+
+The target is recognised by its weights, so a local copy under any name gets the drafter, and a
+fine-tune does not. The imports are inside the functions, since `lilicorr --help` loads this module.
+"""
 
 import hashlib
 from pathlib import Path
@@ -44,9 +48,9 @@ def _has_target_shape(config_file: Path) -> bool:
 
 
 def _fingerprint(folder: Path) -> str:
-    """A hash of the middle row of each matrix, and of each vector. Fine-tuning changes them.
+    """A hash of every vector and of the middle row of every matrix, which fine-tuning changes.
 
-    It is the same for any division into shards, and for a copy in float16 or float32.
+    The hash is the same for any division into shards, and for a copy in float16 or float32.
     """
     from safetensors import SafetensorError, safe_open
 
@@ -56,8 +60,9 @@ def _fingerprint(folder: Path) -> str:
     for file in sorted(folder.glob("*.safetensors")):
         try:
             with safe_open(file, "pt") as stored:
-                for name in stored.keys():  # noqa: SIM118  It is no dict.
-                    tensor = stored.get_tensor(name)  # It is mapped, so only the sample is read.
+                for name in stored.keys():  # noqa: SIM118  The file is not a dict.
+                    # The tensor is memory-mapped, so only the sample is read from the disk.
+                    tensor = stored.get_tensor(name)
                     sample = tensor[len(tensor) // 2] if tensor.ndim > 1 else tensor
                     samples[name] = sample.half().numpy().tobytes()
         except (SafetensorError, OSError) as error:

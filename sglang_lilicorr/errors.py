@@ -1,5 +1,5 @@
-"""The error that users see."""
+"""The one exception that this package raises for a mistake that the user can correct."""
 
 
 class LiLiCorrError(ValueError):
-    """Bad input or an unsupported set-up. The message names the cause and the fix."""
+    """The input is bad or the set-up is unsupported. The message names the cause and the fix."""

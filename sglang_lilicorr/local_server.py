@@ -1,4 +1,7 @@
-"""A real SGLang server as a subprocess. A failing engine would kill a process that hosted it."""
+"""Runs an SGLang server as a subprocess that cannot outlive the command that started it.
+
+`sglang.Engine` would avoid the subprocess, but when it fails it kills the process that hosts it.
+"""
 
 import os
 import signal
@@ -15,12 +18,15 @@ from typing import NamedTuple
 
 from sglang_lilicorr.errors import LiLiCorrError
 
-_ENDING_WITH_US = 'exec 3<&0 </dev/null; { read -r _ <&3; kill -s KILL 0; } & exec "$@" 3<&-'
-"""A shell script that becomes its arguments' command, and leaves a watcher in its process group.
+_KILL_GROUP_ON_EXIT = 'exec 3<&0 </dev/null; { read -r _ <&3; kill -s KILL 0; } & exec "$@" 3<&-'
+"""A shell script that starts a watcher in its process group, and then runs its arguments.
 
-The watcher's input is a pipe from us. The kernel closes it however we end, even by SIGKILL, and
-the watcher then kills the whole group: the server, its scheduler and its other children.
+The watcher waits on a pipe from this process. The kernel closes that pipe however this process
+ends, even by SIGKILL. The watcher then kills the whole group: the server and all its children.
 """
+_READY = "ready to roll"
+"""SGLang logs this once it has warmed up."""
+_LOG_LINES_SHOWN = 20
 
 
 def free_port() -> int:
@@ -30,18 +36,21 @@ def free_port() -> int:
 
 
 def wait_until_ready(log: Path, is_running: Callable[[], bool]) -> None:
-    while "ready to roll" not in log.read_text(errors="replace"):
+    """Wait until a server's log says that it is ready. If it exits, show the end of the log."""
+    while _READY not in log.read_text(errors="replace"):
         if not is_running():
-            tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:])
             raise LiLiCorrError(f"The server did not start. Its log ends:\n{tail}")
         time.sleep(0.2)
 
 
 class Launched(NamedTuple):
+    """A server that has been started, but may not be ready yet."""
+
     url: str
     pid: int
     wait: Callable[[], None]
-    """Returns once the server is ready."""
+    """This returns once the server is ready."""
 
 
 @contextmanager
@@ -50,20 +59,18 @@ def launched_server(args: Sequence[str], env: Mapping[str, str]) -> Iterator[Lau
     port = free_port()
     command = [sys.executable, "-m", "sglang.launch_server", *args, "--port", str(port)]
     with (
-        # The log may hold prompts. It has no name, so no one else reads it and no kill leaves it.
+        # The log may hold prompts. With no name, it is hidden from others and gone after a kill.
         tempfile.TemporaryFile("ab") as log,
         subprocess.Popen(
-            ["/bin/sh", "-c", _ENDING_WITH_US, "sh", *command],
+            ["/bin/sh", "-c", _KILL_GROUP_ON_EXIT, "sh", *command],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             env=env,
             start_new_session=True,
         ) as process,
+        _exiting_cleanly_on_signals(),
     ):
-        # In its own session, the server hears neither Ctrl-C nor a closing terminal.
-        endings = (signal.SIGTERM, signal.SIGHUP)
-        handlers = [signal.signal(end, lambda number, _: sys.exit(128 + number)) for end in endings]
         try:
             log_path = Path(f"/proc/self/fd/{log.fileno()}")
             wait = partial(wait_until_ready, log_path, lambda: process.poll() is None)
@@ -71,13 +78,28 @@ def launched_server(args: Sequence[str], env: Mapping[str, str]) -> Iterator[Lau
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            for end, handler in zip(endings, handlers, strict=True):
-                signal.signal(end, handler)
 
 
 @contextmanager
 def running_server(args: Sequence[str]) -> Iterator[str]:
-    """The URL of a server that is ready."""
+    """Launch a server in our own environment, and yield its URL once it is ready."""
     with launched_server(args, os.environ) as server:
         server.wait()
         yield server.url
+
+
+@contextmanager
+def _exiting_cleanly_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that `finally` blocks run as after Ctrl-C.
+
+    The server has its own session, so no signal from the terminal reaches it.
+    """
+    previous_handlers = {
+        ending: signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
+        for ending in (signal.SIGTERM, signal.SIGHUP)
+    }
+    try:
+        yield
+    finally:
+        for ending, handler in previous_handlers.items():
+            signal.signal(ending, handler)

@@ -1,4 +1,8 @@
-"""The `lilicorr` command."""
+"""The `lilicorr` command, with one module for each subcommand.
+
+A subcommand imports torch, transformers and the like inside its function. They take seconds to
+load, and `--help` or a mistake in the options should not wait for them.
+"""
 
 import io
 import sys
@@ -50,6 +54,7 @@ def _common_options(
 
 
 def main() -> None:
+    """Run the command. A `LiLiCorrError` is printed without a traceback, and exits with 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A prompt may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

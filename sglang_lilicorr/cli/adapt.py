@@ -1,4 +1,4 @@
-"""`lilicorr adapt`."""
+"""Declares the options of `lilicorr adapt`, whose work is in training/online/adapt.py."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,23 +14,23 @@ from sglang_lilicorr.training.settings import AdaptSettings
 def adapt(
     server: Annotated[str, typer.Option(help="The URL of a server that records.")],
     output: Annotated[Path, typer.Option(help="A new folder, or an earlier run's.")],
-    minutes: Annotated[float, typer.Option(help="Of training, in each round.")] = (
+    minutes: Annotated[float, typer.Option(help="The training time of each round.")] = (
         AdaptSettings.minutes
     ),
     epochs: Annotated[float, typer.Option(help="The most passes over the recording.")] = (
         AdaptSettings.epochs
     ),
     learning_rate: Annotated[
-        float | None, typer.Option(help="The peak. By default it follows the target's width.")
+        float | None, typer.Option(help="The peak rate. By default it follows the target's width.")
     ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Run a round whenever enough new requests have come.")
     ] = False,
     rollback: Annotated[
-        bool, typer.Option("--rollback", help="Give the server the drafter before the last swap.")
+        bool, typer.Option("--rollback", help="Undo the last swap of the server's drafter.")
     ] = False,
     model_path: Annotated[
-        str | None, typer.Option(help="The target's files, if not at the server's own path.")
+        str | None, typer.Option(help="The target's files, if the server's path is not valid here.")
     ] = None,
     api_key: ApiKey = None,
     admin_api_key: AdminApiKey = None,
@@ -48,9 +48,10 @@ def adapt(
     )
     client = Client(server, api_key, admin_api_key)
     with Report(quiet=False).talking() as report:
-        served = client.served()  # Before the slow imports.
+        # A wrong server or key is reported at once, before the slow import below.
+        server_info = client.server_info()
         if not rollback:
-            served.recording()
+            server_info.check_is_recording()
             client.check_may_swap()
 
         from sglang_lilicorr.training.online.adapt import adapt

@@ -1,4 +1,4 @@
-"""`lilicorr check`."""
+"""Declares the options of `lilicorr check` and prints its report. The work is in diagnosis/."""
 
 import json
 import sys
@@ -6,28 +6,40 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from sglang_lilicorr.bundled import bundled_drafter
-from sglang_lilicorr.cli.options import Encoding, PromptField, TrustRemoteCode
+from sglang_lilicorr.cli.options import (
+    DraftModelPath,
+    Encoding,
+    MaxNewTokens,
+    PromptField,
+    TrustRemoteCode,
+    default_drafter,
+)
 from sglang_lilicorr.errors import LiLiCorrError
+
+if TYPE_CHECKING:
+    from sglang_lilicorr.data import Conversation
+    from sglang_lilicorr.diagnosis.check import Report
 
 
 def check(
     model_path: Annotated[str, typer.Option(help="The target: a folder, a GGUF file or a Hub id.")],
-    draft_model_path: Annotated[str | None, typer.Option(help="Default: the bundled one.")] = None,
-    prompts: Annotated[str | None, typer.Option(help="Your own, as for `train`.")] = None,
+    draft_model_path: DraftModelPath = None,
+    prompts: Annotated[
+        str | None, typer.Option(help="A file or data set that `train` takes. Default: ours.")
+    ] = None,
     prompt_field: PromptField = None,
     encoding: Encoding = None,
     compare: Annotated[
         str | None, typer.Option(help="A second drafter, to measure on the same answers.")
     ] = None,
-    samples: Annotated[int, typer.Option(min=1, help="The first so many prompts are used.")] = 8,
-    max_new_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 64,
+    samples: Annotated[int, typer.Option(min=1, help="How many of the first prompts to use.")] = 8,
+    max_new_tokens: MaxNewTokens = 64,
     write_repaired: Annotated[
         Path | None, typer.Option(help="A new folder for the drafter with its repairs.")
     ] = None,
@@ -36,29 +48,32 @@ def check(
 ) -> None:
     """Measure a drafter without a server, and find out why its acceptance is low.
 
-    Exits with 1 after a fault in acceptance, and with 2 if the files cannot be used.
+    It exits with 1 if it finds a fault, and with 2 if the files cannot be used.
     """
     from sglang_lilicorr.checkpoint.export import check_unused
     from sglang_lilicorr.checkpoint.load import load_drafter
 
     try:
-        if (source := draft_model_path or bundled_drafter(model_path)) is None:
-            raise LiLiCorrError(f"No drafter is bundled for {model_path}. Add --draft-model-path.")
+        source = draft_model_path or default_drafter(model_path)
         if write_repaired:
             check_unused(write_repaired)
         config, tensors = load_drafter(source)
-        second = load_drafter(compare) if compare else None
+        compared_drafter = load_drafter(compare) if compare else None
 
-        from sglang_lilicorr.diagnosis import check as steps  # Slow, so after the drafter's errors.
+        # This import is slow, so a drafter that cannot be loaded is reported before it.
+        from sglang_lilicorr.diagnosis import check as diagnosis
 
-        asked = _read_prompts(prompts, prompt_field, encoding, samples)
-        fitted = steps.check_statically(model_path, config, tensors, trust_remote_code)
-        other = second and steps.check_statically(model_path, *second, trust_remote_code)
-        target = steps.load_target(model_path, trust_remote_code)
-        report = steps.check_acceptance(fitted, target, asked, max_new_tokens, other)
-        report["written"] = str(write_repaired) if write_repaired and report["repairs"] else None
+        conversations = _read_prompts(prompts, prompt_field, encoding, samples)
+        fitted = diagnosis.check_statically(model_path, config, tensors, trust_remote_code)
+        compared = None
+        if compared_drafter:
+            compared = diagnosis.check_statically(model_path, *compared_drafter, trust_remote_code)
+        target = diagnosis.load_target(model_path, trust_remote_code)
+        report = diagnosis.check_acceptance(fitted, target, conversations, max_new_tokens, compared)
+        report["written"] = None
         if write_repaired and report["repairs"]:
-            steps.write_repaired(write_repaired, config, tensors, report)
+            diagnosis.write_repaired(write_repaired, config, tensors, report)
+            report["written"] = str(write_repaired)
     except LiLiCorrError as error:
         if as_json:
             print(json.dumps({"faults": [str(error)]}))
@@ -72,13 +87,15 @@ def check(
 
 def _read_prompts(
     source: str | None, field: str | None, encoding: str | None, count: int
-) -> list[Any]:
+) -> list["Conversation"]:
+    """The first `count` of the user's prompts, or of our own questions."""
     from sglang_lilicorr.data import ReadOptions, read_prompts
     from sglang_lilicorr.diagnosis.texts import QUESTIONS
 
     if source is not None:
-        reading = ReadOptions(field, encoding, partial(print, file=sys.stderr))
-        with closing(read_prompts(source, reading)) as prompts:
+        # Notices go to stderr, so that stdout holds only the report, which may be JSON.
+        options = ReadOptions(field, encoding, partial(print, file=sys.stderr))
+        with closing(read_prompts(source, options)) as prompts:
             return list(islice(prompts, count))
     if field is not None or encoding is not None:
         raise LiLiCorrError(
@@ -87,29 +104,48 @@ def _read_prompts(
     return [[{"role": "user", "content": question}] for question in QUESTIONS[:count]]
 
 
-def _show(report: dict[str, Any], console: Console) -> None:
-    now, after = report["acceptance"], report["acceptance_repaired"]
+def _show(report: "Report", console: Console) -> None:
     console.print(
-        "A {kind} drafter, on {tokens} greedy tokens of {prompts} answers.\n".format(**report)
+        f"A {report['kind']} drafter, on {report['tokens']} greedy tokens of "
+        f"{report['prompts']} answers.\n"
     )
-    slots = Table("slot", "best is right", "any is right", "chain gets here", box=None)
-    for number, slot in enumerate(now["slots"], 1):
-        slots.add_row(str(number), *(f"{share:.0%}" for share in slot.values()))
-    gains = Table("tokens per verify", "drafter alone", "with lookup", box=None)
-    rows = {"": now, "repaired: ": after, "compared: ": report["acceptance_compared"]}
-    for label, measured in ((label, one) for label, one in rows.items() if one):
-        gains.add_row(f"{label}chain", f"{measured['chain']:.2f}", "")
-        for one in measured["widths"]:
-            figures = f"{one['tree']:.2f}", f"{one['with_lookup']:.2f}"
-            gains.add_row(f"{label}tree of {one['width']}", *figures)
-    console.print(slots, "", gains, "")
+    console.print(_slots_table(report), "", _tokens_per_verify_table(report), "")
     console.print("Tokens per verify is the most speed-up that a width can give.\n")
-    if other := report["acceptance_compared"]:
-        ratio = other["widths"][1]["tree"] / now["widths"][1]["tree"]
+    if compared := report["acceptance_compared"]:
+        # The second of the measured widths is 8.
+        ratio = compared["widths"][1]["tree"] / report["acceptance"]["widths"][1]["tree"]
         console.print(f"In a tree of 8, the compared drafter accepts {ratio:.2f} times as much.\n")
-    for line in [f"Fault: {fault}" for fault in report["faults"]] or ["No fault was found."]:
-        console.print(line, soft_wrap=True)
+    for fault in report["faults"]:
+        console.print(f"Fault: {fault}", soft_wrap=True)
+    if not report["faults"]:
+        console.print("No fault was found.", soft_wrap=True)
     if report["written"]:
         console.print(f"Wrote the repaired drafter to {report['written']}", soft_wrap=True)
     elif report["repairs"]:
         console.print("--write-repaired FOLDER writes a repaired copy.")
+
+
+def _slots_table(report: "Report") -> Table:
+    table = Table("slot", "best is right", "any is right", "chain gets here", box=None)
+    for number, slot in enumerate(report["acceptance"]["slots"], 1):
+        table.add_row(str(number), *(f"{share:.0%}" for share in slot.values()))
+    return table
+
+
+def _tokens_per_verify_table(report: "Report") -> Table:
+    table = Table("tokens per verify", "drafter alone", "with lookup", box=None)
+    for label, acceptance in (
+        ("", report["acceptance"]),
+        ("repaired: ", report["acceptance_repaired"]),
+        ("compared: ", report["acceptance_compared"]),
+    ):
+        if not acceptance:
+            continue
+        table.add_row(f"{label}chain", f"{acceptance['chain']:.2f}", "")
+        for at_width in acceptance["widths"]:
+            table.add_row(
+                f"{label}tree of {at_width['width']}",
+                f"{at_width['tree']:.2f}",
+                f"{at_width['with_lookup']:.2f}",
+            )
+    return table

@@ -1,4 +1,4 @@
-"""`lilicorr convert`."""
+"""`lilicorr convert` rewrites a drafter as safetensors or as GGUF."""
 
 from enum import StrEnum
 from functools import partial
@@ -11,6 +11,8 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 
 class DType(StrEnum):
+    """The values of --dtype."""
+
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
@@ -18,16 +20,19 @@ class DType(StrEnum):
 
 
 def convert(
-    draft_model_path: Annotated[str, typer.Option(help="A folder, a file or a Hub id.")],
+    draft_model_path: Annotated[
+        str, typer.Option(help="The drafter: a folder, a file or a Hub id.")
+    ],
     output: Annotated[Path, typer.Option(help="A new folder, or a new file that ends in .gguf.")],
     model_path: Annotated[
-        str | None, typer.Option(help="For GGUF: the target, or its GGUF file, for the tokens.")
+        str | None, typer.Option(help="The target, whose vocabulary a GGUF drafter must hold.")
     ] = None,
     dtype: Annotated[
-        DType | None, typer.Option(help="Default: the narrowest that loses nothing.")
+        DType | None,
+        typer.Option(help="The type of the weights. Default: the narrowest that loses nothing."),
     ] = None,
     backbone_only: Annotated[
-        bool, typer.Option("--backbone-only", help="Leave out the head: write plain DFlash.")
+        bool, typer.Option("--backbone-only", help="Leave out the head, to get plain DFlash.")
     ] = False,
 ) -> None:
     """Write any drafter in the public safetensors form, or as GGUF for llama.cpp."""
@@ -46,11 +51,11 @@ def convert(
     config, tensors = load_drafter(draft_model_path)
     if backbone_only:
         config, tensors = export.backbone_only(config, tensors)
-    kind = dtype.value if dtype else export.lossless_dtype(tensors)
+    dtype_name = dtype.value if dtype else export.lossless_dtype(tensors)
     if model_path is not None:
-        export_gguf(output, config, tensors, kind, partial(add_vocabulary, model_path))
+        export_gguf(output, config, tensors, dtype_name, partial(add_vocabulary, model_path))
     else:
-        export.export_drafter(output, config, tensors, kind)
+        export.export_drafter(output, config, tensors, dtype_name)
         if ignored := ignored_by_stock(config):
             typer.echo(f"Warning: stock SGLang ignores {', '.join(ignored)}.", err=True)
-    typer.echo(f"Wrote {output}: a {config.kind} drafter in {kind}.")
+    typer.echo(f"Wrote {output}: a {config.kind} drafter in {dtype_name}.")

@@ -1,10 +1,10 @@
-"""A model is downloaded before its server starts, where a failure would be a long traceback."""
+"""Downloads a model before its server starts, where a failure would give a long traceback."""
 
 from pathlib import Path
 
 
 def download(model: str) -> Path:
-    """The folder of a model that is given as a path or as a Hub id."""
+    """The local folder of a model that is given as a path, or as a Hub id to download."""
     from sglang_lilicorr.checkpoint.hub import HubModel
 
     path = Path(model).expanduser()

@@ -83,7 +83,7 @@ def train(
             run.train(settings, report)
             return
         client = Client(server, *keys)
-        client.served().recording()  # Before the slow imports.
+        client.server_info().check_is_recording()  # This fails before the slow imports.
 
         from sglang_lilicorr.training.online.run import train
 

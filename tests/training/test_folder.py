@@ -105,7 +105,7 @@ def test_a_drafter_that_was_rolled_back_outlives_later_rounds(finished, tmp_path
             versions.save(ledger)
     assert len(list(versions.folder_of(rolled_back).parent.iterdir())) == KEPT + 2
     assert load_drafter(versions.folder_of(rolled_back))
-    (ledger := versions.ledger()).notice(rolled_back)
+    (ledger := versions.ledger()).restore_if_rolled_back(rolled_back)
     assert ledger.kept[-1] == rolled_back
 
 

@@ -1,1 +1,1 @@
-"""Training on what a running server has recorded."""
+"""Training on what a running server has recorded: `lilicorr adapt` and `train --server`."""

@@ -1,4 +1,4 @@
-"""`lilicorr adapt`: train the served drafter on the recording, and swap it in if it is better."""
+"""`lilicorr adapt` trains a server's drafter on its recording, and swaps it in if it is better."""
 
 from __future__ import annotations
 
@@ -15,69 +15,55 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.http_client import Unreachable
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.loop import Trainer
-from sglang_lilicorr.training.online.client import Client, Served
-from sglang_lilicorr.training.online.recorded import Recording, TooFew
+from sglang_lilicorr.training.online.client import Client, ServerInfo
+from sglang_lilicorr.training.online.recorded import Recording, TooFewRequests
 from sglang_lilicorr.training.online.served import (
-    Stored,
-    beside_a_server,
-    drafter_of,
-    ends_of,
-    files_of,
+    StoredDrafter,
+    explaining_a_full_gpu,
+    load_served_drafter,
+    load_shared_weights,
+    target_files,
 )
-from sglang_lilicorr.training.online.versions import Round, Versions
+from sglang_lilicorr.training.online.versions import Ledger, Round, Versions
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import AdaptSettings
 from sglang_lilicorr.training.shards import Entry
 from sglang_lilicorr.training.state import History
 from sglang_lilicorr.training.step import Stepper, learning_rate
 
-NEW_REQUESTS = 32
-"""`--watch` begins a round once so many have come since the last one began."""
+_NEW_REQUESTS = 32
+"""With --watch, a round begins once this many requests have come since the last one began."""
 _POLL_SECONDS = 5.0
 
 
 def adapt(settings: AdaptSettings, client: Client, report: Report) -> None:
+    """Run one round of training, or a rollback, or with --watch rounds without end."""
     adapter = _Adapter(settings, client, report)
-    with adapter.versions.claimed(), beside_a_server():
+    with adapter.versions.claimed(), explaining_a_full_gpu():
         if settings.rollback:
             adapter.roll_back()
         elif not settings.watch:
-            adapter.run_round(adapter.in_step())
+            adapter.run_round()
         while settings.watch:
             try:
-                adapter.run_round(adapter.in_step(), NEW_REQUESTS)
-            except (Unreachable, TooFew) as error:
+                adapter.run_round(min_new_requests=_NEW_REQUESTS)
+            except (Unreachable, TooFewRequests) as error:
                 report.doing(f"Waiting. {error}")
                 time.sleep(_POLL_SECONDS)
 
 
 class _Adapter:
-    def __init__(self, settings: AdaptSettings, client: Client, report: Report) -> None:
-        self._settings, self._client, self._report = settings, client, report
-        self.versions = Versions(settings.output)
+    """Changes the server's drafter, and keeps the output folder in agreement with it."""
 
-    def in_step(self) -> Served:
-        """Make the server's drafter the last kept one, from whichever side is behind."""
-        served, ledger = self._client.served(), self.versions.ledger()
-        served.recording()
-        if served.drafter.is_packed:
-            raise LiLiCorrError(
-                "The server's drafter is quantised, so no trained one can take its place. Start "
-                "the server with --speculative-draft-model-quantization unquant."
-            )
-        ledger.notice(served.drafter.fingerprint)
-        if served.drafter.fingerprint not in ledger.known:
-            stored = drafter_of(served)
-            ledger.kept.append(self.versions.write(*stored, lossless_dtype(stored.tensors)))
-        elif served.drafter.fingerprint != ledger.kept[-1]:
-            self._client.swap(self.versions.folder_of(ledger.kept[-1]))
-            self._report.say("The server had an earlier drafter. It now has the last kept one.")
-        self.versions.save(ledger)
-        return served
+    def __init__(self, settings: AdaptSettings, client: Client, report: Report) -> None:
+        self._settings = settings
+        self._client = client
+        self._report = report
+        self.versions = Versions(settings.output)
 
     def roll_back(self) -> None:
         ledger = self.versions.ledger()
-        ledger.notice(self._client.served().drafter.fingerprint)
+        ledger.restore_if_rolled_back(self._client.server_info().drafter.fingerprint)
         if len(ledger.kept) < 2:
             raise LiLiCorrError(
                 f"{self.versions.path} holds no drafter from before a swap. Name the --output of "
@@ -86,81 +72,135 @@ class _Adapter:
         self._client.swap(self.versions.folder_of(ledger.kept[-2]))
         ledger.rolled_back.append(ledger.kept.pop())
         self.versions.save(ledger)
-        trained = self.versions.folder_of(ledger.rolled_back[-1]).resolve()
+        removed = self.versions.folder_of(ledger.rolled_back[-1]).resolve()
         self._report.say(
             f"Rolled back: the server and {self.versions.path} now use drafter {ledger.kept[-1]}.\n"
-            f"The other one is kept. To swap it in again, send {trained} to the server's "
+            f"The newer drafter stays on disk. To swap it in again, send {removed} to the server's "
             "/update_weights_from_disk as model_path."
         )
 
-    def run_round(self, served: Served, least_new: int = 0) -> None:
-        ledger, report = self.versions.ledger(), self._report
-        base, began = ledger.kept[-1], time.time_ns()
-        work = self.versions.work / f"round-{len(ledger.rounds)}-{base}"
-        recording = Recording(served.recording(), report.say)
-        since = ledger.rounds[-1].began_ns if ledger.rounds else 0
-        if not work.exists() and (new := recording.count_since(since)) < least_new:
-            raise TooFew(f"{new} of the next round's {least_new} new requests have come.")
-        for other in self.versions.work.glob("round-*"):
-            if other != work:
-                shutil.rmtree(other)
+    def run_round(self, min_new_requests: int = 0) -> None:
+        """Train the last kept drafter, and swap the result in if its held-out acceptance rose."""
+        server = self._synchronise()
+        ledger = self.versions.ledger()
+        began_ns = time.time_ns()
+        recording = Recording(server.recording_folder(), self._report.say)
+        work = self._choose_work_folder(ledger, recording, min_new_requests)
         entries, held_out = recording.split(work / "held-out")
-        self._introduce(served, entries, held_out)
+        self._describe_data(server, entries, held_out)
 
-        stored = Stored(*load_drafter(self.versions.folder_of(base)))
-        drafter, history = self._train(served, stored, entries, held_out, work)
-        before, after = history.acceptance[0][1], history.acceptance[-1][1]
+        base = StoredDrafter(*load_drafter(self.versions.folder_of(ledger.kept[-1])))
+        drafter, history = self._train(server, base, entries, held_out, work)
+        _, before = history.acceptance[0]
+        _, after = history.acceptance[-1]
         if after > before:
-            report.doing("Swapping the drafter in")
-            trained = {n: p for n, p in drafter.public_parameters().items() if p.requires_grad}
-            dtype = lossless_dtype(stored.tensors)
-            ledger.kept.append(self.versions.write(stored.config, stored.tensors | trained, dtype))
-            self._client.swap(self.versions.folder_of(ledger.kept[-1]))
-        pace = history.seconds / 60 / max(history.steps, 1)
-        curve = [(steps * pace, accepted) for steps, accepted in history.acceptance]
-        ledger.rounds.append(Round(began, len(entries), curve, after > before))
+            ledger.kept.append(self._swap_in(base, drafter))
+
+        minutes_per_step = history.seconds / 60 / max(history.steps, 1)
+        curve = [(steps * minutes_per_step, accepted) for steps, accepted in history.acceptance]
+        ledger.rounds.append(Round(began_ns, len(entries), curve, is_kept=after > before))
         self.versions.save(ledger)
         self.versions.plot(ledger)
         shutil.rmtree(work)
-        self._conclude(before, after)
+        self._describe_result(before, after)
+
+    def _synchronise(self) -> ServerInfo:
+        """Make the server's drafter and the folder's last kept drafter the same.
+
+        A drafter that the folder has never seen is taken from the server. An earlier one, which a
+        restarted server may have, is replaced by the folder's.
+        """
+        server = self._client.server_info()
+        ledger = self.versions.ledger()
+        server.check_is_recording()
+        if server.drafter.is_packed:
+            raise LiLiCorrError(
+                "The server's drafter is quantised, so no trained one can take its place. Start "
+                "the server with --speculative-draft-model-quantization unquant."
+            )
+        ledger.restore_if_rolled_back(server.drafter.fingerprint)
+        if server.drafter.fingerprint not in ledger.known:
+            config, tensors = load_served_drafter(server)
+            ledger.kept.append(self.versions.write(config, tensors, lossless_dtype(tensors)))
+        elif server.drafter.fingerprint != ledger.kept[-1]:
+            self._client.swap(self.versions.folder_of(ledger.kept[-1]))
+            self._report.say("The server had an earlier drafter. It now has the last kept one.")
+        self.versions.save(ledger)
+        return server
+
+    def _choose_work_folder(
+        self, ledger: Ledger, recording: Recording, min_new_requests: int
+    ) -> Path:
+        """The folder for this round's state. If it exists, an interrupted round is resumed."""
+        work = self.versions.work / f"round-{len(ledger.rounds)}-{ledger.kept[-1]}"
+        if not work.exists():
+            new_requests = recording.count_since(ledger.rounds[-1].began_ns if ledger.rounds else 0)
+            if new_requests < min_new_requests:
+                raise TooFewRequests(
+                    f"The next round needs {min_new_requests} new requests, and {new_requests} "
+                    "have come."
+                )
+        for other in self.versions.work.glob("round-*"):
+            if other != work:
+                shutil.rmtree(other)
+        return work
 
     def _train(
         self,
-        served: Served,
-        stored: Stored,
+        server: ServerInfo,
+        base: StoredDrafter,
         entries: list[Entry],
         held_out: list[Entry],
         work: Path,
     ) -> tuple[Drafter, History]:
-        settings, files = self._settings, files_of(served, self._settings.model_path)
+        settings = self._settings
+        files = target_files(server, settings.model_path)
         self._report.doing("Loading the drafter, and the target's embedding and LM head")
-        config, tensors, rotation = fit_to(files, *stored)
-        drafter = Drafter(config, ends_of(served, files, config), tensors, rotation)
+        config, tensors, rotation = fit_to(files, base.config, base.tensors)
+        drafter = Drafter(config, load_shared_weights(server, files, config), tensors, rotation)
+        # The weights that make the draft's KV are frozen, so that the server's cache stays valid.
         for name, parameter in drafter.public_parameters().items():
-            parameter.requires_grad_(not affects_kv(name, config))  # Cached KV stays right.
+            parameter.requires_grad_(not affects_kv(name, config))
         rate = settings.learning_rate or learning_rate(config.hidden_size, adapting=True)
         stepper = Stepper(drafter, entries, rate, seed=len(self.versions.ledger().rounds))
         trainer = Trainer(stepper, held_out, work / "state.pt", self._report)
         trainer.run(60 * settings.minutes, settings.epochs, measure_first=True)
         return drafter, trainer.history
 
-    def _introduce(self, served: Served, entries: list[Entry], held_out: list[Entry]) -> None:
+    def _swap_in(self, base: StoredDrafter, drafter: Drafter) -> str:
+        """Store the trained drafter, have the server load it, and return its fingerprint."""
+        self._report.doing("Swapping the drafter in")
+        trained = {
+            name: parameter
+            for name, parameter in drafter.public_parameters().items()
+            if parameter.requires_grad
+        }
+        dtype = lossless_dtype(base.tensors)
+        fingerprint = self.versions.write(base.config, base.tensors | trained, dtype)
+        self._client.swap(self.versions.folder_of(fingerprint))
+        return fingerprint
+
+    def _describe_data(
+        self, server: ServerInfo, entries: list[Entry], held_out: list[Entry]
+    ) -> None:
         tokens = sum(entry.length - entry.start for entry in entries)
         self._report.say(
             f"Read {len(entries):,} recorded prompts with {tokens:,} answer tokens, and "
             f"{len(held_out)} more that are held out."
         )
-        for loss in served.losses():
-            self._report.say(f"Since the server began, {loss}")
+        for problem in server.recording_problems():
+            self._report.say(problem)
 
-    def _conclude(self, before: float, after: float) -> None:
-        settings, say = self._settings, self._report.say
-        command = ["lilicorr", "adapt", "--server", settings.server, "--output", settings.output]
-        again = shlex.join(map(str, command))
+    def _describe_result(self, before: float, after: float) -> None:
+        say = self._report.say
+        output = shlex.quote(str(self._settings.output))
+        command = f"lilicorr adapt --server {shlex.quote(self._settings.server)} --output {output}"
         say(f"Tokens per verify on held-out requests: {before:.3f} before, {after:.3f} after.")
         if after <= before:
-            say(f"The old drafter goes on. After more traffic, run: {again}")
+            say(f"The server keeps its old drafter. After more traffic, run: {command}")
             return
-        path = shlex.quote(str(settings.output))
-        say(f"The server has the new drafter. Start it with --speculative-draft-model-path {path}")
-        say(f"To go on learning: {again} --watch\nTo undo this: {again} --rollback")
+        say(
+            "The server has the new drafter. From now on, start it with "
+            f"--speculative-draft-model-path {output}"
+        )
+        say(f"To go on learning: {command} --watch\nTo undo this: {command} --rollback")

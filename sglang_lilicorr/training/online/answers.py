@@ -1,4 +1,4 @@
-"""The data stage of `train --server`: the server answers prompts until a budget is spent."""
+"""The data stage of `train --server`, in which the server answers prompts and records them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -25,100 +26,151 @@ from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DATA_SHARE, Settings
 from sglang_lilicorr.training.spool import Spool
 
-_REFUSALS_AT_FIRST = 64
+_MAX_REFUSALS_WITHOUT_AN_ANSWER = 64
+_SEED_STRIDE = 1_000_003
+"""The prompts' seeds under consecutive values of --seed begin this far apart."""
+
+
+class _Lengths(NamedTuple):
+    """The numbers of tokens in one answered request."""
+
+    prompt: int
+    answer: int
 
 
 @dataclass
-class Asked:
-    """Of the prompts in their order, so a run resumes from a number."""
+class AnswerProgress:
+    """How far the stage has come. It is saved after each prompt, under these field names."""
 
     prompts: int = 0
+    """Prompts are counted in their order, so this is also the one at which a run resumes."""
     refused: int = 0
     tokens: int = 0
+    """The number of answer tokens."""
     rows: int = 0
-    """In the recording."""
+    """The number of tokens in the recording, of prompts and of answers."""
     seconds: float = 0.0
     refusal: str = ""
+    """The reason for the first refusal."""
 
     @classmethod
-    def read(cls, path: Path) -> Asked:
+    def read(cls, path: Path) -> AnswerProgress:
         return cls(**json.loads(path.read_text())) if path.exists() else cls()
 
+    def save(self, path: Path) -> None:
+        with replacing(path, is_private=True) as scratch:
+            scratch.write_text(json.dumps(asdict(self)))
 
-class Asker:
+    def count(self, request: Future[_Lengths]) -> None:
+        """Wait for the next prompt's request, and add its outcome."""
+        try:
+            lengths = request.result()
+        except Refused as error:
+            self.refused += 1
+            self.refusal = self.refusal or str(error)
+            if self.refused >= _MAX_REFUSALS_WITHOUT_AN_ANSWER and not self.tokens:
+                raise LiLiCorrError(
+                    f"The server has refused every prompt so far. {error}"
+                ) from None
+        else:
+            self.tokens += lengths.answer
+            self.rows += min(lengths.prompt, PROMPT_TOKENS) + lengths.answer
+        self.prompts += 1
+
+
+class PromptSender:
+    """Keeps the server busy with prompts until the budget is spent or the prompts run out."""
+
     def __init__(
         self, client: Client, tokenizer: PreTrainedTokenizerBase, spool: Spool, settings: Settings
     ) -> None:
-        self._client, self._tokenizer = client, tokenizer
-        self._spool, self._settings = spool, settings
+        self._client = client
+        self._tokenizer = tokenizer
+        self._spool = spool
+        self._settings = settings
 
-    def run(self, path: Path, most_rows: float, report: Report) -> None:
-        """`path` keeps the count. Beyond `most_rows`, the cap would delete the first answers."""
-        asked, settings = Asked.read(path), self._settings
-        began, prompts = time.monotonic() - asked.seconds, self._prompts(asked.prompts)
-        limits = DATA_SHARE * settings.seconds, settings.tokens or math.inf, most_rows
-        waiting: deque[Future[tuple[int, int]]] = deque()
-        pool = ThreadPoolExecutor(settings.batch_size)
+    def run(self, progress_file: Path, max_rows: float, report: Report) -> None:
+        """Stop at `max_rows` too, beyond which the recording would delete its first answers."""
+        progress = AnswerProgress.read(progress_file)
+        began = time.monotonic() - progress.seconds
+        prompts = self._numbered_prompts(start=progress.prompts)
+        requests: deque[Future[_Lengths]] = deque()
+        # Answers are counted in order. The extra requests keep the server busy behind a slow one.
+        max_requests = 2 * self._settings.batch_size
+        pool = ThreadPoolExecutor(self._settings.batch_size)
         with report.bar("The server writes answers") as update:
             try:
                 while True:
-                    spent = asked.seconds, asked.tokens, asked.rows
-                    done = max(x / most for x, most in zip(spent, limits, strict=True))
-                    update(done, f"{asked.tokens:,} tokens")
-                    room = 2 * settings.batch_size - len(waiting) if done < 1 else 0
-                    waiting += (pool.submit(self._ask, *x) for x in itertools.islice(prompts, room))
-                    while done >= 1 and waiting and waiting[-1].cancel():
-                        waiting.pop()
-                    if not waiting:
+                    share_spent = self._share_spent(progress, max_rows)
+                    update(share_spent, f"{progress.tokens:,} tokens")
+                    if share_spent < 1:
+                        room = max_requests - len(requests)
+                        for number, prompt in itertools.islice(prompts, room):
+                            requests.append(pool.submit(self._send, number, prompt))
+                    else:
+                        # A request that has begun cannot be cancelled, so it is still counted.
+                        while requests and requests[-1].cancel():
+                            requests.pop()
+                    if not requests:
                         break
-                    _count(asked, waiting.popleft())
-                    asked.seconds = time.monotonic() - began
-                    with replacing(path, is_private=True) as scratch:
-                        scratch.write_text(json.dumps(asdict(asked)))
+                    progress.count(requests.popleft())
+                    progress.seconds = time.monotonic() - began
+                    progress.save(progress_file)
             finally:
                 pool.shutdown(cancel_futures=True)
-        if asked.rows >= most_rows:
+        if progress.rows >= max_rows:
             report.say("The recording is full. For more answers, raise SGLANG_LILICORR_RECORD_GB.")
 
-    def _prompts(self, start: int) -> Iterator[tuple[int, Conversation | None]]:
-        """None is for one that the target writes."""
-        share = 1 - self._settings.written_share
+    def _share_spent(self, progress: AnswerProgress, max_rows: float) -> float:
+        """How much is used of the budget that is nearest to its end: time, tokens or disk."""
+        return max(
+            progress.seconds / (DATA_SHARE * self._settings.seconds),
+            progress.tokens / (self._settings.tokens or math.inf),
+            progress.rows / max_rows,
+        )
+
+    def _numbered_prompts(self, start: int) -> Iterator[tuple[int, Conversation | None]]:
+        """The user's prompts, evenly mixed with None for each that the target is to write."""
+        users_share = 1 - self._settings.written_share
         for number in itertools.count(start):
-            first, end = math.ceil(number * share), math.ceil((number + 1) * share)
-            if end > len(self._spool):
+            used_before = math.ceil(number * users_share)
+            used_after = math.ceil((number + 1) * users_share)
+            if used_after > len(self._spool):
                 return
-            yield number, next(iter(self._spool.read(first, end)), None)
+            yield number, next(iter(self._spool.read(used_before, used_after)), None)
 
-    def _ask(self, number: int, prompt: Conversation | None) -> tuple[int, int]:
-        """The tokens of the prompt and of the answer."""
-        settings, seed = self._settings, self._settings.seed * 1_000_003 + number
-        tokens = chat.encode(self._tokenizer, prompt or self._written(seed))
-        sampling = {"temperature": settings.temperature, "max_new_tokens": settings.max_new_tokens}
-        return len(tokens), len(self._client.generate(tokens, sampling_seed=seed, **sampling))
+    def _send(self, number: int, prompt: Conversation | None) -> _Lengths:
+        seed = self._settings.seed * _SEED_STRIDE + number
+        tokens = chat.encode(self._tokenizer, prompt or self._write_prompt(seed))
+        answer = self._client.generate(
+            tokens,
+            sampling_seed=seed,
+            temperature=self._settings.temperature,
+            max_new_tokens=self._settings.max_new_tokens,
+        )
+        return _Lengths(len(tokens), len(answer))
 
-    def _written(self, seed: int) -> Conversation:
-        tokens = opening = self_prompts.opening_of(self._tokenizer)
-        for count, temperature, top_k in (
-            (1, self_prompts.FIRST_TEMPERATURE, self_prompts.FIRST_TOP_K),
-            (self_prompts.MAX_TOKENS, 1.0, self_prompts.TOP_K),
-        ):
-            sampling = {"temperature": temperature, "top_k": top_k, "sampling_seed": seed}
-            tokens = tokens + self._client.generate(
-                tokens, max_new_tokens=count, custom_params={"record": False}, **sampling
-            )
-        is_whole = len(tokens) - len(opening) <= self_prompts.MAX_TOKENS
-        if not (text := self_prompts.text_of(self._tokenizer, tokens[len(opening) :], is_whole)):
+    def _write_prompt(self, seed: int) -> Conversation:
+        """Have the server write a prompt, as `self_prompts` has a local target do."""
+        opening = self_prompts.opening_of(self._tokenizer)
+        # These two requests are not answers, so they stay out of the recording.
+        common = {"sampling_seed": seed, "custom_params": {"record": False}}
+        written = self._client.generate(
+            opening,
+            max_new_tokens=1,
+            temperature=self_prompts.FIRST_TEMPERATURE,
+            top_k=self_prompts.FIRST_TOP_K,
+            **common,
+        )
+        written += self._client.generate(
+            opening + written,
+            max_new_tokens=self_prompts.MAX_TOKENS,
+            temperature=1.0,
+            top_k=self_prompts.TOP_K,
+            **common,
+        )
+        is_whole = len(written) <= self_prompts.MAX_TOKENS
+        text = self_prompts.text_of(self._tokenizer, written, is_whole)
+        if not text:
             raise Refused("The target wrote an empty prompt.")
         return [{"role": "user", "content": text}]
-
-
-def _count(asked: Asked, answer: Future[tuple[int, int]]) -> None:
-    try:
-        prompt, written = answer.result()
-        asked.tokens += written
-        asked.rows += min(prompt, PROMPT_TOKENS) + written
-    except Refused as error:
-        asked.refused, asked.refusal = asked.refused + 1, asked.refusal or str(error)
-        if asked.refused >= _REFUSALS_AT_FIRST and not asked.tokens:
-            raise LiLiCorrError(f"The server has refused every prompt so far. {error}") from None
-    asked.prompts += 1

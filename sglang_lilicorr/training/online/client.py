@@ -1,10 +1,10 @@
-"""A running LILICORR server, as `adapt` and `train --server` speak to it."""
+"""The calls that `adapt` and `train --server` make to a running LILICORR server."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -12,15 +12,26 @@ import msgspec
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.http_client import QUICK_SECONDS, HttpClient, Refused, Unauthorized
 
+_WHY_NOT_RECORDED = {
+    "dropped": "were left out or cut short, because the disk was too slow",
+    "failed": "could not be written; the server's log says why",
+    "incomplete": "lack part of a cached prefix; /flush_cache prevents that for later ones",
+}
+
 
 class ServedDrafter(msgspec.Struct):
+    """The drafter that a server has loaded, as /server_info gives it."""
+
     path: str
     fingerprint: str
     is_packed: bool
+    """Whether the server holds its weights quantised."""
     embedding_scale: float
 
 
 class RecordingState(msgspec.Struct):
+    """One scheduler's recording, as /server_info gives it. docs/adapt.md explains the counts."""
+
     folder: str
     cap: int
     saved: int
@@ -29,72 +40,85 @@ class RecordingState(msgspec.Struct):
     incomplete: int
 
 
-class _Ours(msgspec.Struct):
+class _PluginState(msgspec.Struct):
     drafter: ServedDrafter | None = None
     recording: RecordingState | None = None
 
 
-class _Scheduler(msgspec.Struct):
-    lilicorr: _Ours | None = None
+class _SchedulerState(msgspec.Struct):
+    lilicorr: _PluginState | None = None
 
 
-class _Info(msgspec.Struct):
+class _ServerInfoResponse(msgspec.Struct):
     model_path: str
-    internal_states: list[_Scheduler]
+    internal_states: list[_SchedulerState]
     tokenizer_path: str | None = None
     revision: str | None = None
 
 
-class Served(msgspec.Struct):
+class _GenerateResponse(msgspec.Struct):
+    output_ids: list[int]
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What training needs to know of a running server."""
+
     model_path: str
     tokenizer_path: str
     revision: str | None
     drafter: ServedDrafter
     recordings: list[RecordingState]
-    """One for each data-parallel scheduler."""
+    """There is one for each data-parallel scheduler. They share one folder."""
 
-    def recording(self) -> Path:
+    def check_is_recording(self) -> None:
         if not self.recordings:
             raise LiLiCorrError(
                 "The server records nothing. Start it with SGLANG_LILICORR_RECORD=FOLDER."
             )
+
+    def recording_folder(self) -> Path:
+        self.check_is_recording()
         return Path(self.recordings[0].folder)
 
-    def losses(self) -> list[str]:
-        kinds = {
-            "dropped": "were left out or cut short, as the disk was too slow",
-            "failed": "could not be written; the server's log says why",
-            "incomplete": "lack part of a cached prefix; /flush_cache mends that for later ones",
-        }
-        counts = {kind: sum(getattr(one, kind) for one in self.recordings) for kind in kinds}
-        return [f"{counts[kind]:,} requests {why}." for kind, why in kinds.items() if counts[kind]]
-
-
-class _Written(msgspec.Struct):
-    output_ids: list[int]
+    def recording_problems(self) -> list[str]:
+        """A sentence for each reason why some requests are not wholly in the recording."""
+        return [
+            f"Since the server started, {count:,} requests {why}."
+            for counter, why in _WHY_NOT_RECORDED.items()
+            if (count := sum(getattr(recording, counter) for recording in self.recordings))
+        ]
 
 
 @dataclass(frozen=True)
 class Client:
-    url: str
-    api_key: str | None = None
-    admin_api_key: str | None = None
+    """The server that the user has named with --server, and its keys."""
 
-    def served(self) -> Served:
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    admin_api_key: str | None = field(default=None, repr=False)
+
+    def server_info(self) -> ServerInfo:
+        """Ask for the server's state. A server that does not run LILICORR is refused."""
         with self._http() as http:
             answer = http.get("/server_info")
         try:
-            info = msgspec.json.decode(answer, type=_Info)
+            response = msgspec.json.decode(answer, type=_ServerInfoResponse)
         except msgspec.DecodeError:
-            raise LiLiCorrError(f"{self.url} is no SGLang server. Check --server.") from None
-        states = [one.lilicorr for one in info.internal_states if one.lilicorr]
+            raise LiLiCorrError(f"{self.url} is not an SGLang server. Check --server.") from None
+        states = [state.lilicorr for state in response.internal_states if state.lilicorr]
         if not states or states[0].drafter is None:
             raise LiLiCorrError(
                 f"{self.url} does not run this version of LILICORR. Start it with "
                 "--speculative-algorithm LILICORR."
             )
-        names = info.model_path, info.tokenizer_path or info.model_path, info.revision
-        return Served(*names, states[0].drafter, [x.recording for x in states if x.recording])
+        return ServerInfo(
+            model_path=response.model_path,
+            tokenizer_path=response.tokenizer_path or response.model_path,
+            revision=response.revision,
+            drafter=states[0].drafter,
+            recordings=[state.recording for state in states if state.recording],
+        )
 
     def check_may_swap(self) -> None:
         """Fail now, and not after training, if the server will not take new weights from us.
@@ -112,7 +136,7 @@ class Client:
     def generate(self, tokens: list[int], **sampling: object) -> list[int]:
         with self._http() as http:
             answer = http.post("/generate", {"input_ids": tokens, "sampling_params": sampling})
-        return msgspec.json.decode(answer, type=_Written).output_ids
+        return msgspec.json.decode(answer, type=_GenerateResponse).output_ids
 
     @contextmanager
     def _http(self, key: str | None = None) -> Iterator[HttpClient]:

@@ -1,4 +1,4 @@
-"""`lilicorr train --server`: a new drafter, on answers that the server writes and records."""
+"""`lilicorr train --server` trains a new drafter on answers that a server writes and records."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.identity import fingerprint
 from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.data import chat
@@ -16,10 +17,15 @@ from sglang_lilicorr.hf_target.geometry import UNTRAINED
 from sglang_lilicorr.training.drafter import Drafter, is_frozen
 from sglang_lilicorr.training.folder import RunFolder
 from sglang_lilicorr.training.initialise import initialise
-from sglang_lilicorr.training.online.asking import Asked, Asker
-from sglang_lilicorr.training.online.client import Client
+from sglang_lilicorr.training.online.answers import AnswerProgress, PromptSender
+from sglang_lilicorr.training.online.client import Client, ServerInfo
 from sglang_lilicorr.training.online.recorded import Recording
-from sglang_lilicorr.training.online.served import beside_a_server, drafter_of, ends_of, files_of
+from sglang_lilicorr.training.online.served import (
+    explaining_a_full_gpu,
+    load_served_drafter,
+    load_shared_weights,
+    target_files,
+)
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.run import fit, say_how_to_serve, show_first_prompt, spool_prompts
 from sglang_lilicorr.training.settings import Settings
@@ -27,55 +33,84 @@ from sglang_lilicorr.training.shards import Cost
 from sglang_lilicorr.training.spool import Spool
 from sglang_lilicorr.training.state import History
 
-_LAST_WRITES = 1.0
-"""Seconds. The server writes a request after it has answered it."""
+_LAST_WRITES_SECONDS = 1.0
+"""How long to wait for the last files. The server writes a request only after answering it."""
+_INITIALISATION_ANSWERS = 64
+"""At most this many answers, evenly spaced, are read to initialise the drafter."""
 
 
 def train(settings: Settings, client: Client, report: Report) -> History:
-    served, folder = client.served(), RunFolder(settings.output)
-    recording = Recording(served.recording(), report.say)
-    if Path(served.drafter.path).name == UNTRAINED:
+    """Train a drafter of the same shape as the server's. It replaces an untrained one at once."""
+    server = client.server_info()
+    folder = RunFolder(settings.output)
+    recording = Recording(server.recording_folder(), report.say)
+    if _has_untrained_drafter(server):
         client.check_may_swap()
-    with folder.claimed(), beside_a_server():
+    with folder.claimed(), explaining_a_full_gpu():
         spool_prompts(settings, folder, report)
         report.doing("Loading the tokenizer, and the target's embedding and LM head")
-        files, (config, tensors) = files_of(served, settings.model_path), drafter_of(served)
+        files = target_files(server, settings.model_path)
+        config, tensors = load_served_drafter(server)
         if fit_to(files, config, tensors).rotation is not None:
             raise LiLiCorrError(
                 "The server's target is rotated. Train on the model from before the rotation; "
                 "that drafter serves both."
             )
-        ends = ends_of(served, files, config)
-        folder.bind_models(config, fingerprint({"lm_head": ends.lm_head.bfloat16()}))
-        path = settings.model_path or served.tokenizer_path
-        tokenizer = chat.load_tokenizer(path, settings.trust_remote_code)
-        spool = Spool(folder.spool, settings.seed)
-        show_first_prompt(spool, tokenizer, report)
+        shared = load_shared_weights(server, files, config)
+        # The target's layers are never loaded, so its LM head has to identify it.
+        folder.bind_models(config, fingerprint({"lm_head": shared.lm_head.bfloat16()}))
 
-        if not folder.state.exists():
-            row = 1.1 * config.hidden_size * len(config.target_layer_ids) + 100
-            Asker(client, tokenizer, spool, settings).run(
-                folder.asked, served.recordings[0].cap / row, report
-            )
-            time.sleep(_LAST_WRITES)
-        asked = Asked.read(folder.asked)
-        report.say(f"The server has written {asked.tokens:,} answer tokens.")
-        if asked.refused:
-            report.say(f"{asked.refused:,} prompts were left out. The first: {asked.refusal}")
-        for loss in client.served().losses():
-            report.say(f"Since the server began, {loss}")
+        data_cost = _have_prompts_answered(settings, client, server, config, folder, report)
         report.doing("Preparing the drafter")
         entries, held_out = recording.split(folder.work / "held-out")
-
         torch.manual_seed(settings.seed)
-        drafter = Drafter(config, ends, {n: t for n, t in tensors.items() if is_frozen(n)})
-        initialise(drafter, ends, entries[:: len(entries) // 64 + 1], fresh=True)
-        data = Cost(asked.tokens, asked.seconds)
-        history = fit(drafter, (entries, held_out), data, settings, report, was_trained=False)
-        say_how_to_serve(served.model_path, folder, report)
-        if Path(client.served().drafter.path).name == UNTRAINED:
+        frozen = {name: tensor for name, tensor in tensors.items() if is_frozen(name)}
+        drafter = Drafter(config, shared, frozen)
+        stride = len(entries) // _INITIALISATION_ANSWERS + 1
+        initialise(drafter, shared, entries[::stride], fresh=True)
+        history = fit(drafter, (entries, held_out), data_cost, settings, report, was_trained=False)
+
+        say_how_to_serve(server.model_path, folder, report)
+        if _has_untrained_drafter(client.server_info()):  # It may have changed during training.
             report.doing("Swapping the drafter in")
             client.swap(folder.path)
             command = shlex.join(["lilicorr", "adapt", "--server", client.url, "--output", "DIR"])
             report.say(f"The running server has it already. To let it go on learning: {command}")
     return history
+
+
+def _have_prompts_answered(
+    settings: Settings,
+    client: Client,
+    server: ServerInfo,
+    config: DrafterConfig,
+    folder: RunFolder,
+    report: Report,
+) -> Cost:
+    """Run or resume the data stage, and return what it has cost in all."""
+    tokenizer_path = settings.model_path or server.tokenizer_path
+    tokenizer = chat.load_tokenizer(tokenizer_path, settings.trust_remote_code)
+    spool = Spool(folder.spool, settings.seed)
+    show_first_prompt(spool, tokenizer, report)
+
+    if not folder.state.exists():  # Once training has begun, the data stage is over.
+        # A row has a byte for each channel, some more for the scales, and the top tokens.
+        bytes_per_row = 1.1 * config.hidden_size * len(config.target_layer_ids) + 100
+        max_rows = server.recordings[0].cap / bytes_per_row
+        PromptSender(client, tokenizer, spool, settings).run(folder.asked, max_rows, report)
+        time.sleep(_LAST_WRITES_SECONDS)
+
+    progress = AnswerProgress.read(folder.asked)
+    report.say(f"The server has written {progress.tokens:,} answer tokens.")
+    if progress.refused:
+        report.say(
+            f"{progress.refused:,} prompts were left out. The first for this reason: "
+            f"{progress.refusal}"
+        )
+    for problem in client.server_info().recording_problems():
+        report.say(problem)
+    return Cost(progress.tokens, progress.seconds)
+
+
+def _has_untrained_drafter(server: ServerInfo) -> bool:
+    return Path(server.drafter.path).name == UNTRAINED

@@ -1,4 +1,4 @@
-"""`adapt`'s output folder: the drafters that it has kept, and what each round measured."""
+"""The output folder of `adapt` holds the drafters that it has kept, and each round's results."""
 
 from __future__ import annotations
 
@@ -19,28 +19,33 @@ from sglang_lilicorr.training.marked import MarkedFolder
 
 FORMAT = 1
 KEPT = 5
-"""The latest so many drafters stay on disk, and the first."""
+"""This many of the latest drafters stay on disk, besides the first."""
 
 
 class Round(msgspec.Struct):
+    """One round of training, as lilicorr-adapt.json stores it."""
+
     began_ns: int
     requests: int
     acceptance: list[tuple[float, float]]
-    """Minutes of training, and the held-out tokens per verify after them."""
+    """Each pair holds the minutes of training so far, and the held-out tokens per verify."""
     is_kept: bool
+    """Whether the round's drafter was better, and so was swapped in."""
 
 
 class Ledger(msgspec.Struct):
+    """The contents of lilicorr-adapt.json. It names each drafter by its fingerprint."""
+
     kept: list[str] = []
-    """Fingerprints, oldest first. The server should have the last."""
+    """The drafters that --rollback goes back through. The server should have the last."""
     known: list[str] = []
-    """All that were ever kept."""
+    """Every drafter that was ever kept."""
     rounds: list[Round] = []
     rolled_back: list[str] = []
-    """Those that `--rollback` took from the server. They stay on disk."""
+    """The drafters that --rollback took from the server. They stay on disk."""
 
-    def notice(self, served: str) -> None:
-        """Keep the server's drafter if it is one that was rolled back and then swapped in again."""
+    def restore_if_rolled_back(self, served: str) -> None:
+        """Keep the server's drafter again if the user has swapped it back in after a rollback."""
         if served in self.rolled_back:
             self.rolled_back.remove(served)
             if served != self.kept[-1]:
@@ -48,13 +53,16 @@ class Ledger(msgspec.Struct):
 
 
 class Versions(MarkedFolder):
-    """The folder itself is the last kept drafter, through links."""
+    """The output folder of `adapt`, with one folder under drafters/ for each version.
+
+    Links at its top make the folder itself load as the last kept drafter.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "adapt", "lilicorr-adapt.json", FORMAT)
 
     def _prepare(self) -> None:
-        """A drafter that has trained on users' text may hold some of it, so all is private."""
+        """The whole folder is private, since a drafter may have memorised some of users' text."""
         super()._prepare()
         self.path.chmod(0o700)
 
@@ -62,47 +70,59 @@ class Versions(MarkedFolder):
         return msgspec.convert(self._read_marker(), Ledger)
 
     def folder_of(self, name: str) -> Path:
+        """The folder of the drafter with this fingerprint."""
         return self.path / "drafters" / name
 
     def write(self, config: DrafterConfig, tensors: Mapping[str, Tensor], dtype: str) -> str:
-        """Return its fingerprint. It is not kept until a ledger names it."""
-        shutil.rmtree(scratch := self.staging, ignore_errors=True)
-        export_drafter(scratch, config, tensors, dtype)
-        for file in scratch.iterdir():
+        """Store a drafter and return its fingerprint. `save` deletes it unless it is listed."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        export_drafter(self.staging, config, tensors, dtype)
+        for file in self.staging.iterdir():
             file.chmod(0o600)
-        folder = self.folder_of(name := fingerprint(load_drafter(scratch)[1]))
+        # The fingerprint must equal the server's, so it is taken of the tensors as they load.
+        name = fingerprint(load_drafter(self.staging)[1])
+        folder = self.folder_of(name)
         folder.parent.mkdir(exist_ok=True)
         if not folder.exists():
-            scratch.rename(folder)
+            self.staging.rename(folder)
         return name
 
     def save(self, ledger: Ledger) -> None:
+        """Store the ledger, link to its last drafter, and delete those that it no longer lists."""
         ledger.known += [name for name in ledger.kept if name not in ledger.known]
-        ledger.kept = ledger.kept[:1] + ledger.kept[1:][-KEPT:]
+        first, *later = ledger.kept
+        ledger.kept = [first, *later[-KEPT:]]
         self._write_marker(msgspec.to_builtins(ledger))
+
+        # The files' links go through `current`, so that all of them change at the same moment.
         last = self.folder_of(ledger.kept[-1])
         self._link("current", last.relative_to(self.path))
         for file in last.iterdir():
             self._link(file.name, Path("current", file.name))
+
         for folder in last.parent.iterdir():
             if folder.name not in ledger.kept + ledger.rolled_back:
-                # Moved away first, so that a kill leaves no part of a drafter under its name.
+                # It is moved away first, so that a kill leaves no part of a drafter under its name.
                 shutil.rmtree(folder.rename(self.work / f"{folder.name}.partial"))
 
     def plot(self, ledger: Ledger) -> None:
-        figure, spent = Figure(figsize=(7, 3.6), layout="constrained"), 0.0
+        """Draw all rounds, one after another, into acceptance.png."""
+        figure = Figure(figsize=(7, 3.6), layout="constrained")
         axes = figure.add_subplot()
-        for one in ledger.rounds:
-            minutes, accepted = zip(*one.acceptance, strict=True)
-            style = "o-" if one.is_kept else "x:"
-            axes.plot([spent + x for x in minutes], accepted, style, color="tab:blue")
-            spent += minutes[-1]
+        earlier_minutes = 0.0
+        for round_ in ledger.rounds:
+            minutes, accepted = zip(*round_.acceptance, strict=True)
+            total_minutes = [earlier_minutes + minute for minute in minutes]
+            axes.plot(total_minutes, accepted, "o-" if round_.is_kept else "x:", color="tab:blue")
+            earlier_minutes = total_minutes[-1]
         title = "Held-out tokens per verify (greedy chain); dotted rounds were not kept"
         axes.set(title=title, xlabel="minutes of training")
         with replacing(self.path / "acceptance.png") as scratch:
             figure.savefig(scratch, format="png", dpi=120)
 
     def _link(self, name: str, target: Path) -> None:
-        (scratch := self.work / "link").unlink(missing_ok=True)
+        """Make or replace a symbolic link atomically."""
+        scratch = self.work / "link"
+        scratch.unlink(missing_ok=True)
         scratch.symlink_to(target)
         scratch.replace(self.path / name)

@@ -88,7 +88,7 @@ def test_train_then_adapt_then_roll_back(
         assert all(answer["meta_info"]["cached_tokens"] > 8 for answer in adapted)
 
         said = lilicorr(f"adapt {common}/adapted --epochs 1 --learning-rate 9 {KEY}")
-        assert "The old drafter goes on" in said and drafter_of(server) == second
+        assert "keeps its old drafter" in said and drafter_of(server) == second
         said = lilicorr(f"adapt {common}/adapted --rollback {KEY}")
         assert drafter_of(server) == first != second
         rolled_back = tmp_path / "adapted" / "drafters" / second

@@ -19,7 +19,7 @@ from sglang_lilicorr.data import chat, read_prompts
 from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.http_client import local_session
 from sglang_lilicorr.recording.format import REQUESTS, Name
-from sglang_lilicorr.training.online.recorded import Recorded, Recording
+from sglang_lilicorr.training.online.recorded import RecordedEntry, Recording
 
 FLAGS = "--tp-size 2 --chunked-prefill-size 32 --enable-mixed-chunk"
 FLAGS += " --enable-response-store --enable-streaming-session --served-model-name agent"
@@ -45,7 +45,7 @@ def recorded(server, folder, count):
     recording = Recording(folder, print)
     assert server.state()["lilicorr"]["recording"]["failed"] == 0
     names = [(path, Name.parse(path.name)) for path in paths]
-    return [Recorded(p, 0, n.length, n.start, n.key, recording).read() for p, n in names]
+    return [RecordedEntry(p, 0, n.length, n.start, n.key, recording).read() for p, n in names]
 
 
 def test_rows_are_the_targets_own_also_from_the_prefix_cache(recorder, folder, models, tokenizer):
