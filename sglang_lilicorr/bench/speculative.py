@@ -73,8 +73,10 @@ class SpeculativeBenchmark(Benchmark):
     def _takes_part(self, system: System, workload: Workload) -> bool:
         if not system.is_ablation:
             return True
-        lowest = min(other.concurrency for other in self._plan.workloads)
-        return workload.concurrency == lowest and not workload.request_rate
+        if workload.request_rate:
+            return False
+        lowest = min(other.concurrency for other in self._plan.workloads if not other.request_rate)
+        return workload.concurrency == lowest
 
     def _warm_up(self, running: RunningSystem, workload: Workload) -> None:
         """A server is warmed up once for each concurrency and temperature."""

@@ -109,6 +109,12 @@ def test_an_autoregressive_model(bench):
     assert "cut at loops" in output and "Too small a sample" in output
 
 
+def test_the_ablation_is_measured_beside_a_request_rate_with_few_samples(bench):
+    _, saved, _ = bench("--samples 2 --concurrency 3 --request-rate 1000 --temperature 1")
+    chain = [r for r in saved["results"] if r["system"] == "chain"]
+    assert [(r["concurrency"], r["request_rate"]) for r in chain] == [(3, None)]
+
+
 def test_a_diffusion_models_rules_share_their_servers(bench):
     flags = "--samples 2 --concurrency 1 --dllm-algorithm factor --dllm-algorithm credit"
     output, saved, servers = bench(flags)
