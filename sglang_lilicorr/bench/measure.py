@@ -100,7 +100,7 @@ class Benchmark(ABC):
 
     def _measure_together(self, servers: Sequence[Sequence[System]]) -> None:
         names = [system.name for systems in servers for system in systems]
-        self._console.print(f"Starting {', '.join(names)}")
+        self._console.print(f"Starting {'; '.join(names)}")
         with ExitStack() as stack:
             everyone = []
             # The servers start one by one, because ours times its own steps while it starts.

@@ -15,7 +15,7 @@ _MIN_LOG_PROB = -100.0
 """It is stored in place of anything lower, of minus infinity, and of NaN."""
 
 
-class Take(Protocol):
+class ArrayConsumer(Protocol):
     """Adds a step's arrays to their transcripts, once the arrays have arrived in host memory."""
 
     def __call__(self, arrays: list[Array], /) -> None: ...

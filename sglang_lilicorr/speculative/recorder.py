@@ -20,7 +20,7 @@ from sglang_lilicorr.kernels.transfer import upload
 from sglang_lilicorr.recording.consent import KEY, opts_out, sessions_in
 from sglang_lilicorr.recording.format import ANSWER_TOKENS, TOP_K, quantise
 from sglang_lilicorr.recording.store import Store
-from sglang_lilicorr.recording.transcript import Take, Transcript, add_paths, add_prompts
+from sglang_lilicorr.recording.transcript import ArrayConsumer, Transcript, add_paths, add_prompts
 from sglang_lilicorr.recording.writer import Writer
 from sglang_lilicorr.speculative.config import RecordingConfig, SpeculativeConfig
 from sglang_lilicorr.tree.accept import AcceptResult
@@ -184,7 +184,7 @@ class Recorder:
             self._writer.end(running.transcript, running.req.output_ids[running.earlier_output :])
         running.transcript = None
 
-    def _send(self, take: Take, *tensors: Tensor) -> None:
+    def _send(self, take: ArrayConsumer, *tensors: Tensor) -> None:
         """Copy `tensors` to the host, and have the writer's thread pass them to `take`.
 
         The copy runs on a stream of its own, so that the next forward does not wait for it.
