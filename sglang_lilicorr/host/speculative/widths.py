@@ -110,6 +110,8 @@ def _for_plain_decoding(graphs_class: type) -> type:
     """
 
     class PlainGraphs(graphs_class):
+        """Captures in decode mode, and without the inputs of a verify."""
+
         def capture(self) -> None:
             self.capture_forward_mode = ForwardMode.DECODE
             self.capture_hidden_mode = CaptureHiddenMode.FULL
