@@ -1,1 +1,1 @@
-"""Holds what differs between SGLang's versions. The rest of `host` uses `installed`."""
+"""This package holds what differs between SGLang's versions. Import it through `installed`."""

@@ -1,4 +1,7 @@
-"""When the portable CPU platform is active. SGLang asks while it is still importing itself."""
+"""This module decides whether the CPU platform is active.
+
+SGLang asks while it is still importing itself, so nothing of SGLang's is imported at the top.
+"""
 
 import os
 from importlib.metadata import entry_points
@@ -14,7 +17,7 @@ _VENDOR_PACKAGES = ("torch_npu", "torch_musa", "habana_frameworks")
 
 
 def is_needed() -> bool:
-    """True only where stock SGLang would have no device at all."""
+    """Tell whether to offer the platform, which is only where SGLang would have no device."""
     other_plugins = any(
         not entry.value.startswith("sglang_lilicorr.")
         for entry in entry_points(group="sglang.srt.platforms")
@@ -33,12 +36,14 @@ def _sglang_has_a_device() -> bool:
 
 
 def is_active() -> bool:
+    """Tell whether SGLang has chosen our platform."""
     from sglang.srt.platforms import current_platform
 
     return type(current_platform).__module__ == PLATFORM.partition(":")[0]
 
 
 def register() -> None:
+    """Set up this process for the platform, if SGLang has chosen it."""
     if is_active():
         from sglang_lilicorr.host.cpu_platform import defaults, setup
 

@@ -1,4 +1,4 @@
-"""All that SGLang needs to run on a plain CPU. None of it is installed on any other platform."""
+"""This module installs what SGLang needs to run on a plain CPU. No other platform calls it."""
 
 from functools import cache
 
@@ -12,7 +12,7 @@ from sglang_lilicorr.host.cpu_platform.attention_backend import PortableAttnBack
 
 @cache
 def install_for_target() -> None:
-    """What only a process with a model needs, and is slow to import."""
+    """Install what only a process with a model needs, since it is slow to import."""
     from sglang.srt.arg_groups.overrides import model_config_of
     from sglang.srt.configs.hybrid_arch import mambaish_config
     from sglang.srt.models.deepseek_common.attention_backend_handler import (
@@ -31,6 +31,7 @@ def install_for_target() -> None:
 
 
 def install() -> None:
+    """Install what every process needs: the basic patches, and our attention backend."""
     patches.install(patches.CPU_EVERY_PROCESS)
     register_attention_backend(PORTABLE_BACKEND)(PortableAttnBackend)
     choices.add_attention_backend_choices([PORTABLE_BACKEND])

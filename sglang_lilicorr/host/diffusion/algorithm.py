@@ -1,4 +1,4 @@
-"""Our rules as one of SGLang's diffusion algorithms, and the two patches that let it find them."""
+"""This module presents our unmasking rules to SGLang as one of its diffusion algorithms."""
 
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.dllm.algorithm.base import DllmAlgorithm
@@ -26,7 +26,10 @@ from sglang_lilicorr.host.scheduler.ranks import Ranks
 
 
 class RegistryAlgorithm(DllmAlgorithm):
-    """Stands for every rule of ours. SGLang builds one in each scheduler, before the KV pools."""
+    """This class stands for every rule in the registry of `dllm_algorithms`.
+
+    SGLang builds one in each scheduler before the KV pools, which is in time to patch that process.
+    """
 
     supported_attention_backends = STORE_BEFORE_READING
 
@@ -47,7 +50,7 @@ class RegistryAlgorithm(DllmAlgorithm):
         return why_refused_early(scheduler, req)
 
     def denoiser(self, model_runner: ModelRunner) -> Denoiser:
-        """Made at its first use, when the graphs exist."""
+        """Return the denoiser. It is built on first use, since it needs the captured graphs."""
         if self._denoiser is None:
             is_fused = model_runner.prefill_attention_backend_str in STORE_BEFORE_READING
             config = DiffusionConfig(
@@ -64,6 +67,7 @@ class RegistryAlgorithm(DllmAlgorithm):
         return self._denoiser
 
     def report(self, model_runner: ModelRunner) -> dict[str, object]:
+        """Return the fields under `lilicorr` in /server_info."""
         denoiser = self.denoiser(model_runner)
         return {
             "block_size": self.block_size,
@@ -88,6 +92,6 @@ def _find_class(original: Original, name: str) -> type:
     remove_when="A diffusion algorithm can supply its own configuration.",
 )
 def _load_config(original: Original, server_args: ServerArgs) -> DllmConfig | None:
-    """Stock's takes the block size and the mask from a fixed table."""
+    """SGLang takes the block size and the mask token from a fixed table of models."""
     name = resolving_view(server_args).dllm_algorithm
     return load_config(server_args) if is_ours(None, name) else original(server_args)

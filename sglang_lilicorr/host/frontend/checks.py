@@ -1,4 +1,7 @@
-"""Values that SGLang lets through, and that would end the server. Each gets HTTP 400 by name."""
+"""This module refuses values that SGLang lets through, and that would crash the server.
+
+Each raises a `LiLiCorrError` that names the field, and the client gets it as HTTP 400.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -15,19 +18,21 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.stop_patterns.translate import translate_all
 
-_INT32, _INT64 = 2**31 - 1, 2**63 - 1
-_MOST_ANSWERS = 10_000
+_INT32 = 2**31 - 1
+_INT64 = 2**63 - 1
+_MAX_ANSWERS = 10_000
 _HUGE = 1e30
 """Divided by the least temperature, a logit of this size still fits in float32."""
 _LARGEST_EMBEDDING = 1e4
-_LONGEST_STOPS = 10_000
+_MAX_STOP_CHARACTERS = 10_000
 """After each token, a stream compares every prefix of every stop string with its text."""
 
+# These are the least and the largest value of each numeric sampling parameter.
 _WHOLE_NUMBERS = {
     "max_new_tokens": (0, _INT64),
     "min_new_tokens": (0, _INT32),
     "top_k": (-1, _INT32),
-    "n": (1, _MOST_ANSWERS),
+    "n": (1, _MAX_ANSWERS),
     "beam_width": (1, _INT32),
     "stream_interval": (0, _INT32),
     "sampling_seed": (-_INT64 - 1, _INT64),
@@ -40,6 +45,7 @@ _NUMBERS = {
     "presence_penalty": (-2, 2),
     "repetition_penalty": (1e-6, 2),
 }
+# The other parameters have a type, and the words in which an error describes it.
 _TYPES: dict[str, tuple[object, str]] = {
     **dict.fromkeys(GRAMMAR_FIELDS, (str, "a string")),
     **dict.fromkeys(("stop", "stop_regex"), (str | list[str], "a string or a list of strings")),
@@ -51,7 +57,8 @@ _TYPES: dict[str, tuple[object, str]] = {
     "logit_bias": (dict, "an object"),
     "stop_token_ids": (list[int | None], "a list of token ids"),
 }
-_ONE_A_PROMPT = (
+# In a batch, these fields may be lists with a value for each prompt.
+_PER_PROMPT_FIELDS = (
     "rid",
     "sampling_params",
     "return_logprob",
@@ -62,12 +69,13 @@ _ONE_A_PROMPT = (
     "lora_id",
     "positional_embed_overrides",
 )
+# SGLang computes these fields of `SamplingParams` itself, so a request may not send them.
 _DERIVED = {"stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_max_len"}
 _PARAMETERS = {*SamplingParams.__struct_fields__} - _DERIVED - {"is_normalized"}
 
 
 def check_fields(obj: GenerateReqInput, model: ModelConfig) -> None:
-    """Of a request as it arrived, which may be a batch."""
+    """Check a request as it arrived, which may be a batch."""
     if obj.sampling_params == []:
         raise LiLiCorrError("sampling_params is an empty list. Send an object, or leave it out.")
     for params in _each(obj.sampling_params):
@@ -80,7 +88,8 @@ def check_fields(obj: GenerateReqInput, model: ModelConfig) -> None:
         if not isinstance(overrides, PositionalEmbeds):
             raise LiLiCorrError("positional_embed_overrides cannot be sent as JSON. Leave it out.")
     for name in ("multi_item_delimiter_indices", "token_indices_to_pool"):
-        if getattr(obj, name) is not None:  # SGLang reads them only without speculation or blocks.
+        # SGLang honours these fields only without speculation or diffusion.
+        if getattr(obj, name) is not None:
             raise LiLiCorrError(f"Scoring with {name} needs a server that decodes plainly.")
     _check_session(obj.session_params or {})
     if obj.text is not None and obj.input_ids is not None:
@@ -90,14 +99,17 @@ def check_fields(obj: GenerateReqInput, model: ModelConfig) -> None:
 
 
 def check_single(obj: GenerateReqInput) -> None:
-    """Of a request that has turned out to be no batch."""
-    for name in _ONE_A_PROMPT:
+    """Check a request that has turned out to hold a single prompt."""
+    for name in _PER_PROMPT_FIELDS:
         if isinstance(getattr(obj, name), list):
             raise LiLiCorrError(f"{name} is a list, which only a batch of prompts may have.")
 
 
 def check_prompt(obj: GenerateReqInput, input_ids: list[int] | None, model: ModelConfig) -> None:
-    """Of one request, once it is tokenized. An image's placeholders are not in the vocabulary."""
+    """Check one tokenized prompt.
+
+    A prompt with images is exempt, since their placeholders are not in the vocabulary.
+    """
     if input_ids is None or (model.is_multimodal and obj.contains_mm_input()):
         return
     name = "text" if obj.input_ids is None else "input_ids"
@@ -107,9 +119,10 @@ def check_prompt(obj: GenerateReqInput, input_ids: list[int] | None, model: Mode
         raise LiLiCorrError(f"The prompt ({name}) is empty. Send at least one token.")
 
 
-def _each(value: object) -> list:
-    """The values of a field that is given once, once for each request of a batch, or not at all."""
-    return [one for one in (value if isinstance(value, list) else [value]) if one is not None]
+def _each(field: object) -> list:
+    """List the values of a field that is given once, once for each prompt, or not at all."""
+    values = field if isinstance(field, list) else [field]
+    return [value for value in values if value is not None]
 
 
 def _check_sampling(given: Mapping[str, object], model: ModelConfig) -> None:
@@ -125,9 +138,9 @@ def _check_sampling(given: Mapping[str, object], model: ModelConfig) -> None:
         elif name in _TYPES:
             _check_type(name, value, *_TYPES[name])
     translate_all(_each(given.get("stop_regex")))
-    if sum(map(len, _each(given.get("stop")))) > _LONGEST_STOPS:
+    if sum(map(len, _each(given.get("stop")))) > _MAX_STOP_CHARACTERS:
         raise LiLiCorrError(
-            f"The stop strings may have {_LONGEST_STOPS:,} characters together. Shorten them."
+            f"The stop strings may have {_MAX_STOP_CHARACTERS:,} characters together. Shorten them."
         )
     _check_choices(given, model)
 
@@ -136,7 +149,9 @@ def _check_choices(given: Mapping, model: ModelConfig) -> None:
     """The tokens that a request rules out must exist, and leave it one to choose."""
     banned = set()
     for key, bias in (given.get("logit_bias") or {}).items():
-        token = int(key) if str(key).strip().isdecimal() and len(str(key)) < 20 else key
+        # JSON's keys are strings. One that is no plausible number stays so, and is refused below.
+        is_number = str(key).strip().isdecimal() and len(str(key)) < 20
+        token = int(key) if is_number else key
         _check_tokens("logit_bias", [token], model.vocab_size)
         if not (isinstance(bias, Real) and -math.inf <= float(bias) < _HUGE):
             raise LiLiCorrError("Each logit_bias must be a number below 1e30.")
@@ -165,7 +180,7 @@ def _check_session(params: Mapping[str, object]) -> None:
 
 
 def _check_both_prompts(text: str | list[str], input_ids: list) -> None:
-    """SGLang counts the prompts in the one, and reads them from the other."""
+    """Given both, SGLang counts the prompts in one field and reads them from the other."""
     texts = len(text) if isinstance(text, list) else None
     rows = len(input_ids) if len(input_ids) and not isinstance(input_ids[0], Integral) else None
     if texts != rows:

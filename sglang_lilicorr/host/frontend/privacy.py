@@ -1,6 +1,7 @@
-"""A request's `cache_salt` and its opt-out from recording reach the scheduler on every route.
+"""This module carries a request's cache salt and its opt-out from recording to the scheduler.
 
-Most routes drop the fields that they do not know, so both are read from the HTTP body.
+Most routes drop the fields that they do not know, so both are read from the HTTP body. An opt-out
+also holds for the later turns of a session.
 """
 
 import asyncio
@@ -48,7 +49,10 @@ async def restore_choices(
 
 
 async def _body_of(request: Request | None) -> Body:
-    """The route has parsed it already. An Engine's call, a form and a health check have none."""
+    """Return the JSON body, which the route has parsed already.
+
+    It is empty for an Engine's call, a form and a health check.
+    """
     if isinstance(request, Request) and request.method != "GET":
         with suppress(ValueError, RuntimeError, ClientDisconnect):
             if isinstance(body := await request.json(), dict):
@@ -64,7 +68,10 @@ def _private_sessions(recording: Path) -> PrivateSessions:
 async def _consent_of(
     obj: GenerateReqInput, body: Body, private: PrivateSessions
 ) -> dict[str, object]:
-    """What to add to `custom_params`. An opt-out also erases the sessions that it continues."""
+    """Return what to add to `custom_params` about recording.
+
+    An opt-out also erases what was recorded of the sessions that the request continues.
+    """
     continued = _sessions_of(obj, body)
     # A stored answer of /v1/responses can be continued under its request's id.
     is_stored = "input" in body and not declines(body.get("store"))
@@ -89,7 +96,7 @@ async def _consent_of(
 
 
 def _sessions_of(obj: GenerateReqInput, body: Body) -> list[str]:
-    """The keys of the sessions and of the stored response that the request continues."""
+    """Return the keys of the sessions, and of the stored response, that a request continues."""
     opened = obj.session_params.get("id") if isinstance(obj.session_params, dict) else None
     named = (body.get(name) for name in ("session_id", "previous_response_id"))
     names = opened, obj.session_id, obj.conversation_id, *named
@@ -97,7 +104,10 @@ def _sessions_of(obj: GenerateReqInput, body: Body) -> list[str]:
 
 
 def _with_custom(params: object, additions: dict[str, object], preferred: Body) -> object:
-    """Sampling parameters with more `custom_params`. Malformed ones stay, and are refused later."""
+    """Add keys to the `custom_params` of a prompt's sampling parameters.
+
+    Malformed parameters stay as they are, so that the checks can refuse them later.
+    """
     if not isinstance(params, dict):
         return params
     custom = params.get("custom_params", preferred.get("custom_params")) or {}

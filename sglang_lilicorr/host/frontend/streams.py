@@ -1,7 +1,8 @@
-"""A stream reaches its route in the events of plain decoding.
+"""This module hands a stream to its route in the same events as plain decoding would.
 
-Many of SGLang's tool-call and reasoning parsers lose text when an event holds several tokens. So a
-request with a `stream_interval` gets the events that `output.streams` cuts for it, none merged.
+Many of SGLang's tool-call and reasoning parsers lose text when an event holds several tokens. In
+the scheduler, `output.streams` therefore sends one event for each `stream_interval` tokens. Here,
+those events are kept from being merged again.
 """
 
 import asyncio
@@ -21,6 +22,8 @@ from sglang_lilicorr.host.patching import Original, patch
 
 
 class Event(TypedDict):
+    """This is one piece of a stream, as the tokenizer manager yields it to a route."""
+
     text: NotRequired[str | None]
     output_ids: list[int]
     meta_info: dict[str, object]
@@ -32,7 +35,11 @@ Events = AsyncGenerator[Event, None]
 def choose_interval(
     manager: TokenizerManager, obj: GenerateReqInput, request: Request | None
 ) -> None:
-    """/generate parses nothing and repeats the answer in each event, so it keeps one a step."""
+    """Give a stream an explicit `stream_interval`, which turns on the splitting of its events.
+
+    /generate gets none by default, and so keeps one event a step. It parses nothing, and repeats
+    the whole answer in each event.
+    """
     if not obj.stream:
         return
     is_native = isinstance(request, Request) and request.scope["path"].endswith("/generate")
@@ -52,7 +59,7 @@ def choose_interval(
 def keep_early_events(state: ReqState) -> None:
     """Make a stream's new state remember the events that arrive before the route reads."""
     if getattr(state.obj, "stream", False):
-        state.out_list = _Early(state)
+        state.out_list = _EarlyEvents(state)
 
 
 @patch(
@@ -74,24 +81,33 @@ def _without_merging(
 
 
 class _Arrival(NamedTuple):
-    """An event shares its text and lists with later ones. These were their lengths."""
+    """This is an event, with the lengths that its contents had when it arrived.
+
+    An event shares its text and its lists with later ones, so they go on growing while it waits.
+    """
 
     event: Event
-    text: int
-    tokens: int
-    lists: dict[str, int]
+    text_length: int
+    num_tokens: int
+    list_lengths: dict[str, int]
 
     @classmethod
     def of(cls, event: Event, state: ReqState) -> "_Arrival":
-        lists = {key: len(one) for key, one in event["meta_info"].items() if isinstance(one, list)}
-        return cls(event, len(state.get_text()), len(event["output_ids"]), lists)
+        list_lengths = {
+            key: len(value) for key, value in event["meta_info"].items() if isinstance(value, list)
+        }
+        return cls(event, len(state.get_text()), len(event["output_ids"]), list_lengths)
 
 
-class _Early(list[Event]):
-    """A request's first `out_list`, which SGLang's own reader can use as well."""
+class _EarlyEvents(list[Event]):
+    """This is a request's `out_list` until its route begins to read.
+
+    It records each arrival for `_Backlog`, and is still a list that SGLang's own reader can use.
+    """
 
     def __init__(self, state: ReqState) -> None:
-        self._state, self.arrivals = weakref.proxy(state), deque[_Arrival]()
+        self._state = weakref.proxy(state)  # The state holds this list, so that would be a cycle.
+        self.arrivals = deque[_Arrival]()
 
     def append(self, event: Event) -> None:
         super().append(event)
@@ -99,13 +115,18 @@ class _Early(list[Event]):
 
 
 class _Backlog:
-    """Takes the place of a request's `out_list`. The route reads a state with one event at most."""
+    """This queue takes the place of a request's `out_list` once its route reads.
+
+    SGLang's reader gets `reader`, a copy of the request's state that holds one event at most.
+    """
 
     def __init__(self, state: ReqState) -> None:
         self._state = state
         self._arrivals: deque[_Arrival] = state.out_list.arrivals
+        # Only the real state may release the request's LoRA adapter.
         self.reader = dataclasses.replace(state, event=asyncio.Event(), lora_released=True)
-        self.reader.out_list, state.out_list = [], self
+        self.reader.out_list = []
+        state.out_list = self
         self._offer()
 
     def append(self, event: Event) -> None:
@@ -113,21 +134,25 @@ class _Backlog:
         self._offer()
 
     async def paced(self, events: Events) -> Events:
+        """Yield the reader's events, and give it the next one whenever the route has taken one."""
         async with aclosing(events):
             async for event in events:
                 yield event
                 self._offer()
 
     def _offer(self) -> None:
+        """If the reader has no event, give it the oldest, cut back to what it held on arrival."""
         if self.reader.out_list or not self._arrivals:
             return
-        event, text, tokens, lists = self._arrivals.popleft()
-        if event.get("text", "") is None:
-            event["text"] = self._state.get_text()[:text]
-        event["output_ids"], info = event["output_ids"][:tokens], event["meta_info"]
+        arrival = self._arrivals.popleft()
+        event = arrival.event
+        if event.get("text", "") is None:  # SGLang would fill it in with the latest text.
+            event["text"] = self._state.get_text()[: arrival.text_length]
+        event["output_ids"] = event["output_ids"][: arrival.num_tokens]
+        info = event["meta_info"]
         for key, values in info.items():
             if isinstance(values, list):
-                info[key] = values[: lists[key]]
+                info[key] = values[: arrival.list_lengths[key]]
         self.reader.out_list = [event]
         self.reader.finished = info["finish_reason"] is not None
         self.reader.event.set()

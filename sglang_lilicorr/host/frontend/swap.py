@@ -1,4 +1,7 @@
-"""A drafter on its way through SGLang's weight update."""
+"""This is the tokenizer manager's half of swapping the drafter of a running server.
+
+A drafter is sent to /update_weights_from_disk. `speculative.swap` is the scheduler's half.
+"""
 
 import asyncio
 from contextlib import nullcontext
@@ -17,6 +20,7 @@ BUSY = "The new one needs other KV than the running requests have. Let them end,
 REFUSED = "Nothing was changed, and the old drafter goes on."
 _TRIES = 20
 Outcome = tuple[bool, str, object]
+"""Whether the update succeeded, its message, and SGLang's count of paused requests."""
 
 
 @patch(
@@ -26,36 +30,49 @@ Outcome = tuple[bool, str, object]
 async def _swap_while_serving(
     original: Original,
     manager: TokenizerManager,
-    order: UpdateWeightFromDiskReqInput,
+    update: UpdateWeightFromDiskReqInput,
     request: Request | None = None,
 ) -> Outcome:
     """SGLang would hold back all requests, and then name the served model after the drafter."""
-    drafts = get_spec().speculative_algorithm is not None
+    has_drafter = get_spec().speculative_algorithm is not None
     async with vars(manager).setdefault("lilicorr_update_lock", asyncio.Lock()):
         try:
-            is_swap = drafts and await asyncio.to_thread(is_drafter, order.model_path)
+            is_swap = has_drafter and await asyncio.to_thread(is_drafter, update.model_path)
             if is_swap:
-                order.model_path = str(await asyncio.to_thread(locate, order.model_path))
+                update.model_path = str(await asyncio.to_thread(locate, update.model_path))
         except (LiLiCorrError, OSError, ValueError) as error:
             return False, f"{REFUSED} {error}", 0
         if not is_swap:  # The scheduler checks that these are the target's weights.
-            return await original(manager, order, request)
+            return await original(manager, update, request)
         manager.auto_create_handle_loop()
-        if order.abort_all_requests:
+        if update.abort_all_requests:
             manager.abort_request(abort_all=True)
-        outcome = await _send(manager, order)
-        if BUSY in outcome[1]:
-            async with nullcontext() if manager.is_pause else manager.model_update_lock.writer_lock:
-                for _ in range(_TRIES):  # The scheduler may still be reading its last step.
-                    if BUSY not in (outcome := await _send(manager, order))[1]:
-                        break
-                    await asyncio.sleep(0.1)
-        return outcome
+        outcome = await _send(manager, update)
+        return await _send_when_idle(manager, update) if _is_busy(outcome) else outcome
 
 
-async def _send(manager: TokenizerManager, order: UpdateWeightFromDiskReqInput) -> Outcome:
+def _is_busy(outcome: Outcome) -> bool:
+    message = outcome[1]
+    return BUSY in message
+
+
+async def _send_when_idle(
+    manager: TokenizerManager, update: UpdateWeightFromDiskReqInput
+) -> Outcome:
+    """Hold back new requests and wait for the running ones, unless the server is paused."""
+    async with nullcontext() if manager.is_pause else manager.model_update_lock.writer_lock:
+        for _ in range(_TRIES):  # The scheduler may still be reading its last step.
+            outcome = await _send(manager, update)
+            if not _is_busy(outcome):
+                break
+            await asyncio.sleep(0.1)
+    return outcome
+
+
+async def _send(manager: TokenizerManager, update: UpdateWeightFromDiskReqInput) -> Outcome:
+    """Send the update to the scheduler, and undo SGLang's renaming of the served model."""
     names = manager.served_model_name, manager.model_path
-    order.load_format = manager.config_value("load_format")
-    outcome: Outcome = await manager._wait_for_model_update_from_disk(order)
+    update.load_format = manager.config_value("load_format")
+    outcome: Outcome = await manager._wait_for_model_update_from_disk(update)
     manager.served_model_name, manager.model_path = names
     return outcome

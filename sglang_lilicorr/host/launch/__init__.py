@@ -1,1 +1,5 @@
-"""From the flags to a checked configuration, in the process that launches the server."""
+"""This package turns the flags into a checked configuration, before any model is loaded.
+
+SGLang resolves the arguments in steps. `resolving_view` shows the values as resolved so far, and
+`declare_resolution` changes one. The `server_args` object keeps the flags as the user gave them.
+"""

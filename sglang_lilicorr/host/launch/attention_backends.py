@@ -1,4 +1,4 @@
-"""Which backend verifies and which decodes. Prefill always stays on the one that stock gets."""
+"""This module chooses the attention backends of a decode step. Prefill keeps SGLang's choice."""
 
 from typing import NamedTuple
 
@@ -11,27 +11,36 @@ from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
 
 
 class StepBackends(NamedTuple):
+    """These are the names of the attention backends that the target's decode steps use."""
+
     verify: str
     paused: str
+    """The backend of a step without a draft."""
 
 
 def step_backends(server_args: ServerArgs) -> StepBackends:
-    """`server_args` itself keeps the flags as they were given."""
+    """Work out the backends from the arguments as they are resolved so far."""
     args = resolving_view(server_args)
     prefill, decode = attention_backends_of(args)
     if args.speculative_attention_mode == "prefill":
         return StepBackends(prefill, decode)
-    if server_args.speculative_attention_mode == "prefill":  # `redirect_verify` has changed it.
+    if server_args.speculative_attention_mode == "prefill":
+        # `redirect_verify` has changed the decode backend. A paused step keeps the original one.
         return StepBackends(decode, server_args.decode_attention_backend or args.attention_backend)
     return StepBackends(decode, decode)
 
 
 def why_no_mask(server_args: ServerArgs) -> str | None:
-    """At launch, by name. `mask.spans_prefix` checks the class once it is built."""
-    backend, target = step_backends(server_args).verify, model_config_of(server_args)
-    if backend in (able := _tree_backends(target)):
+    """Say why the verify's backend cannot take a tree mask, if it cannot.
+
+    This goes by the backend's name. `mask.spans_prefix` checks its class once it is built.
+    """
+    backend = step_backends(server_args).verify
+    target = model_config_of(server_args)
+    capable = _tree_backends(target)
+    if backend in capable:
         return None
-    advised = "triton" if target.has_attention_sinks else able[0]
+    advised = "triton" if target.has_attention_sinks else capable[0]
     return (
         f"the {backend} attention backend takes no tree mask for this target. For a tree, add "
         f"--decode-attention-backend {advised} --speculative-attention-mode decode"
@@ -39,10 +48,13 @@ def why_no_mask(server_args: ServerArgs) -> str | None:
 
 
 def _tree_backends(target: ModelConfig) -> tuple[str, ...]:
-    """The first is the fastest of those that run on most GPUs."""
+    """List the backends that can verify a tree for this target.
+
+    The first is the fastest of those that run on most GPUs.
+    """
     if target.is_local_attention_model:
         return "fa3", "fa4", PORTABLE_BACKEND
-    if target.attention_arch == AttentionArch.MLA:  # "flashinfer" is then another class.
+    if target.attention_arch == AttentionArch.MLA:  # FlashInfer's MLA backend takes no tree.
         return "triton", "fa3", PORTABLE_BACKEND
     if target.has_asymmetric_kv or target.swa_head_dim != target.head_dim:
         return "triton", "fa3", "fa4", PORTABLE_BACKEND  # FlashInfer's plans take one head size.
@@ -52,17 +64,19 @@ def _tree_backends(target: ModelConfig) -> tuple[str, ...]:
 
 
 def redirect_verify(server_args: ServerArgs) -> dict[str, str]:
-    """The arguments that move the verify off trtllm_mha, unless the flags put decoding there."""
+    """Return the arguments that move the verify off trtllm_mha, which takes no tree mask.
+
+    There are none if the user has chosen a decode backend that cannot take a tree either.
+    """
     args = resolving_view(server_args)
-    if (args.speculative_attention_mode, step_backends(server_args).verify) != (
-        "prefill",
-        "trtllm_mha",
-    ):
+    verifies_as_prefill = args.speculative_attention_mode == "prefill"
+    if not (verifies_as_prefill and step_backends(server_args).verify == "trtllm_mha"):
         return {}
     _, decode = attention_backends_of(args)
-    able = _tree_backends(model_config_of(server_args))
-    if decode not in able:
-        if args.decode_attention_backend is not None or able[0] == "fa3":  # Not on Blackwell.
+    capable = _tree_backends(model_config_of(server_args))
+    if decode not in capable:
+        # trtllm_mha is the default on Blackwell, where fa3 does not run.
+        if args.decode_attention_backend is not None or capable[0] == "fa3":
             return {}
-        decode = able[0]
+        decode = capable[0]
     return {"speculative_attention_mode": "decode", "decode_attention_backend": decode}

@@ -1,4 +1,4 @@
-"""The one frozen configuration of a process, from the resolved launch and our variables."""
+"""This module builds a process's `SpeculativeConfig` from the launch and our variables."""
 
 from functools import cache
 
@@ -19,21 +19,23 @@ _KV_STORES = "enable_hierarchical_cache", "enable_unified_cache_external_linker"
 
 @cache
 def process_config() -> SpeculativeConfig:
-    """For the parts that SGLang builds or calls itself, and so cannot be handed it."""
+    """Return this process's configuration, for code that SGLang calls and cannot pass it to."""
     return config_of(get_server_args())
 
 
 def graph_sizes(server_args: ServerArgs) -> list[int]:
+    """Return the batch sizes for which SGLang captures decode graphs."""
     graphs = resolving_view(server_args).cuda_graph_config.decode
     return [] if graphs.backend == Backend.DISABLED else graphs.bs
 
 
 def has_kv_store(args: ServerArgs) -> bool:
+    """Tell whether the prefix cache may move KV to host memory or to an external store."""
     return any(getattr(args, name) for name in _KV_STORES)
 
 
 def config_of(server_args: ServerArgs) -> SpeculativeConfig:
-    """`server_args` itself keeps the flags as they were given."""
+    """Build the configuration of a launch whose draft shape has been resolved."""
     args = resolving_view(server_args)
     target = model_config_of(server_args)
     lookup = envs.LOOKUP.get()
@@ -42,37 +44,54 @@ def config_of(server_args: ServerArgs) -> SpeculativeConfig:
     shape = DraftShape(
         args.speculative_num_draft_tokens, args.speculative_num_steps, args.speculative_eagle_topk
     )
-    is_given = server_args.speculative_num_draft_tokens is not None
     is_plain_chain = server_args.speculative_eagle_topk == 1
-    is_fixed = (is_given or is_plain_chain) and not server_args.speculative_adaptive
-    is_fixed = is_fixed or server_args.enable_deterministic_inference
-    # Only a GPU's step has a knee, just below which a width pays for its graphs.
-    narrower = candidate_widths(shape.width, in_between=args.device == "cuda")[:-1]
-    if is_fixed or args.disaggregation_mode == "prefill":
-        narrower = ()
-    command = f"lilicorr check --model-path {server_args.model_path}"
-    if drafter := server_args.speculative_draft_model_path:
-        command += f" --draft-model-path {drafter}"
+    is_fixed = _has_fixed_width(server_args)
+    widths = (shape.width,) if is_fixed else _automatic_widths(args, shape.width)
     return SpeculativeConfig(
         drafter=staging.settings(args.speculative_draft_model_path),
         layer_kind=layer_kind(server_args),
         shape=shape,
-        widths=(
-            *(one for one in narrower if splits_evenly(one, token_alignment(args))),
-            shape.width,
-        ),
+        widths=widths,
         window=server_args.speculative_draft_window_size,
         shares_kv=args.disaggregation_mode != "null" or has_kv_store(args),
         uses_head=envs.HEAD.get() is not False,
         uses_lookup=not is_plain_chain if lookup is None else lookup,
-        # These two learn from other requests, and at a fixed width a request's drafts must not.
+        # Calibration and the shortlist learn from other requests. At a fixed width they are off by
+        # default, so that a request's drafts depend on that request alone.
         calibrates=not is_fixed if calibrate is None else calibrate,
         uses_shortlist=False if is_fixed and shortlist is None else shortlist,
         uses_mrope=target.model_is_mrope,
         log_interval=args.decode_log_interval,
-        check_command=command,
+        check_command=_check_command(server_args),
         recording=_recording_config(writers=args.dp_size * (args.attn_dp_size or 1)),
     )
+
+
+def _has_fixed_width(server_args: ServerArgs) -> bool:
+    """A width or a chain that the user asks for stays fixed, unless --speculative-adaptive."""
+    if server_args.enable_deterministic_inference:
+        return True
+    is_width_given = server_args.speculative_num_draft_tokens is not None
+    is_plain_chain = server_args.speculative_eagle_topk == 1
+    return (is_width_given or is_plain_chain) and not server_args.speculative_adaptive
+
+
+def _automatic_widths(args: ServerArgs, widest: int) -> tuple[int, ...]:
+    if args.disaggregation_mode == "prefill":  # Such a server never verifies.
+        return (widest,)
+    # A GPU's step time is flat up to some size and then rises, so a width just below that size is
+    # worth its graphs. A CPU's has no such bend, and needs no widths in between.
+    narrower = candidate_widths(widest, in_between=args.device == "cuda")[:-1]
+    alignment = token_alignment(args)
+    return *(width for width in narrower if splits_evenly(width, alignment)), widest
+
+
+def _check_command(server_args: ServerArgs) -> str:
+    """This is the command that the server recommends if few drafts are accepted."""
+    command = f"lilicorr check --model-path {server_args.model_path}"
+    if drafter := server_args.speculative_draft_model_path:
+        command += f" --draft-model-path {drafter}"
+    return command
 
 
 def _recording_config(writers: int) -> RecordingConfig | None:

@@ -1,4 +1,8 @@
-"""A GGUF target's RoPE. llama.cpp reorders Llama's heads, and SGLang does not notice."""
+"""This module corrects the RoPE of a Llama target that is loaded from a GGUF file.
+
+llama.cpp reorders the dimensions of Llama's heads when it converts a model. SGLang does not notice,
+and would rotate the wrong pairs.
+"""
 
 import json
 from pathlib import Path
@@ -12,8 +16,10 @@ _KEY = "rope_is_neox_style"
 
 
 def declare_rope(server_args: ServerArgs) -> None:
+    """Turn off NeoX-style RoPE for such a target, unless the user has set the style."""
     args = resolving_view(server_args)
-    overrides, path = json.loads(args.json_model_override_args), Path(args.model_path)
+    overrides = json.loads(args.json_model_override_args)
+    path = Path(args.model_path)
     if _KEY not in overrides and is_gguf(path):
         architecture = open_gguf(path).get_field("general.architecture")
         if architecture and architecture.contents() == "llama":

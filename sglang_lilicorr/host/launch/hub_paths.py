@@ -1,4 +1,4 @@
-"""A launch by Hub id, where the Hub's mirror serves files but does not list them."""
+"""This module lets a launch by Hub id work where the Hub's mirror cannot list a model's files."""
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.environ import envs
@@ -8,7 +8,7 @@ from sglang_lilicorr.checkpoint.hub import HubModel
 
 
 def declare_folders(server_args: ServerArgs) -> None:
-    """SGLang cannot download such a model, so it gets the folder. Clients still use the id."""
+    """Hand SGLang a local folder for a model that it cannot download. Clients still use the id."""
     if envs.SGLANG_USE_MODELSCOPE.get():
         return
     args = resolving_view(server_args)

@@ -1,4 +1,4 @@
-"""Whether a quantised drafter can stay packed on this device."""
+"""This module tells whether a quantised drafter can stay packed, or must be expanded."""
 
 from pathlib import Path
 
@@ -12,13 +12,15 @@ from sglang_lilicorr.checkpoint.packed import packing_of
 
 
 def has_kernels(device: str) -> bool:
+    """Tell whether SGLang has kernels for quantised weights on this kind of device."""
     return device == "cuda"
 
 
 def why_not(server_args: ServerArgs) -> str | None:
-    """By SGLang's own reading of the staged drafter."""
+    """Say why SGLang cannot run the staged drafter's packed weights, if it cannot."""
     args = resolving_view(server_args)
-    if not packing_of(Path(staged := args.speculative_draft_model_path)):
+    staged = args.speculative_draft_model_path
+    if not packing_of(Path(staged)):
         return None
     from sglang.srt.model_loader.weight_utils import get_quant_config
 

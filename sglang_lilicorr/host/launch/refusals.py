@@ -1,6 +1,4 @@
-"""The launches that we refuse, by name. Most of it holds for diffusion too."""
-
-from typing import Any
+"""This module refuses the launches that we cannot serve, and names the flag at fault."""
 
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
@@ -11,10 +9,11 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import flags
 from sglang_lilicorr.host.compat.versions import ALGORITHM
 
-# Each launch argument with the values that we serve.
 _OFF = (None, False)
 _ONE = (None, 1)
-_LAUNCH: dict[str, tuple[Any, ...]] = {
+
+# The next three tables map a launch argument to the values that we serve. Any other is refused.
+_BOTH_ALGORITHMS: dict[str, tuple[object, ...]] = {
     "pp_size": _ONE,
     "attn_cp_size": _ONE,
     "dcp_size": _ONE,
@@ -31,14 +30,14 @@ _LAUNCH: dict[str, tuple[Any, ...]] = {
     "enable_watermark": _OFF,
     **flags.SERVED,
 }
-_SPECULATIVE: dict[str, tuple[Any, ...]] = {
+_SPECULATIVE: dict[str, tuple[object, ...]] = {
     "dllm_algorithm": _OFF,
     "grammar_backend": (None, "xgrammar", "llguidance", "none"),
     "decrypted_draft_config_file": _OFF,
     "speculative_accept_threshold_single": (1.0,),
     "speculative_accept_threshold_acc": (1.0,),
 }
-DIFFUSION: dict[str, tuple[Any, ...]] = {
+DIFFUSION: dict[str, tuple[object, ...]] = {
     "speculative_algorithm": (None,),
     "enable_deterministic_inference": _OFF,
     "attn_dp_size": _ONE,
@@ -57,6 +56,7 @@ DIFFUSION: dict[str, tuple[Any, ...]] = {
     **flags.SERVED_BY_DIFFUSION,
 }
 _UNCHECKED = "that server would bypass our request checks and stream splitting"
+# A refusal gives the reason whose key here is the beginning of the flag or variable.
 _CAUSES = {
     "SGLANG_RUST_SERVER": _UNCHECKED,
     "--grpc-mode": _UNCHECKED,
@@ -81,7 +81,7 @@ _CAUSES = {
     "SGLANG_ENABLE_POST_CAPTURE": "it leaves no memory to sample a tree",
 }
 
-# Each with its least and its largest value. Beyond them, a launch fails late or never ends.
+# These are each argument's least and largest values. Beyond them, a launch fails late or hangs.
 _LIMITS = {
     "speculative_num_draft_tokens": (2, 1024),  # A kernel holds a tree's whole mask in one tile.
     "max_running_requests": (1, 2**16),
@@ -100,7 +100,8 @@ _LIMITS = {
 
 
 def check_first(args: ServerArgs) -> None:
-    refused = ["--" + name.replace("_", "-") for name in flags.REFUSED_FIRST if getattr(args, name)]
+    """Refuse what must be caught before SGLang's first step acts on it."""
+    refused = [_flag(name) for name in flags.REFUSED_FIRST if getattr(args, name)]
     if envs.SGLANG_RUST_SERVER.get():
         refused.append("SGLANG_RUST_SERVER")
     if refused:
@@ -113,20 +114,21 @@ def check_first(args: ServerArgs) -> None:
         for value in given if isinstance(given, list) else [given]:
             if value is not None and not least <= value <= most:
                 raise LiLiCorrError(
-                    f"--{name.replace('_', '-')} is {value}, but it must be from {least} to "
+                    f"{_flag(name)} is {value}, but it must be from {least} to "
                     f"{most}. Change it, or leave it out."
                 )
 
 
-def refused_flags(args: ServerArgs, more: dict[str, tuple[Any, ...]]) -> list[str]:
+def refused_flags(args: ServerArgs, also_served: dict[str, tuple[object, ...]]) -> list[str]:
+    """List what we refuse in a launch. `also_served` is the selected algorithm's own table."""
     refused = [
-        "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
-        for name, served in (_LAUNCH | more).items()
+        _flag(name) if value is True else f"{_flag(name)} {value}"
+        for name, served in (_BOTH_ALGORITHMS | also_served).items()
         if (value := getattr(args, name)) not in served
     ]
     if args.device not in ("cuda", "cpu"):
         refused.append(f"--device {args.device}")
-    if get_platform().is_hip:  # It calls its device "cuda".
+    if get_platform().is_hip:  # ROCm also calls its device "cuda".
         refused.append("AMD GPUs (ROCm)")
     if is_cpu():
         refused.append("SGLANG_USE_CPU_ENGINE")
@@ -134,6 +136,7 @@ def refused_flags(args: ServerArgs, more: dict[str, tuple[Any, ...]]) -> list[st
 
 
 def check_launch(args: ServerArgs) -> None:
+    """Refuse a LILICORR launch with a flag or variable that we do not support."""
     refused = refused_flags(args, _SPECULATIVE)
     if args.speculative_draft_load_format == "dummy":
         refused.append("--speculative-draft-load-format dummy")
@@ -150,7 +153,12 @@ def check_launch(args: ServerArgs) -> None:
         )
 
 
+def _flag(argument: str) -> str:
+    return "--" + argument.replace("_", "-")
+
+
 def _with_cause(flag: str) -> str:
-    return next(
-        (f"{flag} ({why})" for start, why in _CAUSES.items() if flag.startswith(start)), flag
-    )
+    for beginning, cause in _CAUSES.items():
+        if flag.startswith(beginning):
+            return f"{flag} ({cause})"
+    return flag

@@ -1,4 +1,8 @@
-"""The launch arguments of a LILICORR server: defaults, the draft's shape and its backend."""
+"""This module resolves the launch arguments of a LILICORR server, in two steps.
+
+`plan` runs before SGLang chooses the attention backend, and `finish` after. In between, the
+algorithm is declared as DFLASH, so that every default that depends on it is the same as stock's.
+"""
 
 import logging
 from collections.abc import Callable
@@ -41,17 +45,14 @@ from sglang_lilicorr.speculative.verify import STRATEGIES
 
 logger = logging.getLogger(__name__)
 
-_WITH_DFLY = "hy_v4_flash"
-_MAX_RUNNING_REQUESTS = 48  # As for SGLang's own speculative algorithms.
+_DFLY_MODEL_TYPE = "hy_v4_flash"
+_MAX_RUNNING_REQUESTS = 48  # SGLang's own speculative algorithms have the same default.
 
 
 def plan(server_args: ServerArgs) -> None:
-    """Check the drafter and the shape. Until `finish`, SGLang then resolves the launch as DFLASH.
-
-    So each default that depends on the algorithm or the fanout, such as the backend, is stock's.
-    """
+    """Check the flags, the drafter and the draft's shape, and stage the drafter for SGLang."""
     args = resolving_view(server_args)
-    if model_config_of(server_args).hf_config.model_type == _WITH_DFLY:
+    if model_config_of(server_args).hf_config.model_type == _DFLY_MODEL_TYPE:
         logger.warning(
             "%s hands this launch to SGLang's own DFLY, the one algorithm that SGLang allows for "
             "this model. Its drafter shares the target's sparse index, so there is no tree.",
@@ -64,23 +65,25 @@ def plan(server_args: ServerArgs) -> None:
     _declare(server_args, **stock_flags.without_effect(server_args))
     declare_rope(server_args)
     source = _drafter_source(server_args)
-    config, tensors = load_drafter(source)  # Refuse now, not after the target has loaded.
-    target, files = model_config_of(server_args), TargetFiles(args.model_path, args.revision)
+    config, tensors = load_drafter(source)  # A bad drafter fails here, before the target loads.
+    target = model_config_of(server_args)
+    files = TargetFiles(args.model_path, args.revision)
     check_fit(config, target.hf_text_config, target.model_path)
     config, tensors = without_padding(config, tensors, count_tokens(target.hf_text_config))
     config = fit_to(files, config, tensors).config
     if config.latent and not flags.HAS_LATENT_DRAFTERS:
         raise LiLiCorrError(f"{source} has latent attention ('mla'), which needs SGLang 1.0.")
-    _asked_shape(server_args, config)
+    _asked_shape(server_args, config)  # This refuses an impossible shape. `finish` declares it.
     staged_target = staging.StagedTarget(files, target.dtype, target.context_len)
     _stage(server_args, config, partial(staging.stage, source, config, staged_target))
-    if args.enable_memory_saver:  # Weight updates restore only the target after a release.
+    if args.enable_memory_saver:
+        # After the memory is released, a weight update restores only the target's weights.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
     _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
 
 
 def finish(server_args: ServerArgs) -> None:
-    """What depends on the attention backend, now that SGLang has chosen it."""
+    """Resolve what depends on the attention backend, now that SGLang has chosen it."""
     if resolving_view(server_args).speculative_algorithm == "DFLY":
         return
     _declare(server_args, speculative_algorithm=ALGORITHM)
@@ -88,25 +91,34 @@ def finish(server_args: ServerArgs) -> None:
     check_launch(args)
     config = staging.settings(args.speculative_draft_model_path)
     check_ranks(config, args)
-    _declare_shape(server_args, _for_these_ranks(server_args, _asked_shape(server_args, config)))
+    shape = _fit_to_ranks(server_args, _asked_shape(server_args, config))
+    _declare_shape(server_args, shape)
     if (window := args.speculative_draft_window_size) is not None and window <= 0:
         raise LiLiCorrError(f"--speculative-draft-window-size is {window}. Give 1 or more.")
-    _declare(server_args, speculative_draft_window_size=None)  # SGLang would call it idle.
-    _claim_recording(server_args, config_of(server_args))  # It also refuses a bad variable now.
+    # We read the window from the flag itself. SGLang would warn that it has no effect under us.
+    _declare(server_args, speculative_draft_window_size=None)
+    # Building the configuration also refuses a bad value in any of our variables.
+    _claim_recording(server_args, config_of(server_args))
     if args.max_running_requests is None:
         _declare(server_args, max_running_requests=_MAX_RUNNING_REQUESTS)
-
-    wanted = args.speculative_draft_attention_backend
-    _resolve_dflash_draft_attention_backend(server_args)
-    if config.attention_sinks and args.speculative_draft_attention_backend == "flashinfer":
-        _declare(server_args, speculative_draft_attention_backend="triton")
-        if wanted == "flashinfer":
-            logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
+    _choose_draft_backend(server_args, config)
     draft_ring.resolve(server_args, config_of(server_args), has_kv_store(args))
 
 
+def _choose_draft_backend(server_args: ServerArgs, drafter: DrafterConfig) -> None:
+    args = resolving_view(server_args)
+    wanted = args.speculative_draft_attention_backend
+    _resolve_dflash_draft_attention_backend(server_args)
+    if drafter.attention_sinks and args.speculative_draft_attention_backend == "flashinfer":
+        _declare(server_args, speculative_draft_attention_backend="triton")
+        if wanted == "flashinfer":
+            logger.warning("FlashInfer lacks the drafter's attention sinks; it drafts on Triton.")
+
+
 def _stage(server_args: ServerArgs, config: DrafterConfig, stage: Callable[[bool], Path]) -> None:
-    """Packed, where this device has SGLang's kernels for the drafter's quantisation."""
+    """Stage the drafter, with its quantised weights still packed if SGLang can run them so."""
+    # This is the flag as given. SGLang resolves a missing one to the target's quantisation.
+    method = server_args.speculative_draft_model_quantization
 
     def declare(is_packed: bool) -> None:
         _declare(
@@ -116,9 +128,8 @@ def _stage(server_args: ServerArgs, config: DrafterConfig, stage: Callable[[bool
             speculative_draft_load_format="safetensors",
         )
 
-    method = server_args.speculative_draft_model_quantization  # SGLang would copy the target's.
-    is_packed = packing.has_kernels(resolving_view(server_args).device) and method != "unquant"
-    is_packed = is_packed and config.latent is None
+    has_kernels = packing.has_kernels(resolving_view(server_args).device)
+    is_packed = has_kernels and method != "unquant" and config.latent is None
     declare(is_packed)
     if is_packed and method is None and (reason := packing.why_not(server_args)):
         logger.warning("%s expands the drafter's quantised weights: %s", ALGORITHM, reason)
@@ -126,6 +137,7 @@ def _stage(server_args: ServerArgs, config: DrafterConfig, stage: Callable[[bool
 
 
 def _claim_recording(server_args: ServerArgs, config: SpeculativeConfig) -> None:
+    """Refuse a launch that cannot record, and mark the folder as this target's recording."""
     if config.recording is None:
         return
     if resolving_view(server_args).disaggregation_mode != "null":
@@ -149,6 +161,7 @@ def _claim_recording(server_args: ServerArgs, config: SpeculativeConfig) -> None
 
 
 def _drafter_source(server_args: ServerArgs) -> Path:
+    """Find the drafter that the flags name, or else the bundled one for this target."""
     args = resolving_view(server_args)
     if args.speculative_draft_model_path == UNTRAINED and not Path(UNTRAINED).exists():
         return untrained_drafter(server_args)
@@ -164,12 +177,11 @@ def _drafter_source(server_args: ServerArgs) -> Path:
 
 
 def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
-    width, depth = (
-        server_args.speculative_num_draft_tokens,
-        stock_flags.asked_depth(server_args, drafter),
-    )
+    width = server_args.speculative_num_draft_tokens
+    depth = stock_flags.asked_depth(server_args, drafter)
     if width and server_args.speculative_eagle_topk == 1 and depth in (None, drafter.num_slots):
-        width = min(width, drafter.num_slots + 1)  # DFLASH runs blocks longer than the trained.
+        # DFLASH accepts a block longer than the drafter was trained for, so we shorten it.
+        width = min(width, drafter.num_slots + 1)
     return resolve_shape(
         width=width,
         depth=depth,
@@ -180,7 +192,8 @@ def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
     )
 
 
-def _for_these_ranks(server_args: ServerArgs, shape: DraftShape) -> DraftShape:
+def _fit_to_ranks(server_args: ServerArgs, shape: DraftShape) -> DraftShape:
+    """Adjust the width to what expert parallelism and the ranks' padding allow."""
     args = resolving_view(server_args)
     if args.moe_a2a_backend != "none" and server_args.speculative_num_draft_tokens is None:
         shape = replace(shape, width=shape.block)  # The dispatch buffers were sized for DFLASH.
@@ -199,6 +212,7 @@ def _place_tree(server_args: ServerArgs) -> str | None:
 
 
 def _declare_shape(server_args: ServerArgs, shape: DraftShape) -> None:
+    """Declare the shape as SGLang's three arguments, as a chain if no tree can be verified."""
     if shape.is_tree and (reason := _place_tree(server_args)):
         shape = shape.as_chain()
         logger.warning(

@@ -1,7 +1,8 @@
-"""The drafter as SGLang gets to see it.
+"""This module *stages* a drafter: it writes the folder that SGLang gets in place of the user's.
 
-SGLang reads a drafter's folder in several places, and by looser rules than ours. So it is given a
-folder in its cache, with the configuration in one spelling, and a note of where the weights are.
+SGLang reads a drafter's folder in several places, and by looser rules than ours. So we give it a
+folder in its cache, with the configuration in one known layout. That folder has no weights, only a
+file that says where they are.
 """
 
 import hashlib
@@ -29,11 +30,15 @@ from sglang_lilicorr.errors import LiLiCorrError
 
 ARCHITECTURE = "DFlashDraftModel"
 """SGLang plans for its own class of this name. In our scheduler, ours then takes its place."""
-_NOTE, _KIND, _TOKENS = "source.json", "architectures", "unpadded_vocab_size"
+
+# This file holds what SGLang's config.json cannot, under the two keys below among others.
+_SOURCE_FILE = "source.json"
+_ARCHITECTURES = "architectures"
+_VOCAB_SIZE = "unpadded_vocab_size"
 
 
 class StagedTarget(NamedTuple):
-    """What the served drafter takes from its target."""
+    """This is what the served drafter takes from its target."""
 
     files: TargetFiles
     dtype: torch.dtype
@@ -41,30 +46,40 @@ class StagedTarget(NamedTuple):
 
 
 def stage(drafter: Path, config: DrafterConfig, target: StagedTarget, is_packed: bool) -> Path:
-    """With `is_packed`, SGLang also learns how the weights are quantised."""
+    """Write the staged folder, unless it exists, and return it.
+
+    With `is_packed`, the folder also tells SGLang how the weights are quantised.
+    """
     served = {"architectures": [ARCHITECTURE], "dtype": str(target.dtype).removeprefix("torch.")}
     public = public_config(config)
-    note = {
+    source = {
         "drafter": str(drafter.absolute()),
         "target": [target.files.source, target.files.revision],
-        _TOKENS: config.unpadded_vocab_size,
-        _KIND: public[_KIND],
+        _VOCAB_SIZE: config.unpadded_vocab_size,
+        _ARCHITECTURES: public[_ARCHITECTURES],
     }
-    context = _for_the_context(config, target.context_length)
-    files = {"config.json": public | served | context, _NOTE: note}
+    context = _context_keys(config, target.context_length)
+    files = {"config.json": public | served | context, _SOURCE_FILE: source}
     for name, keys in (packing_of(drafter) if is_packed else {}).items():
         files[name] = files.get(name, {}) | keys
     digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
-    root = cache_folder()
-    staged = root / digest
+    staged = cache_folder() / digest
+    _write_once(staged, files)
+    return staged
+
+
+def _write_once(staged: Path, files: dict[str, dict]) -> None:
+    """The folder appears whole or not at all, since several servers may stage at the same time."""
+    root = staged.parent
     try:
         root.mkdir(parents=True, exist_ok=True)
         if not staged.exists():
             with tempfile.TemporaryDirectory(dir=root) as scratch:
-                fresh = Path(scratch, digest)
+                fresh = Path(scratch, staged.name)
                 fresh.mkdir()
                 for name, content in files.items():
                     (fresh / name).write_text(json.dumps(content, indent=2))
+                # SGLang's loader insists on a weight file, although our model reads the real one.
                 save_file({"placeholder": torch.zeros(1)}, fresh / "model.safetensors")
                 fresh.rename(staged)
     except OSError as error:
@@ -73,49 +88,58 @@ def stage(drafter: Path, config: DrafterConfig, target: StagedTarget, is_packed:
                 f"{root} cannot be written ({error.strerror}). "
                 "Set SGLANG_CACHE_DIR to a writable folder."
             ) from None
-    return staged
 
 
-def _for_the_context(config: DrafterConfig, length: int) -> dict[str, int]:
-    """The keys under which SGLang lets the drafter run at all of the target's positions.
+def _context_keys(config: DrafterConfig, length: int) -> dict[str, int]:
+    """Return the keys that let the drafter run at all of the target's positions.
 
-    It reads `max_sequence_length` first, and then extends the RoPE table. Some kinds of RoPE change
-    with `max_position_embeddings`, so that stays, except for the kind that SGLang extends unscaled.
+    SGLang reads `max_sequence_length` first, and then extends the RoPE table. Some kinds of RoPE
+    change with `max_position_embeddings`, so that key stays as it is. Linear RoPE is the exception,
+    because SGLang would extend its table without the scaling.
     """
     length = max(length, config.max_position_embeddings)
     scaling = config.rope_scaling or {}
     is_linear = scaling.get("rope_type", scaling.get("type")) == "linear"
-    keys = ["max_sequence_length"] + ["max_position_embeddings"] * is_linear
-    return dict.fromkeys(keys, length)
+    keys = {"max_sequence_length": length}
+    if is_linear:
+        keys["max_position_embeddings"] = length
+    return keys
 
 
 def cache_folder() -> Path:
+    """Return our folder in SGLang's cache."""
     return Path(envs.SGLANG_CACHE_DIR.get()).expanduser().resolve() / "lilicorr"
 
 
 def settings(staged: str) -> DrafterConfig:
-    """The configuration, without the parts that only the tensors tell."""
-    note = read_json(Path(staged, _NOTE))
-    config = parse_config(read_json(Path(staged, "config.json")) | {_KIND: note[_KIND]})
-    return replace(config, unpadded_vocab_size=note[_TOKENS])
+    """Read a staged drafter's configuration, without the parts that only its tensors tell."""
+    source = read_json(Path(staged, _SOURCE_FILE))
+    config = parse_config(
+        read_json(Path(staged, "config.json")) | {_ARCHITECTURES: source[_ARCHITECTURES]}
+    )
+    return replace(config, unpadded_vocab_size=source[_VOCAB_SIZE])
 
 
 def packed_tensors(staged: Path) -> Tensors:
-    return read_packed(Path(read_json(staged / _NOTE)["drafter"]))
+    """Read a staged drafter's tensors as they are stored, without expanding quantised ones."""
+    return read_packed(Path(read_json(staged / _SOURCE_FILE)["drafter"]))
 
 
 class Loaded(NamedTuple):
+    """This is a drafter that has been read and fitted to its target, with what identifies it."""
+
     fitted: Fitted
     path: str
     fingerprint: str
     kv_fingerprint: str
+    """Two drafters with the same one compute the same KV, so a swap can keep the prefix cache."""
 
 
 def load(staged: Path, drafter: str | None = None) -> Loaded:
-    """The staged drafter, or another `drafter` for the same target."""
-    note = read_json(staged / _NOTE)
-    path = str(Path(drafter or note["drafter"]).resolve())
+    """Load the staged drafter, or another `drafter` for the same target."""
+    source = read_json(staged / _SOURCE_FILE)
+    path = str(Path(drafter or source["drafter"]).resolve())
     stored = load_drafter(path)
-    unpadded = without_padding(*stored, note[_TOKENS]) if note[_TOKENS] else stored
-    fitted = fit_to(TargetFiles(*note["target"]), *unpadded)
+    unpadded = without_padding(*stored, source[_VOCAB_SIZE]) if source[_VOCAB_SIZE] else stored
+    fitted = fit_to(TargetFiles(*source["target"]), *unpadded)
     return Loaded(fitted, path, fingerprint(stored[1]), kv_fingerprint(*stored))

@@ -1,4 +1,7 @@
-"""The flags of a DFLASH launch line, read as their users mean them."""
+"""This module reads the flags of a DFLASH launch line as their users mean them.
+
+A user should be able to change only the algorithm's name, and still get a working server.
+"""
 
 import logging
 from types import SimpleNamespace
@@ -15,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 _BY_NOISE = "drafts see the target's noise, and the distribution is exact"
 _FOR_EAGLE = "it is for EAGLE"
-_IDLE = {
+# These flags have no effect under us, each for the reason that its warning gives.
+_WITHOUT_EFFECT = {
     "speculative_use_block_verification": _BY_NOISE,
     "speculative_use_rejection_sampling": _BY_NOISE,
     "enable_linear_replayssm_spec": "a tree keeps no recurrent state for each node",
@@ -27,21 +31,27 @@ _IDLE = {
 
 
 def without_effect(server_args: ServerArgs) -> dict[str, object]:
-    """The flags to take back, so that SGLang sets up nothing for them. None changes a token."""
-    given = {name: value for name in _IDLE if (value := getattr(server_args, name))}
+    """Warn of each flag that has no effect, and return the values that turn those flags off.
+
+    SGLang then sets up nothing for them. None of them changes a token.
+    """
+    given = {name: value for name in _WITHOUT_EFFECT if (value := getattr(server_args, name))}
     for name in given:
         flag = name.replace("_", "-")
-        logger.warning("--%s has no effect under %s: %s.", flag, ALGORITHM, _IDLE[name])
+        logger.warning("--%s has no effect under %s: %s.", flag, ALGORITHM, _WITHOUT_EFFECT[name])
     neutral = {name: False if value is True else None for name, value in given.items()}
-    return neutral | {"speculative_adaptive": False}  # Our own width policy answers for it.
+    # Our width policy takes the place of SGLang's adaptive one.
+    return neutral | {"speculative_adaptive": False}
 
 
 def asked_depth(server_args: ServerArgs, drafter: DrafterConfig) -> int | None:
-    depth, block = server_args.speculative_num_steps, server_args.speculative_dflash_block_size
+    """Return how many slots the flags ask to draft, or None if they leave that to us."""
+    depth = server_args.speculative_num_steps
+    block = server_args.speculative_dflash_block_size
     if block is None:
         is_chain = server_args.speculative_eagle_topk == 1
         width = server_args.speculative_num_draft_tokens
-        # DFLASH takes a whole block in its one step.
+        # On a DFLASH launch line, one step means one whole block, and not one slot.
         return None if depth == 1 and is_chain and width else depth
     if block < 2 or depth not in (None, 1, block - 1):
         raise LiLiCorrError(

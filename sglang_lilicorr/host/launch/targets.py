@@ -1,4 +1,4 @@
-"""What a target model allows: how the drafter is split, and what its layers make of a draft."""
+"""This module tells what a target allows: how its drafter is split, and its kind of layers."""
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 from sglang.srt.configs import hybrid_arch
@@ -16,6 +16,7 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.interfaces import LayerKind
 
+# These configuration classes have recurrent layers whose states our kernels can verify as a tree.
 _KNOWN_STATES = {
     *("Qwen3NextConfig", "Qwen3_5TextConfig", "Qwen3_5MoeTextConfig"),
     *("NemotronHConfig", "NemotronHPuzzleConfig"),
@@ -25,18 +26,20 @@ _KNOWN_STATES = {
 
 
 def attention_ranks(args: ServerArgs) -> int:
-    """Those that share a batch. Under DP attention, each such group has a drafter of its own."""
+    """Count the ranks that share a batch. Under DP attention, each such group has a drafter."""
     return args.tp_size // (args.attn_dp_size or 1)
 
 
 def token_alignment(args: ServerArgs) -> int:
-    """Where ranks divide a forward's tokens among them, SGLang pads it to a multiple of this."""
+    """Return the multiple to which SGLang pads a forward, so that ranks can divide its tokens."""
     is_divided = args.moe_a2a_backend != "none" or args.moe_dense_tp_size is not None
     return attention_ranks(args) if is_divided or (args.attn_dp_size or 1) > 1 else 1
 
 
 def check_ranks(drafter: DrafterConfig, args: ServerArgs) -> None:
-    heads, kv_heads = drafter.num_attention_heads, drafter.num_key_value_heads
+    """Refuse a parallel layout over which the drafter cannot be split."""
+    heads = drafter.num_attention_heads
+    kv_heads = drafter.num_key_value_heads
     ranks = attention_ranks(args)
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise LiLiCorrError(
@@ -51,13 +54,14 @@ def check_ranks(drafter: DrafterConfig, args: ServerArgs) -> None:
 
 
 def layer_kind(server_args: ServerArgs) -> LayerKind:
+    """Classify the target by the layers that limit how a draft is verified and committed."""
     target = model_config_of(server_args)
     is_latent = target.attention_arch != AttentionArch.MHA
     takes_no_mask = is_sparse(target) or (is_latent and _has_window(target))
     if hybrid_arch.mambaish_config(target) is not None:
         is_replayed = resolving_view(server_args).enable_linear_replayssm
-        is_ours = _has_known_states(target) and not (takes_no_mask or is_replayed)
-        return LayerKind.RECURRENT if is_ours else LayerKind.OTHER_RECURRENT
+        takes_a_tree = _has_known_states(target) and not (takes_no_mask or is_replayed)
+        return LayerKind.RECURRENT if takes_a_tree else LayerKind.OTHER_RECURRENT
     if takes_no_mask:
         return LayerKind.SPARSE_ATTENTION
     if _has_window(target):
@@ -66,7 +70,7 @@ def layer_kind(server_args: ServerArgs) -> LayerKind:
 
 
 def _has_known_states(target: ModelConfig) -> bool:
-    """By name, since a subclass may add states of its own."""
+    """This goes by the exact class name, since a subclass may add states of its own."""
     return type(hybrid_arch.mambaish_config(target)).__name__ in _KNOWN_STATES
 
 

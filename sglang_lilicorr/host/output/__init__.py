@@ -1,5 +1,5 @@
-"""From a step's accepted tokens to a request's output, in SGLang's scheduler.
+"""This package turns a step's accepted tokens into a request's output, in SGLang's scheduler.
 
-A step adds a run of tokens to each request. All that reads them must end up as it does when plain
-decoding adds them one at a time.
+A step adds a *run* of several tokens to each request. Everything that reads them must end up as it
+does when plain decoding adds them one at a time.
 """

@@ -1,7 +1,8 @@
-"""Acceptance figures and metrics that count returned tokens, and the drafts that were proposed.
+"""This module makes the acceptance metrics count returned tokens and really proposed drafts.
 
-The last token that a step returns counts as the target's own, and the others as correct drafts.
-The proposed drafts travel in SGLang's count of block accepts, which only its ragged verify uses.
+The last token that a step returns counts as the target's own, and the others as correct drafts. The
+number of proposed drafts travels in SGLang's fields for "block accept tokens", which only its
+ragged verify would otherwise use.
 """
 
 from sglang.srt.managers.schedule_batch import Req
@@ -19,6 +20,7 @@ def count_step(
     reqs: list[Req],
     runs: list[list[int]],
 ) -> None:
+    """Add a step's runs, as they were cut, to the requests' and the scheduler's counters."""
     result.num_block_accept_tokens = 0
     for req, run in zip(reqs, runs, strict=True):
         if run:
@@ -28,12 +30,12 @@ def count_step(
             req.spec_num_correct_drafts += len(run) - 1
             req.spec_num_block_accept_tokens += proposed
             req.update_spec_correct_drafts_histogram(len(run) - 1)
-    idle = runs.count([])
+    num_empty = runs.count([])
     result.num_correct_drafts_per_req_cpu = [max(len(run) - 1, 0) for run in runs]
     # SGLang adds a token and a verify for every row, also for those that returned nothing.
-    result.num_correct_drafts = sum(result.num_correct_drafts_per_req_cpu) - idle
-    reporter.spec_num_correct_drafts += idle
-    reporter.spec_num_forward_ct -= idle
+    result.num_correct_drafts = sum(result.num_correct_drafts_per_req_cpu) - num_empty
+    reporter.spec_num_correct_drafts += num_empty
+    reporter.spec_num_forward_ct -= num_empty
 
 
 @patch(
@@ -46,16 +48,18 @@ def _at_the_mean_width(
     *args: object,
     **kwargs: object,
 ) -> None:
-    """SGLang's acceptance rate assumes one width, and that some request was verified."""
+    """SGLang's acceptance rate assumes a fixed width, and that some request was verified."""
     if reporter.forward_ct_decode % reporter.decode_log_interval:
         original(reporter, *args, **kwargs)
         return
-    stand_in = int(reporter.spec_num_forward_ct == 0)
-    reporter.spec_num_forward_ct += stand_in
+    # SGLang divides by the number of verifies, so one is lent to it if there was none.
+    dummy_verifies = int(reporter.spec_num_forward_ct == 0)
+    reporter.spec_num_forward_ct += dummy_verifies
     width = 1 + reporter.spec_num_block_accept_tokens / reporter.spec_num_forward_ct
     with get_spec().override(speculative_num_draft_tokens=width):
         original(reporter, *args, **kwargs)
-    if reporter.spec_num_forward_ct:  # This rank does not report.
-        reporter.spec_num_forward_ct -= stand_in
+    # A rank that reports has moved the count to its total. On the others it is still in place.
+    if reporter.spec_num_forward_ct:
+        reporter.spec_num_forward_ct -= dummy_verifies
     else:
-        reporter.spec_total_num_forward_ct -= stand_in
+        reporter.spec_total_num_forward_ct -= dummy_verifies

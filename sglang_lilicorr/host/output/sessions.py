@@ -1,4 +1,4 @@
-"""What a session keeps of a turn."""
+"""This patch makes a streaming session keep only the KV of a turn that was really written."""
 
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.session.streaming_session import StreamingSession
@@ -15,7 +15,8 @@ def _keep_only_written_kv(original: Original, sessions: StreamingSession, req: R
 
     A recurrent state cannot go back to the turn's end, so the next turn computes it again.
     """
-    kv, written = req.kv, req.kv.kv_committed_len
+    kv = req.kv
+    written = kv.kv_committed_len
     is_kept = original(sessions, req)
     if is_kept:
         kv.kv_committed_len = min(kv.kv_committed_len, written)

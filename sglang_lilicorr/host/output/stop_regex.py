@@ -17,15 +17,16 @@ from sglang_lilicorr.stop_patterns.translate import translate_all
 def _search_in_linear_time(original: Original, req: Req, *args: int) -> bool:
     """SGLang searches with Python's `re`, which can backtrack without end.
 
-    Both of our algorithms check a request after each single token.
+    One request's pattern could then hold up the whole server.
     """
+    # Both of our algorithms call this after each single token, which the searches rely on.
     params = req.sampling_params
     patterns = params.stop_regex_strs
     if not patterns:
         return original(req, *args)
     params.stop_regex_strs = []
     try:
-        if original(req, *args):  # A stop string comes first.
+        if original(req, *args):  # A stop string takes precedence over a pattern.
             return True
     finally:
         params.stop_regex_strs = patterns
@@ -33,7 +34,8 @@ def _search_in_linear_time(original: Original, req: Req, *args: int) -> bool:
     req_state = request_state_of(req)
     try:
         req_state.searches = req_state.searches or [*map(Search, translate_all(patterns))]
-    except LiLiCorrError as error:  # One from --preferred-sampling-params is not checked earlier.
+    except LiLiCorrError as error:
+        # The frontend checks a request's patterns, but not those of --preferred-sampling-params.
         req.finished_reason = bad_request(str(error))
         return True
     text = req.tail_str()

@@ -1,6 +1,8 @@
-"""A request with a `stream_interval` is offered to SGLang's streamer after each of its tokens.
+"""This patch shows a streamed request to SGLang's streamer once for each token of a run.
 
-SGLang then holds back stop strings, detokenizes and counts just as it does in plain decoding.
+It rewinds the request to each earlier length in turn. SGLang then holds back stop strings,
+detokenizes and counts just as it does in plain decoding. Only a request with a `stream_interval` is
+treated so, and such a request is called *paced*.
 """
 
 from collections.abc import Iterator
@@ -29,12 +31,12 @@ def _token_by_token(
     **kwargs: bool,
 ) -> None:
     """SGLang would send a whole run as one event, of which many parsers lose a part."""
-    reqs = [req for req in reqs if not _is_paced(req) or _has_news(req)]
+    reqs = [req for req in reqs if not _is_paced(req) or _has_new_output(req)]
     paced = [req for req in reqs if _is_paced(req) and req is not skip_req]
-    for lengths in zip_longest(*map(_lengths_on_the_way, paced)):
-        moments = [(req, length) for req, length in zip(paced, lengths, strict=True) if length]
+    for lengths in zip_longest(*map(_skipped_lengths, paced)):
+        rewinds = [(req, length) for req, length in zip(paced, lengths, strict=True) if length]
         with ExitStack() as stack:
-            earlier = [stack.enter_context(_as_it_was(*moment)) for moment in moments]
+            earlier = [stack.enter_context(_rewound(req, length)) for req, length in rewinds]
             original(streamer, earlier, return_logprob)
     for req in reqs:
         if req.finished_len == 0 and req.return_logprob:
@@ -48,50 +50,60 @@ def _is_paced(req: Req) -> bool:
     return bool(req.stream and req.sampling_params.stream_interval)
 
 
-def _has_news(req: Req) -> bool:
+def _has_new_output(req: Req) -> bool:
     """A request that was retracted during its step has none, and would send an empty event."""
     return req.finished() or len(req.output_ids) != request_state_of(req).streamed_tokens
 
 
-def _lengths_on_the_way(req: Req) -> range:
-    """Those that the output has passed through since the last call, without its present one."""
+def _skipped_lengths(req: Req) -> range:
+    """Return the lengths between the output's last streamed one and its present one.
+
+    The present one is recorded as streamed.
+    """
     req_state = request_state_of(req)
-    before, req_state.streamed_tokens = req_state.streamed_tokens, len(req.output_ids_through_stop)
+    before = req_state.streamed_tokens
+    req_state.streamed_tokens = len(req.output_ids_through_stop)
     return range(before + 1, req_state.streamed_tokens)
 
 
 @contextmanager
-def _as_it_was(req: Req, length: int) -> Iterator[Req]:
+def _rewound(req: Req, length: int) -> Iterator[Req]:
+    """For a moment, put the request back to when its output had `length` tokens."""
     later = req.output_ids[length:]
-    now = req.finished_reason, req.finished_len, req.reasoning_tokens
+    present = req.finished_reason, req.finished_len, req.reasoning_tokens
     del req.output_ids[length:]
     req.finished_reason = req.finished_len = None
-    req.reasoning_tokens = min(req.reasoning_tokens, length)  # Reasoning comes first.
+    # The reasoning tokens come first in the output.
+    req.reasoning_tokens = min(req.reasoning_tokens, length)
     try:
         with _without_latest_rows(req, len(later)):
             yield req
     finally:
         req.output_ids.extend(later)
-        req.finished_reason, req.finished_len, req.reasoning_tokens = now
+        req.finished_reason, req.finished_len, req.reasoning_tokens = present
 
 
 @contextmanager
 def _without_latest_rows(req: Req, count: int) -> Iterator[None]:
-    """Of hidden states and sampling masks. The streamer takes the masks that it sends."""
-    states, masks = req.hidden_states, []
+    """Hide the hidden states and sampling masks of the last `count` tokens.
+
+    The streamer consumes the masks that it sends, so only the hidden ones are queued again.
+    """
+    states = req.hidden_states
+    masks = []
     if req.return_hidden_states is True:
         req.hidden_states = states[: len(states) - count]
     if req.return_sampling_mask:
         has_support = req.sampling_logprobs_mode == "support"
         masks = [*zip(*req.sampling_mask_rows.take().to_lists(has_support), strict=True)]
-    _queue(req, masks[: len(masks) - count])
+    _queue_masks(req, masks[: len(masks) - count])
     try:
         yield
     finally:
         req.hidden_states = states
-        _queue(req, masks[len(masks) - count :])
+        _queue_masks(req, masks[len(masks) - count :])
 
 
-def _queue(req: Req, masks: list[tuple[list[int], list[float] | float]]) -> None:
+def _queue_masks(req: Req, masks: list[tuple[list[int], list[float] | float]]) -> None:
     for tokens, logprobs in masks:
         req.sampling_mask_rows.append(np.array(tokens), np.atleast_1d(logprobs))

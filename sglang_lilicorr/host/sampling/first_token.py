@@ -48,5 +48,5 @@ def finish(logits: Tensor, info: SamplingBatchInfo) -> None:
 def _finish_the_logits(original: Original, *args: object, **kwargs: object) -> object:
     """A logit processor's error, or a row with no token left, would crash the scheduler."""
     result = original(*args, **kwargs)
-    finish(*sampling.adjusted_logits(*args))
+    finish(*sampling.adjusted_logits(*args))  # type: ignore[arg-type]
     return result

@@ -1,1 +1,1 @@
-"""Which requests SGLang's scheduler takes, and what it answers about itself."""
+"""This package decides which requests SGLang's scheduler takes, and what it says of itself."""

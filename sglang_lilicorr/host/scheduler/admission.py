@@ -1,7 +1,7 @@
-"""Room in the KV pool for the slots that a request reserves past its last token.
+"""These patches leave room in the KV pool for the slots that a request reserves for drafts.
 
-SGLang admits requests without counting them. In a full pool it then retracts most of the batch at
-every step and admits it again.
+SGLang admits requests without counting those slots. In a full pool it then retracts most of the
+batch at every step, and admits it again.
 """
 
 from sglang.srt.managers.schedule_batch import Req
@@ -15,7 +15,7 @@ from sglang_lilicorr.host.patching import Original, patch
     remove_when="SGLang counts the slots that a request reserves.",
 )
 def _charge_a_running_request(original: Original, adder: names.PrefillAdder, req: Req) -> float:
-    """SGLang would admit others into the room that it needs for its reserve."""
+    """SGLang would admit other requests into the room that a running one needs for its drafts."""
     held = req.kv.kv_allocated_len - req.kv.kv_committed_len
     return original(adder, req) + max(0, pools.spare_columns() - held)
 
@@ -27,8 +27,8 @@ def _charge_a_running_request(original: Original, adder: names.PrefillAdder, req
 def _charge_a_new_request(
     original: Original, adder: names.PrefillAdder, req: Req, **kwargs: object
 ) -> int:
-    """SGLang leaves out its reserve. One that would run alone always fits, and must not wait."""
-    others = [*adder.can_run_list, *(adder.running_batch.reqs if adder.running_batch else ())]
-    return original(adder, req, **kwargs) + pools.spare_columns() * any(
-        one is not req for one in others
-    )
+    """SGLang does not count the slots that a new request will reserve for its drafts."""
+    admitted = [*adder.can_run_list, *(adder.running_batch.reqs if adder.running_batch else ())]
+    # A request that would run alone always fits, thanks to `capacity`, and must not be held back.
+    runs_alone = all(other is req for other in admitted)
+    return original(adder, req, **kwargs) + (0 if runs_alone else pools.spare_columns())

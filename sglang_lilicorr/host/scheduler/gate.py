@@ -1,4 +1,4 @@
-"""The scheduler's door. A request that is refused here, or that fails here, joins no batch."""
+"""Every request enters the scheduler here. One that is refused, or that fails, joins no batch."""
 
 import logging
 from http import HTTPStatus
@@ -40,11 +40,16 @@ def _admit(
         logger.exception("Request %s failed on its way into the queue.", req.rid)
         message = f"The scheduler could not take this request: {error!r}."
         failure = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
+    # SGLang needs a `Req` only to route the answer to the right HTTP worker.
     unqueued = Req(req.rid, "", [0], SamplingParams(), http_worker_ipc=req.http_worker_ipc)
     scheduler.send_abort_output(AbortReq(rid=req.rid, finished_reason=failure.to_json()), unqueued)
 
 
 def _drop_impossible_stops(params: SamplingParams, vocab_size: int) -> None:
-    """They never match, but a neighbour's `min_new_tokens` makes SGLang index with them."""
+    """Drop stop tokens outside the vocabulary.
+
+    They never match, but SGLang indexes logits with them if a request in the batch has
+    `min_new_tokens`.
+    """
     stops = {token for token in params.stop_token_ids or () if 0 <= token < vocab_size}
     params.stop_token_ids = stops or None

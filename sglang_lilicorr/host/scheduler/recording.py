@@ -1,4 +1,4 @@
-"""The recorder learns here which requests have ended."""
+"""This patch tells the recorder when to look for requests that have ended."""
 
 from sglang.srt.managers.scheduler import Scheduler
 

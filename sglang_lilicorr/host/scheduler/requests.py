@@ -1,4 +1,4 @@
-"""The requests that we refuse, by name, rather than serve inexactly."""
+"""This module refuses the requests that we could not serve exactly, and names the option."""
 
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
@@ -10,7 +10,7 @@ from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.host.sampling.seeds import has_other_filters
 from sglang_lilicorr.speculative import recorder, switch
 
-_OPTIONS = (
+_EXTRA_OUTPUTS = (
     "return_hidden_states",
     "return_sampling_mask",
     "return_routed_experts",
@@ -19,29 +19,48 @@ _OPTIONS = (
 
 
 def refused_options(req: TokenizedGenerateReqInput) -> list[str]:
-    """For diffusion."""
-    return [name for name in _OPTIONS if getattr(req, name)]
+    """List the extra outputs that a request asks for. A diffusion server refuses them all."""
+    return [name for name in _EXTRA_OUTPUTS if getattr(req, name)]
 
 
 def why_refused(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
-    names, params = [], req.sampling_params
+    """Say why a LILICORR server refuses this request, if it does."""
+    return (
+        _why_malformed(req)
+        or _why_unsupported(req)
+        or _why_not_in_session(scheduler, req)
+        or _why_unloadable(req.custom_logit_processor)
+    )
+
+
+def _why_malformed(req: TokenizedGenerateReqInput) -> str | None:
+    custom_params = req.sampling_params.custom_params or {}
     for key in (switch.KEY, recorder.KEY):
-        if not isinstance(value := (params.custom_params or {}).get(key, True), bool):
+        value = custom_params.get(key, True)
+        if not isinstance(value, bool):
             return f"custom_params.{key} must be true or false, not {value!r:.40}."
-    for name in ("return_routed_experts", "return_indexer_topk"):  # SGLang would return none.
+    # Without the server's flag, SGLang would silently return nothing for these.
+    for name in ("return_routed_experts", "return_indexer_topk"):
         if getattr(req, name) and not getattr(get_exec().features, f"enable_{name}"):
             return f"{name} needs a server with --enable-{name.replace('_', '-')}."
+    return None
+
+
+def _why_unsupported(req: TokenizedGenerateReqInput) -> str | None:
+    params = req.sampling_params
+    options = []
     if req.return_sampling_mask and params.top_k != 1 and has_other_filters(params):
-        names.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
+        options.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
     has_grammar = any(getattr(params, name) for name in GRAMMAR_FIELDS)
     if has_grammar and params.ignore_eos and get_exec().kernel.grammar_backend == "llguidance":
-        names.append("ignore_eos with a grammar under llguidance")  # It cannot roll that back.
-    if names:
-        return (
-            f"{ALGORITHM} does not support {', '.join(names)}. Leave that out of the request, or "
-            "use a server without speculation."
-        )
-    return _why_not_in_session(scheduler, req) or _why_unloadable(req.custom_logit_processor)
+        # llguidance cannot roll back a draft that goes past the grammar's end.
+        options.append("ignore_eos with a grammar under llguidance")
+    if not options:
+        return None
+    return (
+        f"{ALGORITHM} does not support {', '.join(options)}. Leave that out of the request, or "
+        "use a server without speculation."
+    )
 
 
 def _why_not_in_session(scheduler: Scheduler, req: TokenizedGenerateReqInput) -> str | None:
@@ -59,7 +78,10 @@ def _why_not_in_session(scheduler: Scheduler, req: TokenizedGenerateReqInput) ->
 
 
 def _why_unloadable(processor: str | None) -> str | None:
-    """SGLang would load it later, and stop. It only gets here with its flag."""
+    """SGLang would load the processor later, and crash if that failed.
+
+    A processor gets this far only on a server with --enable-custom-logit-processor.
+    """
     try:
         if processor is not None:
             CustomLogitProcessor.from_str(processor)

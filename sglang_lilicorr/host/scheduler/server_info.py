@@ -1,4 +1,4 @@
-"""The fields under `lilicorr` in /server_info."""
+"""This patch adds the fields under `lilicorr` to /server_info."""
 
 from sglang.srt.managers.scheduler_components.internal_state import SchedulerInternalStateController
 
@@ -16,7 +16,8 @@ def _report(
     """SGLang reports only on its own algorithms."""
     original(controller, state)
     scheduler = controller.scheduler
-    if (rules := scheduler.tp_worker.dllm_algorithm) is None:
+    diffusion = scheduler.tp_worker.dllm_algorithm
+    if diffusion is None:
         state["lilicorr"] = scheduler.draft_worker.report()
     else:
-        state["lilicorr"] = rules.report(scheduler.tp_worker.model_runner)
+        state["lilicorr"] = diffusion.report(scheduler.tp_worker.model_runner)

@@ -1,4 +1,7 @@
-"""Only the target's weights reach the target, on each of SGLang's routes for a weight update."""
+"""These patches check a weight update before it reaches the target, on each of SGLang's routes.
+
+SGLang loads any tensor whose name matches, so a drafter or another model would corrupt the target.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -36,15 +39,17 @@ _TARGETS: WeakKeyDictionary[nn.Module, TargetTensors] = WeakKeyDictionary()
 
 
 @patch("managers.scheduler.Scheduler.init_weight_updater", remove_when=_REMOVE_WHEN)
-def _note_the_targets_tensors(original: Original, scheduler: Scheduler) -> None:
-    """A trainer may overwrite or delete the target's checkpoint once the server has started."""
+def _remember_the_targets_tensors(original: Original, scheduler: Scheduler) -> None:
+    """Updates are checked against the target's checkpoint, which is read now because a trainer may
+    overwrite or delete it once the server has started.
+    """
     original(scheduler)
     model = scheduler.tp_worker.model_runner.model
     config = scheduler.model_config
     parameters = _shapes_of(model.named_parameters(remove_duplicate=False))
     is_tied = any(
-        getattr(one, "tie_word_embeddings", False)
-        for one in (config.hf_config, config.hf_text_config)
+        getattr(hf_config, "tie_word_embeddings", False)
+        for hf_config in (config.hf_config, config.hf_text_config)
     )
     stored = _stored_shapes(config.model_path, config.revision)
     dense_ranks = 0 if config.quantization else get_parallel().tp_size
@@ -58,16 +63,16 @@ def _check_files(
     """SGLang loads whatever matches a name of the target's, and cannot undo that."""
     if options.get("weight_name_filter"):  # SGLang reloads some experts, on only some ranks.
         return original(updater, model_path, load_format, **options)
-    fault = None
+    problem = None
     try:
         files = _files_to_load(updater, model_path, load_format)
         check_shards(files)
         _TARGETS[updater.get_model()].check_whole(read_shapes(files))
-    except Exception as error:  # No path or file may end the server.
-        fault = str(error) or repr(error)
+    except Exception as error:  # No bad path or file may crash the server.
+        problem = str(error) or repr(error)
     # Ranks on different machines may see different files. All load them or none does.
-    if fault := next(filter(None, Ranks().gather(fault)), None):
-        return _refusal(f"{model_path}: {fault}")
+    if problem := next(filter(None, Ranks().gather(problem)), None):
+        return _refusal(f"{model_path}: {problem}")
     return original(updater, model_path, load_format, **options)
 
 
@@ -78,11 +83,11 @@ def _check_sent_tensors(
     named_tensors: NamedTensors | Mapping[str, list[FlattenedTensorMetadata]],
     load_format: str | None = None,
 ) -> Outcome:
-    """SGLang loads whatever matches a name of the target's, and a misfit ends the server."""
+    """SGLang loads whatever matches a name of the target's, and a wrong shape crashes it."""
     target = _TARGETS[updater.get_model()]
     try:
-        if isinstance(named_tensors, Mapping):  # The format "flattened_bucket".
-            target.check({one.name: tuple(one.shape) for one in named_tensors["metadata"]})
+        if isinstance(named_tensors, Mapping):  # This is the load format "flattened_bucket".
+            target.check({entry.name: tuple(entry.shape) for entry in named_tensors["metadata"]})
         elif load_format in updater.custom_weight_loaders:
             target.check_for_a_drafter(name for name, _ in named_tensors)
         else:
@@ -98,7 +103,7 @@ def _check_sent_tensors(
 def _check_received_tensors(
     original: Original, updater: WeightUpdater, named_tensors: list[tuple[str, Tensor]]
 ) -> Outcome:
-    """The same for a broadcast, and for a platform's own transport. Both have been received."""
+    """SGLang also loads unchecked what arrives by broadcast, or by a platform's own transport."""
     try:
         _TARGETS[updater.get_model()].check(_shapes_of(named_tensors))
     except LiLiCorrError as error:
@@ -108,33 +113,35 @@ def _check_received_tensors(
 
 @patch(f"{_UPDATER}.update_weights_from_ipc", remove_when=_REMOVE_WHEN)
 def _check_each_bucket(
-    original: Original, updater: WeightUpdater, order: UpdateWeightsFromIPCReqInput
+    original: Original, updater: WeightUpdater, update: UpdateWeightsFromIPCReqInput
 ) -> Outcome:
     """checkpoint-engine hands its buckets straight to the model, and only its peer sees errors."""
     model = updater.get_model()
     load = model.load_weights
-    faults: list[str] = []
+    problems: list[str] = []
 
     def load_checked(weights: Iterable[tuple[str, Tensor]]) -> object:
         bucket = list(weights)
         try:
             _TARGETS[model].check(_shapes_of(bucket))
         except LiLiCorrError as error:
-            faults.append(str(error))
-        if faults:  # The buckets after a refused one are the same model's.
-            raise LiLiCorrError(faults[0])
+            problems.append(str(error))
+        if problems:  # The buckets after a refused one come from the same wrong model.
+            raise LiLiCorrError(problems[0])
         return load(bucket)
 
     model.load_weights = load_checked
     try:
-        outcome: Outcome = original(updater, order)
+        outcome: Outcome = original(updater, update)
     finally:
         model.load_weights = load
-    return (False, f"Nothing was loaded from this bucket on. {faults[0]}") if faults else outcome
+    return (
+        (False, f"Nothing was loaded from this bucket on. {problems[0]}") if problems else outcome
+    )
 
 
-def _refusal(fault: str) -> Outcome:
-    return False, f"Nothing was changed. {fault}"
+def _refusal(problem: str) -> Outcome:
+    return False, f"Nothing was changed. {problem}"
 
 
 def _shapes_of(named_tensors: Iterable[tuple[str, Tensor]]) -> Shapes:
@@ -142,14 +149,17 @@ def _shapes_of(named_tensors: Iterable[tuple[str, Tensor]]) -> Shapes:
 
 
 def _opened(tensor: Tensor | LocalSerializedTensor) -> Tensor:
-    """SGLang 0.5.23 leaves this to the updater. A handle can be opened only once."""
+    """Open a tensor's IPC handle, which SGLang 0.5.23 leaves to the updater.
+
+    A handle can be opened only once, so the caller must pass on the opened tensor.
+    """
     if isinstance(tensor, LocalSerializedTensor):
         return tensor.get(get_parallel().tp_rank)
     return tensor
 
 
 def _files_to_load(updater: WeightUpdater, model_path: str, load_format: str) -> list[Path]:
-    """The very files that SGLang's loader will read. A Hub id is downloaded first."""
+    """List the very files that SGLang's loader will read. A Hub id is downloaded first."""
     config = updater.model_config
     loader = get_model_loader(LoadConfig(load_format=load_format), config)
     if not isinstance(loader, DefaultModelLoader):
@@ -165,7 +175,7 @@ def _files_to_load(updater: WeightUpdater, model_path: str, load_format: str) ->
 
 
 def _stored_shapes(model_path: str, revision: str | None) -> Shapes:
-    """Empty if this machine has no checkpoint of the target. Nothing is downloaded."""
+    """Read the shapes in the target's checkpoint, if this machine has it. Nothing is downloaded."""
     folder = Path(model_path).expanduser()
     try:
         if not folder.exists():

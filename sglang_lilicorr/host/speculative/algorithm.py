@@ -1,4 +1,7 @@
-"""LILICORR as SGLang's scheduler sees it: a member of the DFlash family with two widths."""
+"""This module registers LILICORR as one of SGLang's speculative algorithms.
+
+Every SGLang process imports it, so it imports the rest of the package only once we are selected.
+"""
 
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -8,6 +11,11 @@ from sglang_lilicorr.host.compat.versions import ALGORITHM
 
 
 class LiLiCorrAlgorithm(CustomSpecAlgo):
+    """This answers SGLang's questions about LILICORR, mostly as a member of the DFlash family.
+
+    Unlike DFLASH, it verifies another number of tokens than it drafts.
+    """
+
     create_future_map = SpeculativeAlgorithm.create_future_map
 
     def is_dflash(self) -> bool:
@@ -25,14 +33,15 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
     def supports_grammar_overlap(self) -> bool:
         return True
 
-    # Their later names.
-    uses_block_verify, supports_sampling_barrier = is_dflash_family, supports_grammar_overlap
+    # SGLang 1.0.1 asks the same two questions under these names.
+    uses_block_verify = is_dflash_family
+    supports_sampling_barrier = supports_grammar_overlap
 
     def supports_decode_radix_cache(self) -> bool:
         return True
 
     def has_draft_kv(self) -> bool:
-        """The block borrows the verify's slots; branches get no pages of their own."""
+        """The draft block borrows the verify's slots, so SGLang must allocate none for branches."""
         return False
 
     def need_topk(self) -> bool:
@@ -42,7 +51,7 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
         return True
 
     def carries_draft_hidden_states(self) -> bool:
-        """From a prefill server to a decode server. Only LiLiCorr's head reads one."""
+        """A prefill server sends a decode server a hidden state only if a head will read it."""
         from sglang_lilicorr.host.launch.config import process_config
 
         return process_config().drafter.head is not None
@@ -53,7 +62,7 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
         return draft_input_of(*args)
 
     def get_platform_worker_cls(self) -> None:
-        """One worker serves on every platform."""
+        """No platform has a worker of its own, since the same one serves on all of them."""
 
     def get_num_tokens_per_req_for_target_verify(
         self, num_draft_tokens: int, is_draft_worker: bool
@@ -66,9 +75,11 @@ class LiLiCorrAlgorithm(CustomSpecAlgo):
 
 
 def register() -> None:
-    SpeculativeAlgorithm.register(ALGORITHM, supports_overlap=True, spec_class=LiLiCorrAlgorithm)(
-        _worker_class
+    """Make LILICORR a valid value of --speculative-algorithm."""
+    register_worker = SpeculativeAlgorithm.register(
+        ALGORITHM, supports_overlap=True, spec_class=LiLiCorrAlgorithm
     )
+    register_worker(_worker_class)
 
 
 def _worker_class(_server_args: ServerArgs) -> type:

@@ -1,13 +1,14 @@
-"""The launch arguments that only this version has. Every SGLang process imports this."""
+"""These are the facts about this version's launch arguments. Every SGLang process imports them."""
 
 FIRST_STEP = "handle_deprecated_dp_attention"
-"""Of SGLang's resolution of the arguments."""
+"""The step with which SGLang begins to resolve the arguments."""
 
-HAS_LATENT_DRAFTERS = HAS_NEMOTRON_DIFFUSION = False
+HAS_LATENT_DRAFTERS = False
+HAS_NEMOTRON_DIFFUSION = False
 
 REFUSED_FIRST: tuple[str, ...] = ("grpc_mode", "smg_grpc_mode")
-"""Servers without a tokenizer manager. That of --grpc-port sends its requests through one."""
+"""These start a server without a tokenizer manager. The server of --grpc-port does use one."""
 
-# Each with the values that we serve.
+# These extend the tables of `launch.refusals`, which map an argument to the values that we serve.
 SERVED: dict[str, tuple[object, ...]] = {"enable_pdmux": (None, False)}
 SERVED_BY_DIFFUSION: dict[str, tuple[object, ...]] = {"enable_dp_attention": (None, False)}

@@ -1,4 +1,4 @@
-"""The tokenizer manager's patches that only this version needs."""
+"""Only this version needs this patch of the tokenizer manager."""
 
 import copy
 
@@ -8,7 +8,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang_lilicorr.host.patching import Original, patch
 
 _ANSWER_STRIDE = 0x9E3779B97F4A7C15
-"""Between the seeds of a request's answers. SGLang 1.0 has the same, so the texts agree."""
+"""The step between the seeds of a request's answers. SGLang 1.0 has the same, so texts agree."""
 
 
 @patch(
@@ -25,5 +25,6 @@ async def _seed_each_answer(
     shared = req.sampling_params
     if shared.n > 1 and shared.sampling_seed is not None:
         req.sampling_params = copy.copy(shared)
+        # The sum wraps around as a signed 64-bit integer.
         shared.sampling_seed = (shared.sampling_seed + _ANSWER_STRIDE + 2**63) % 2**64 - 2**63
     await original(manager, req)

@@ -1,4 +1,4 @@
-"""What has another name or place in another version."""
+"""This module gives one name to each thing that SGLang's versions name or place differently."""
 
 from sglang.srt.managers.schedule_batch import FINISHED_MATCHED_REGEX, ReqLogprob
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, PrefillAdder
@@ -28,7 +28,7 @@ __all__ = [
     "reserve_rope_cache_for_long_sequences",
 ]
 
-# For patches and the contract checks.
+# Patches and the contract checks use these dotted names, which lie under `sglang.srt`.
 IMAGES = "managers.schedule_batch.MultimodalInputs"
 KV = "managers.schedule_batch.ReqKvInfo"
 PREFILL_ADDER = "managers.schedule_policy.PrefillAdder"

@@ -1,4 +1,4 @@
-"""The patches of a LILICORR scheduler that 1.0 needs in another form, or not at all."""
+"""Only this version needs these patches of a LILICORR scheduler."""
 
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.schedule_batch import Req
@@ -15,7 +15,7 @@ from sglang_lilicorr.host.patching import Original, patch
     remove_when="An algorithm can state the slots that a step takes.",
 )
 def _slots_a_step(_original: Original) -> int:
-    """SGLang would count EAGLE's steps x top-k, though it allocates only the width."""
+    """SGLang would count EAGLE's steps x top-k slots for a step, though it allocates the width."""
     return get_spec().speculative_num_draft_tokens
 
 
@@ -24,7 +24,9 @@ def _slots_a_step(_original: Original) -> int:
     remove_when="SGLang counts the slots that a request reserves.",
 )
 def _widen_rows(original: Original) -> int:
-    """At page size 1, a request near the context limit would write into the next one's row."""
+    """At page size 1, a request near the context limit would write past its row of the slot table,
+    into the next request's.
+    """
     return max(original(), spare_columns())
 
 

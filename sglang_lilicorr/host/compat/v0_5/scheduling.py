@@ -1,4 +1,4 @@
-"""The scheduler's queues and results."""
+"""This module reaches the queues of SGLang's scheduler, and its handling of results."""
 
 from collections.abc import Callable
 
@@ -24,41 +24,47 @@ GOES_PAST_GRAMMAR_END = True
 
 
 def barrier_of(_target: TpModelWorker, of_this_step: Barrier | None) -> Barrier | None:
+    """Return the call that waits until the grammars have taken the previous step's tokens."""
     return of_this_step
 
 
 def advance_grammars(
     processor: SchedulerBatchResultProcessor, result: GenerationBatchResult, batch: ScheduleBatch
 ) -> None:
+    """Make each request's grammar take the tokens of `result`."""
     processor.advance_grammar_fsm(result, batch)
 
 
 def has_more_chunks(req: Req, _batch: ScheduleBatch) -> bool:
+    """Tell whether more of the request's prompt remains to be prefilled after this batch."""
     return req.inflight_middle_chunks > 0
 
 
 def pass_on(_forward: ModelRunnerOutput, _result: GenerationBatchResult) -> None:
-    """What else the scheduler reads of a verify's forward: nothing."""
+    """This version's scheduler reads nothing else of a verify's forward."""
 
 
 def has_unread_step(scheduler: Scheduler) -> bool:
+    """Tell whether overlap scheduling has launched a step whose result it has yet to process."""
     return bool(scheduler.enable_overlap and scheduler.result_queue)
 
 
 def read_step(scheduler: Scheduler) -> None:
+    """Process the oldest such result now."""
     scheduler.process_batch_result(*scheduler.result_queue.popleft())
 
 
 def requeue_diffusion_requests(scheduler: Scheduler) -> None:
-    """At the head of the scheduler's own queue."""
+    """Move the diffusion manager's requests to the head of the scheduler's waiting queue."""
     manager = scheduler.dllm_manager
     manager.filter_finished_reqs()
     scheduler.waiting_queue[:0] = manager.waiting_queue
-    manager.waiting_queue, manager.staging_queue = [], []
+    manager.waiting_queue = []
+    manager.staging_queue = []
 
 
 def release(scheduler: Scheduler, req: Req) -> None:
-    """All that a finished request holds, with nothing more for the prefix cache."""
+    """Free all that a finished request holds, and add nothing more to the prefix cache."""
     release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
 
 

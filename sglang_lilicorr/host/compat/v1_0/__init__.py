@@ -1,1 +1,1 @@
-"""What is particular to SGLang 1.0. The adapters reach it through `compat.installed`."""
+"""This package holds what is particular to SGLang 1.0. Import it through `compat.installed`."""

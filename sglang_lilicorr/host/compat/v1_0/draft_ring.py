@@ -1,4 +1,4 @@
-"""SGLang's ring of draft KV. The target's pool then needs no room for the drafter's."""
+"""This module puts the drafter's KV in SGLang's ring, so the main pool needs no room for it."""
 
 import logging
 
@@ -29,16 +29,11 @@ SIZING_FUNCTIONS: tuple[str, ...] = (
 
 
 def resolve(server_args: ServerArgs, config: SpeculativeConfig, has_kv_store: bool) -> None:
-    """Where stock DFLASH would take a ring. On the CPU platform, only where it is asked for."""
-    args, switch = resolving_view(server_args), envs.SGLANG_ENABLE_DFLASH_DRAFT_KV_RING
-    is_asked, drafter = switch.is_set() and switch.get(), config.drafter
-    reasons = {
-        "the drafter has layers without a window": len(drafter.sliding_layers)
-        < drafter.num_hidden_layers,
-        "--speculative-draft-window-size is given": config.window,
-        "KV that leaves for host memory needs the target's slots": has_kv_store,
-    }
-    if reason := next((why for why, holds in reasons.items() if holds), None):
+    """Turn the ring on where stock DFLASH would. The CPU platform has one only on request."""
+    args = resolving_view(server_args)
+    switch = envs.SGLANG_ENABLE_DFLASH_DRAFT_KV_RING
+    is_asked = switch.is_set() and switch.get()
+    if reason := _why_no_ring(config, has_kv_store):
         if is_asked:
             raise LiLiCorrError(f"{switch.name} is 1, but {reason}. Unset it.")
     elif args.speculative_draft_attention_backend == PORTABLE_BACKEND:
@@ -49,11 +44,23 @@ def resolve(server_args: ServerArgs, config: SpeculativeConfig, has_kv_store: bo
         _resolve_dflash_draft_kv_ring(server_args)
 
 
+def _why_no_ring(config: SpeculativeConfig, has_kv_store: bool) -> str | None:
+    if len(config.drafter.sliding_layers) < config.drafter.num_hidden_layers:
+        return "the drafter has layers without a window"
+    if config.window:
+        return "--speculative-draft-window-size is given"
+    if has_kv_store:
+        return "KV that leaves for host memory needs the target's slots"
+    return None
+
+
 def is_on() -> bool:
     return bool(get_spec().speculative_dflash_draft_kv_ring)
 
 
 class _Ring(DFlashDraftKVRing):
+    """This is SGLang's ring, with the one method that the `Ring` protocol adds."""
+
     def for_prompts(self, batch: ScheduleBatch, positions: Tensor, counts: Tensor) -> Tensor:
         self.record_floors(batch.reqs, batch.prefix_lens, batch.req_to_token_pool.req_generation)
         return self.extend_locs(
@@ -65,6 +72,7 @@ class _Ring(DFlashDraftKVRing):
 
 
 def build(draft: ModelRunner, config: SpeculativeConfig, rows: int) -> Ring | None:
+    """Build the ring for a slot table of `rows` rows, if this launch has one."""
     if not is_on():
         return None
     logger.info(
@@ -83,11 +91,13 @@ def build(draft: ModelRunner, config: SpeculativeConfig, rows: int) -> Ring | No
 
 
 def _window_of(config: SpeculativeConfig) -> int:
+    """Count the earlier tokens that a token of the drafter sees."""
     assert config.drafter.sliding_window is not None
     return config.drafter.sliding_window - 1
 
 
 def slots_per_request(config: SpeculativeConfig) -> int:
+    """Count the slots in a request's ring, which holds its window and one step's new tokens."""
     return draft_kv_ring_paged_rows_per_req(
         window_left=_window_of(config),
         block_size=max(config.shape.width, config.draft_tokens),

@@ -1,14 +1,15 @@
-"""The launch arguments that only this version has. Every SGLang process imports this."""
+"""These are the facts about this version's launch arguments. Every SGLang process imports them."""
 
 FIRST_STEP = "validate_sampling_mask_max_tokens"
-"""Of SGLang's resolution of the arguments."""
+"""The step with which SGLang begins to resolve the arguments."""
 
-HAS_LATENT_DRAFTERS = HAS_NEMOTRON_DIFFUSION = True
+HAS_LATENT_DRAFTERS = True
+HAS_NEMOTRON_DIFFUSION = True
 
 REFUSED_FIRST: tuple[str, ...] = ("cuda_graph_persistence",)
-"""SGLang acts on these before we check a launch, or asks for a package that would not help."""
+"""SGLang would act on these before our usual checks, or ask for a package that would not help."""
 
-# Each with the values that we serve.
+# These extend the tables of `launch.refusals`, which map an argument to the values that we serve.
 SERVED: dict[str, tuple[object, ...]] = {
     "training_free_loop": (None,),
     "lm_head_vp_size": (1,),

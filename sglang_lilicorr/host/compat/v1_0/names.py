@@ -1,4 +1,4 @@
-"""What has another name or place in another version."""
+"""This module gives one name to each thing that SGLang's versions name or place differently."""
 
 from sglang.srt.arg_groups.model_override_base import (
     flashinfer_fa2_serves_head_dims as flashinfer_serves,
@@ -35,7 +35,7 @@ __all__ = [
     "reserve_rope_cache_for_long_sequences",
 ]
 
-# For patches and the contract checks.
+# Patches and the contract checks use these dotted names, which lie under `sglang.srt`.
 IMAGES = "managers.req_types.MultimodalInputs"
 KV = "managers.req.ReqKvInfo"
 PREFILL_ADDER = "managers.scheduler_components.prefill_admission.PrefillAdder"

@@ -1,4 +1,4 @@
-"""SGLang's sampling state, which has a row for each request of a batch."""
+"""This module reads and changes SGLang's sampling state, which has a row for each request."""
 
 import copy
 from collections.abc import Callable
@@ -22,11 +22,14 @@ ADJUST_LOGITS = "sampling.sampling_pipeline._adjust_before_watermark"
 
 
 def state_of(batch: ScheduleBatch) -> SamplingBatchInfo:
-    """For requests that the scheduler does not know."""
-    vocab_size, reqs = batch.model_config.vocab_size, [*map(copy.copy, batch.reqs)]
+    """Build the sampling state of a batch whose requests the scheduler does not know."""
+    vocab_size = batch.model_config.vocab_size
+    # This version gathers the state from a pool, so copies of the requests get rows in a new one.
+    reqs = [copy.copy(req) for req in batch.reqs]
     for row, req in enumerate(reqs):
         req.kv = SimpleNamespace(req_pool_idx=row)
-    pool, rows = SamplingParamsPool(len(reqs), vocab_size, batch.device), torch.arange(len(reqs))
+    pool = SamplingParamsPool(len(reqs), vocab_size, batch.device)
+    rows = torch.arange(len(reqs))
     pool.write(reqs)
     info = SamplingBatchInfo(vocab_size, batch.device)
     info.set_launch_state(reqs, pool.gather(rows.to(batch.device), rows), num_prefill_rows=0)
@@ -34,11 +37,13 @@ def state_of(batch: ScheduleBatch) -> SamplingBatchInfo:
 
 
 def add_bias(info: SamplingBatchInfo, logits: Tensor) -> None:
+    """Add each request's `logit_bias` to `logits` [N, Q, vocabulary], in place."""
     if info.logit_bias is not None:
         info.logit_bias.apply(logits.flatten(0, 1), logits.shape[1])
 
 
 def processors_of(info: SamplingBatchInfo) -> dict[int, LogitProcessor]:
+    """Return the custom logit processors, by batch row."""
     entries = info.custom_logit_processors or ()
     return {row: entry.processor for entry in entries for row in entry.rows_host}
 
@@ -49,19 +54,23 @@ def without_seeds_or_processors(info: SamplingBatchInfo) -> SamplingBatchInfo:
 
 
 def as_greedy(info: SamplingBatchInfo) -> SamplingBatchInfo:
+    """Return a copy that is marked as all greedy."""
     return replace(info, facts=msgspec.structs.replace(info.facts, all_greedy=True))
 
 
 def set_penalties(info: SamplingBatchInfo, apply: Callable[[Tensor], None]) -> None:
+    """Make SGLang call `apply` on the logits in place of its own penalties."""
     info.penalties = SimpleNamespace(apply=apply, commit=lambda _tokens: None)
 
 
 def grammar_mask(
     batch: ScheduleBatch, tree: HostVerifyTree, device: torch.device, barrier: Barrier | None
 ) -> GrammarMask | None:
+    """Build the mask of the tokens that each request's grammar allows after each node."""
     if barrier is not None:
         barrier()
-    grammars, vocab_size = [req.grammar for req in batch.reqs], batch.sampling_info.vocab_size
+    grammars = [req.grammar for req in batch.reqs]
+    vocab_size = batch.sampling_info.vocab_size
     return build_verify_grammar_mask(
         grammars=grammars, tree=tree, vocab_size=vocab_size, device=device
     )

@@ -1,4 +1,4 @@
-"""The patches of a LILICORR scheduler that take another form in earlier versions."""
+"""Only this version needs this patch of a LILICORR scheduler."""
 
 from sglang.srt.runtime_context import get_spec
 

@@ -1,4 +1,4 @@
-"""The scheduler's queues and results."""
+"""This module reaches the queues of SGLang's scheduler, and its handling of results."""
 
 from collections.abc import Callable
 
@@ -24,40 +24,45 @@ GOES_PAST_GRAMMAR_END = False
 
 
 def barrier_of(target: TpModelWorker, _of_this_step: Barrier | None) -> Barrier | None:
+    """Return the call that waits until the grammars have taken the previous step's tokens."""
     return target.sampling_barrier
 
 
 def advance_grammars(
     processor: SchedulerBatchResultProcessor, result: GenerationBatchResult, batch: ScheduleBatch
 ) -> None:
+    """Make each request's grammar take the tokens of `result`."""
     processor.resolve_output_ids(result, batch)
 
 
 def has_more_chunks(req: Req, batch: ScheduleBatch) -> bool:
+    """Tell whether more of the request's prompt remains to be prefilled after this batch."""
     return req is batch.chunked_req
 
 
 def pass_on(forward: ModelRunnerOutput, result: GenerationBatchResult) -> None:
-    """What else the scheduler reads of a verify's forward."""
+    """Copy into the step's result what else the scheduler reads of a verify's forward."""
     result.kv_weight_version_record = forward.kv_weight_version_record
 
 
 def has_unread_step(scheduler: Scheduler) -> bool:
+    """Tell whether overlap scheduling has launched a step whose result it has yet to process."""
     return bool(scheduler.inflight_steps)
 
 
 def read_step(scheduler: Scheduler) -> None:
+    """Process the oldest such result now."""
     step = scheduler.inflight_steps.popleft()
     scheduler.process_batch_result(step.batch, step.result)
 
 
 def requeue_diffusion_requests(scheduler: Scheduler) -> None:
-    """At the head of the scheduler's own queue."""
+    """Move the diffusion manager's requests to the head of the scheduler's waiting queue."""
     move(scheduler.dllm_manager.waiting_queue, scheduler.waiting_queue, at=0)
 
 
 def release(scheduler: Scheduler, req: Req) -> None:
-    """All that a finished request holds, with nothing more for the prefix cache."""
+    """Free all that a finished request holds, and add nothing more to the prefix cache."""
     scheduler.request_retirer.release(req, checkpoint=False)
 
 
@@ -68,9 +73,10 @@ def settle_verify(
     _batch: ScheduleBatch,
     is_live: list[bool],
     runs: Runs,
-) -> None:
+) -> Runs:
     """Stand in for `SETTLE_VERIFY`. Its caller goes on to read `runs`, so they change in place."""
     runs[:] = cut_runs(is_live, runs)
+    return runs
 
 
 def unpack_grammar_result(result: tuple[list[int], bool]) -> list[int]:
