@@ -12,7 +12,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.envs import INTERNAL_DLLM
 from sglang_lilicorr.host.compat.installed import flags
-from sglang_lilicorr.host.compat.versions import ALGORITHM, is_ours
+from sglang_lilicorr.host.selection import ALGORITHM, is_ours
 
 Step = Callable[[ServerArgs], None]
 """A step of SGLang's resolution. A hook gets the step that it wraps as `previous`."""

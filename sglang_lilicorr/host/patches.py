@@ -12,8 +12,7 @@ from importlib import import_module
 from sglang.srt.runtime_context import get_exec, get_spec
 
 from sglang_lilicorr import sglang_version
-from sglang_lilicorr.host import patching
-from sglang_lilicorr.host.compat import versions
+from sglang_lilicorr.host import patching, selection
 
 
 @dataclass(frozen=True)
@@ -174,4 +173,4 @@ def _fits_installed_version(module: str) -> bool:
 
 
 def _is_selected() -> bool:
-    return versions.is_ours(get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm)
+    return selection.is_ours(get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm)

@@ -13,7 +13,7 @@ from itertools import pairwise
 from sglang_lilicorr import sglang_version
 from sglang_lilicorr.envs import INTERNAL_CHECKED, UNTESTED_SGLANG
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.compat import versions
+from sglang_lilicorr.host import selection
 
 FINDING_PREFIX = "- "
 """The contract checks begin each line that reports a difference with this."""
@@ -40,7 +40,7 @@ def guard() -> None:
         from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
         # Our real algorithm is not registered, so this one gives the reason in its place.
-        register = SpeculativeAlgorithm.register(versions.ALGORITHM, validate_server_args=_refuse)
+        register = SpeculativeAlgorithm.register(selection.ALGORITHM, validate_server_args=_refuse)
         register(_refuse)
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
@@ -57,7 +57,7 @@ def _is_on_the_command_line() -> bool:
 def _selects_us(speculative_algorithm: str | None, dllm_algorithm: str | None) -> bool:
     """Unlike `is_ours`, this does not need SGLang's table of diffusion algorithms."""
     if dllm_algorithm is None:
-        return versions.is_ours(speculative_algorithm, None)
+        return selection.is_ours(speculative_algorithm, None)
     import dllm_algorithms
 
     return dllm_algorithm in dllm_algorithms.names()

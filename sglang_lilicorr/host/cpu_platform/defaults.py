@@ -13,8 +13,8 @@ from sglang.srt.environ import envs
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.compat.versions import ALGORITHM, PORTABLE_BACKEND
 from sglang_lilicorr.host.launch.gguf_target import declare_rope
+from sglang_lilicorr.host.selection import ALGORITHM, PORTABLE_BACKEND
 from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
 
 _RESOLUTION_STEP = "handle_missing_default_values"

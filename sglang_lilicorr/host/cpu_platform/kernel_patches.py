@@ -13,8 +13,8 @@ from torch import Tensor
 from xgrammar import apply_token_bitmask_inplace
 
 from sglang_lilicorr.cpu.slots import write_slots
-from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.selection import PORTABLE_BACKEND
 from sglang_lilicorr.kernels.hashing import murmur3
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
+from sglang_lilicorr.host.selection import PORTABLE_BACKEND
 
 
 class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):

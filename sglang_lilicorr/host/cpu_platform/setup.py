@@ -6,8 +6,8 @@ from sglang.srt.arg_groups import choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
 from sglang_lilicorr.host import patches
-from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
 from sglang_lilicorr.host.cpu_platform.attention_backend import PortableAttnBackend
+from sglang_lilicorr.host.selection import PORTABLE_BACKEND
 
 
 @cache

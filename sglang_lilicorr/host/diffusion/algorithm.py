@@ -12,7 +12,6 @@ from sglang.srt.server_args import ServerArgs
 from sglang_lilicorr.diffusion.config import DiffusionConfig
 from sglang_lilicorr.diffusion.denoiser import Denoiser
 from sglang_lilicorr.host import patches
-from sglang_lilicorr.host.compat.versions import is_ours
 from sglang_lilicorr.host.diffusion import backends, runner
 from sglang_lilicorr.host.diffusion.requests import why_refused, why_refused_early
 from sglang_lilicorr.host.launch.diffusion_config import (
@@ -23,6 +22,7 @@ from sglang_lilicorr.host.launch.diffusion_config import (
 )
 from sglang_lilicorr.host.patching import Original, patch
 from sglang_lilicorr.host.scheduler.ranks import Ranks
+from sglang_lilicorr.host.selection import is_ours
 
 
 class RegistryAlgorithm(DllmAlgorithm):

@@ -7,7 +7,7 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.host.compat.installed import names
-from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
+from sglang_lilicorr.host.selection import PORTABLE_BACKEND
 
 
 class StepBackends(NamedTuple):

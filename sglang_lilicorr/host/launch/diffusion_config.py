@@ -15,7 +15,7 @@ from sglang_lilicorr.diffusion.rows import most_rows
 from sglang_lilicorr.diffusion.rule_file import read_rule_file
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import flags, names
-from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
+from sglang_lilicorr.host.selection import PORTABLE_BACKEND
 
 STORE_BEFORE_READING = ("fa3", "flashinfer", "triton", PORTABLE_BACKEND)
 """The attention backends on which a row can read the KV of another row of the same forward.

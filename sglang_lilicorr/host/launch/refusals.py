@@ -7,7 +7,7 @@ from sglang.srt.utils import is_cpu
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.installed import flags
-from sglang_lilicorr.host.compat.versions import ALGORITHM
+from sglang_lilicorr.host.selection import ALGORITHM
 
 _OFF = (None, False)
 _ONE = (None, 1)

@@ -30,7 +30,6 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.geometry import UNTRAINED
 from sglang_lilicorr.host import patches
 from sglang_lilicorr.host.compat.installed import draft_ring, flags
-from sglang_lilicorr.host.compat.versions import ALGORITHM
 from sglang_lilicorr.host.launch import packing, staging, stock_flags
 from sglang_lilicorr.host.launch.attention_backends import redirect_verify, why_no_mask
 from sglang_lilicorr.host.launch.config import config_of, has_kv_store
@@ -38,6 +37,7 @@ from sglang_lilicorr.host.launch.gguf_target import declare_rope
 from sglang_lilicorr.host.launch.refusals import check_launch
 from sglang_lilicorr.host.launch.targets import check_ranks, layer_kind, token_alignment
 from sglang_lilicorr.host.launch.untrained import untrained_drafter
+from sglang_lilicorr.host.selection import ALGORITHM
 from sglang_lilicorr.recording.format import claim
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 from sglang_lilicorr.speculative.shape import DraftShape, resolve_shape

@@ -11,8 +11,8 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.host.compat.versions import ALGORITHM, is_ours
 from sglang_lilicorr.host.patching import Original, patch
+from sglang_lilicorr.host.selection import ALGORITHM, is_ours
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
-from sglang_lilicorr.host.compat.versions import ALGORITHM
 from sglang_lilicorr.host.sampling.grammar_fields import GRAMMAR_FIELDS
 from sglang_lilicorr.host.sampling.seeds import has_other_filters
+from sglang_lilicorr.host.selection import ALGORITHM
 from sglang_lilicorr.speculative import recorder, switch
 
 _EXTRA_OUTPUTS = (

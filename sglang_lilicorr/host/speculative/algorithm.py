@@ -7,7 +7,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from sglang_lilicorr.host.compat.versions import ALGORITHM
+from sglang_lilicorr.host.selection import ALGORITHM
 
 
 class LiLiCorrAlgorithm(CustomSpecAlgo):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.compat.ring import Ring
-from sglang_lilicorr.host.compat.versions import PORTABLE_BACKEND
+from sglang_lilicorr.host.selection import PORTABLE_BACKEND
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 logger = logging.getLogger(__name__)
