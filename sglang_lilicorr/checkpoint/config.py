@@ -89,9 +89,10 @@ class DrafterConfig:
     sample_from_anchor: bool = False
     # If set, the drafter's LM head has only this many rows, and row i is the token i + d2t[i].
     draft_vocab_size: int | None = None
-    # These two size DFlash2's head, and `markov_rank` DSpark's. They are 0 in other kinds.
+    # These are the rank and the K of DFlash2's head. They are 0 in other kinds of drafter.
     selector_rank: int = 0
     selector_top_k: int = 0
+    # This is the rank of DSpark's head, or 0 in other kinds of drafter.
     markov_rank: int = 0
     # These are the widths of Domino's GRU state, and of its correction to the logits.
     gru_hidden_dim: int = 0
@@ -126,6 +127,7 @@ class DrafterConfig:
     @property
     def num_slots(self) -> int:
         """The number of tokens that one block drafts."""
+        # The LiLiCorr head's tensors always have B-1 slots, whichever rows it reads.
         bonus_row_drafts = self.sample_from_anchor and self.head is None
         return self.block_size if bonus_row_drafts else self.block_size - 1
 

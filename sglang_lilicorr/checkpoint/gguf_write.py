@@ -57,6 +57,7 @@ def export_gguf(
 
 def _check_representable(config: DrafterConfig, tensors: Tensors) -> None:
     if unknown := [name for name in tensors if names.gguf_name(name) is None]:
+        # If the last such tensor belongs to the head, the backbone alone may still convert.
         fix = (
             "Add --backbone-only."
             if unknown[-1] not in backbone_only(config, tensors)[1]

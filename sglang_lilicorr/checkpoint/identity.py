@@ -25,7 +25,9 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     """
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        stride = (tensor.numel() // _SAMPLES_PER_TENSOR) | 1  # It is odd, and never zero.
+        # An odd stride is never zero, and does not keep to a few columns of a matrix whose width is
+        # a power of two.
+        stride = (tensor.numel() // _SAMPLES_PER_TENSOR) | 1
         sample = tensor.flatten()[::stride]
         digest.update(name.encode() + sample.detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

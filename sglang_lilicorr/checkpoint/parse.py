@@ -62,7 +62,8 @@ def parse_config(raw: object, source: str = "config.json") -> DrafterConfig:
     _refuse_unsupported_values(fields, hidden)
 
     layers = fields.integer("num_hidden_layers", maximum=_MAX_LAYERS)
-    # `shift_label` is Model-Optimizer's name for `sample_from_anchor`.
+    # `shift_label` is Model-Optimizer's name for `sample_from_anchor`. If both are missing, it is
+    # true only for a DSpark drafter that is not in the `speculators` layout.
     from_anchor = fields.flag("shift_label", kind == "DSpark" and _SPECULATORS_KEY not in fields)
     return DrafterConfig(
         block_size=fields.integer("block_size", 2, _MAX_BLOCK_SIZE),

@@ -49,8 +49,10 @@ def _latent(fields: Fields, heads: int) -> dict[str, Any]:
         if fields.get(key):
             raise fields.error(f"`{key}` is set, which latent attention ('mla') does not have.")
     rope = _rope(fields, latent.qk_rope_head_dim)
-    scaling = rope["rope_scaling"] or {"type": "yarn"}
-    if rope["rotary_dim"] or scaling.get("rope_type", scaling.get("type")) != "yarn":
+    scaling = rope["rope_scaling"]
+    is_plain_or_yarn = not scaling or scaling.get("rope_type", scaling.get("type")) == "yarn"
+    is_partial = rope["rotary_dim"] is not None
+    if is_partial or not is_plain_or_yarn:
         raise fields.error(
             "latent attention must rotate all of `qk_rope_head_dim`, with plain RoPE or YaRN. "
             "Other scalings and a partial rotation are not supported."
@@ -108,6 +110,7 @@ def _rope(fields: Fields, head_dim: int) -> dict[str, Any]:
 
 
 def _window(fields: Fields, layers: int) -> dict[str, Any]:
+    """Parse which layers have a sliding window, and its size. `use_swa` gives one to all."""
     if fields.flag("use_swa"):
         size = fields.integer("swa_window_size")
         return {"sliding_layers": tuple(range(layers)), "sliding_window": size}

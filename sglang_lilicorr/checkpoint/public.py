@@ -64,6 +64,7 @@ def ignored_by_stock(config: DrafterConfig) -> list[str]:
     """List this drafter's settings that stock SGLang 0.5.23 would silently ignore."""
     scaled = config.output_multiplier != 1 or config.final_logit_softcapping
     settings = {
+        # A Laguna or Muse drafter is written under its family's architecture, not its head's.
         "the head": config.family and config.kind != "DFlash",
         "has_embed_tokens": config.has_embed_tokens,
         "has_own_lm_head": config.has_own_lm_head,

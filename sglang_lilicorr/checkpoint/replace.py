@@ -10,7 +10,10 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path, is_private: bool = False) -> Iterator[Path]:
-    """Yield a scratch path, which becomes `path` once the block has written it."""
+    """Yield a scratch path, which becomes `path` once the `with` block has written it.
+
+    If `is_private`, only the file's owner can read it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{path.name}.partial")
     scratch.unlink(missing_ok=True)

@@ -85,7 +85,7 @@ class TargetTensors:
             _normalised(name) for name, shape in shapes.items() if len(_squeezed(shape)) > 1
         )
         without_a_matrix = _layers(self._required) - _layers(matrices)
-        missing = sorted(self._required - found | without_a_matrix)
+        missing = sorted((self._required - found) | without_a_matrix)
         _refuse("This is not the whole target", [f"{part} is missing" for part in missing])
 
     def check_parameters(self, shapes: Shapes) -> None:
@@ -119,6 +119,7 @@ class TargetTensors:
         return None if self._has_place_for(_normalised(name)) else f"the target has no {name}"
 
     def _has_place_for(self, key: str) -> bool:
+        """True if the target could hold a tensor of this normalised name, whatever its shape."""
         if key in self._keys:
             return True
         if key.startswith("rotary_emb."):

@@ -75,7 +75,10 @@ def plan(
 
 
 def _group_requests(counts: list[int], ends: list[int]) -> list[list[int]]:
-    """Group requests with equally many new tokens, so padding at most doubles each."""
+    """Group the requests that have equally many new tokens and a similar length.
+
+    Each is at least half as long as its group's longest, so padding at most doubles its work.
+    """
     groups: list[list[int]] = []
     for i in sorted(range(len(ends)), key=lambda i: (counts[i], -ends[i])):
         longest = groups[-1][0] if groups else None

@@ -45,7 +45,10 @@ def needs_the_host(op: OpOverload, args: Sequence[object]) -> bool:
 
 
 class _RefuseHiddenSyncs(TorchFunctionMode):
-    """Handles the functions whose operators on a CPU do not show whether a GPU would sync."""
+    """Corrects `needs_the_host` for the functions that it would misjudge by their operators.
+
+    `tolist` and `numpy` would make the host wait for a GPU, but on a CPU no operator shows that.
+    """
 
     def __torch_function__(
         self,

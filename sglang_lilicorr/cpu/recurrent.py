@@ -27,7 +27,8 @@ class IntermediateStates(NamedTuple):
 def prefill(terms: Terms, cuts: Sequence[int], start: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Return a request's outputs from the first cut to the last, and its state at each cut.
 
-    The tokens between two cuts are solved together, as a tree that is a chain.
+    `cuts` are increasing token indices, and `start` is the state at the first. The tokens between
+    two cuts are solved together, as a tree that is a chain.
     """
     outputs = []
     states = [start.float()]
@@ -63,9 +64,8 @@ def decode(
         state.addcmul_(update, key)
         outputs.append((state @ q[:, token].unsqueeze(3)).squeeze(3))
         if intermediate is not None:
-            intermediate.states[intermediate.rows[: len(slots)], token] = state.to(
-                intermediate.states.dtype
-            )
+            rows = intermediate.rows[: len(slots)]
+            intermediate.states[rows, token] = state.to(intermediate.states.dtype)
     if intermediate is None:
         states[slots] = state.to(states.dtype)
     return torch.stack(outputs, dim=1).flatten(0, 1)
@@ -92,7 +92,10 @@ def convolve(
 
 @kernel
 def copy_slots(pools: Sequence[Tensor], sources: Tensor, targets: Tensor, is_due: Tensor) -> None:
-    """Copy `sources` to `targets` in pools [layers, slots, ...], for the rows that are due."""
+    """Copy the slots `sources` to the slots `targets` where `is_due`, in each of `pools`.
+
+    A pool is [layers, slots, ...]. This makes the prefix cache's copies of the running states.
+    """
     targets = targets[: len(sources)]
     is_due = is_due[: len(sources)] & (targets >= 0)
     for pool in pools:

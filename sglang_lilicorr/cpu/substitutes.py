@@ -27,11 +27,9 @@ class Substitutes(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         match func, args, kwargs or {}:
-            case F.linear, [Tensor() as x, Tensor(ndim=2) as weight, *rest], keywords if (
-                not keywords
-            ):
+            case F.linear, [Tensor() as x, Tensor(ndim=2) as weight, *rest], _ if not kwargs:
                 return linear(x, weight, *rest)  # type: ignore[arg-type]
-            case torch.matmul, [Tensor() as x, Tensor(ndim=2) as other], keywords if not keywords:
+            case torch.matmul, [Tensor() as x, Tensor(ndim=2) as other], _ if not kwargs:
                 if other.T.is_contiguous():
                     return linear(x, other.T)
             case F.rms_norm, [Tensor() as x, [_]], {"weight": Tensor() as w, "eps": float() as eps}:

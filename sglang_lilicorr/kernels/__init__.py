@@ -6,4 +6,7 @@ kernels are in the `tree` package.
 
 In shapes, N is the number of requests, Q the nodes of a tree, K the candidates of a slot, and V the
 size of the vocabulary.
+
+A range in Triton must be a power of two long. So a kernel gets both a size and that size rounded
+up, such as WIDTH and NODES, or K and RANKS, and masks the padding with `is_real`.
 """

@@ -78,8 +78,8 @@ def _kept_tokens(
     probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the tokens that the filters keep of one row, and their probabilities, best first."""
-    # Only tokens above a floor need sorting. Top-p drops every token below the second bound, since
-    # all of them together hold less than 1 - top_p.
+    # Only tokens above a floor need sorting. Top-p drops every token below (1 - top_p) / 2V, since
+    # all of those together hold less than 1 - top_p.
     floor = torch.maximum(probs.max() * min_p, (1 - top_p) / (2 * len(probs)))
     if top_k < len(probs):
         floor = torch.maximum(floor, probs.topk(int(top_k), sorted=False).values.min())

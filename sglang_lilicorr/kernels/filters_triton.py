@@ -94,7 +94,7 @@ def _find_cutoff(
         peaks = tl.maximum(peaks, _load_bits(row, start + tl.arange(0, TILE), vocab))
     peak = tl.max(peaks, 0)
     zero = tl.zeros([], tl.int32)
-    # Top-p drops every token below the second bound, since all of them together hold less than
+    # Top-p drops every token below (1 - top_p) / 2V, since all of those together hold less than
     # 1 - top_p.
     floor = tl.maximum(_to_float(peak) * min_p, (1 - top_p) / (2 * vocab))
     low = tl.maximum(floor.to(tl.int32, bitcast=True), 1)

@@ -1,4 +1,4 @@
-"""Computes the hash behind SGLang's seeded sampling, so a seed gives one noise on any device."""
+"""Computes the hash behind SGLang's seeded sampling, with the same result on any device."""
 
 from torch import Tensor
 
@@ -15,9 +15,8 @@ def murmur3(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
     positions = positions.long().unsqueeze(1)
     state = seeds.new_zeros(())
     for word in (seeds, seeds >> 32, positions, columns):
-        word = (
-            _rotate_left_((word & _LOW_32_BITS) * 0xCC9E2D51 & _LOW_32_BITS, 15) * 0x1B873593
-        ) & _LOW_32_BITS
+        word = ((word & _LOW_32_BITS) * 0xCC9E2D51) & _LOW_32_BITS
+        word = (_rotate_left_(word, 15) * 0x1B873593) & _LOW_32_BITS
         state = _rotate_left_(state ^ word, 13).mul_(5).add_(0xE6546B64).bitwise_and_(_LOW_32_BITS)
     # MurmurHash3 ends by mixing in the length in bytes, and then spreading the bits.
     state ^= 16

@@ -11,7 +11,8 @@ SEARCHERS = 32
 _POSITIONS = tl.constexpr(2**26)
 
 UNLIKELY = -100.0
-"""The floor of a grafted lattice's log-probabilities. Only a barred step has minus infinity."""
+"""The floor of a grafted lattice's log-probabilities. Minus infinity is kept for a transition that
+must never be taken."""
 _UNLIKELY = tl.constexpr(UNLIKELY)
 
 
@@ -94,7 +95,10 @@ def graft_slot(
     K: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
-    """Add the found token to one slot of one request's lattice, as the candidate of rank K."""
+    """Add the found token to one slot of one request's lattice, as the candidate of rank K.
+
+    The arguments from `bias` to `past_the_block` are the weights of `tree.lookup.Trust`.
+    """
     request = tl.program_id(0)
     slot = tl.program_id(1)
     rank = tl.arange(0, RANKS)

@@ -86,10 +86,11 @@ def merge_near_keys(
     if far is not None:
         mass_pointers = log_masses + token * mass_token_stride + head * mass_head_stride
         mass = tl.load(mass_pointers, mask=is_real, other=0.0) * log_unit
-        has_far = tl.abs(mass) < -_FLOOR
+        has_far = tl.abs(mass) < -_FLOOR  # An empty prefix has no finite log-sum-exp.
         far_output = tl.load(
             far + query_index * VALUE_DIM + lane, mask=is_output & has_far[:, None], other=0
         )
+        # The prefix's result has the values' scale already, and the end applies that to the sum.
         weighted = far_output.to(tl.float32) / value_scale
         peak = tl.where(has_far, mass, _FLOOR)
         total = has_far.to(tl.float32)
@@ -113,7 +114,7 @@ def merge_near_keys(
                 q.dtype
             )
             scores += tl.dot(extra_q, tl.trans(k), input_precision="ieee") * score_scale
-        if CAP > 0:
+        if CAP > 0:  # This is CAP * tanh(scores / CAP).
             scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)
         is_pair = is_real[:, None] & is_read[None, :]
         is_seen = (
@@ -132,6 +133,7 @@ def merge_near_keys(
         peak = new_peak
         total = total * rescale + tl.sum(weights, 1)
 
+    # The peak's own weight is 1, so only a query that saw no key has a lower total. It gets zeros.
     weighted *= (value_scale / tl.maximum(total, 1.0))[:, None]
     tl.store(output + query_index * VALUE_DIM + lane, weighted.to(q.dtype), mask=is_output)
 

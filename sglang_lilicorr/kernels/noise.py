@@ -23,7 +23,10 @@ from sglang_lilicorr.kernels.noise_triton import (
 
 @kernel
 def draw_by_bin(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Tensor) -> Tensor:
-    """Draw a token from each of `rows` of the contiguous `probs`, which need not sum to one."""
+    """Draw a token from each of `rows` of the contiguous `probs`, which need not sum to one.
+
+    `seeds` has an entry for each of `rows`, and `positions` one for each row of `probs`.
+    """
     if on_triton(probs):
         return draw_by_bin_triton(probs, positions, rows, seeds)
     return draw_by_bin_torch(probs, positions, rows, seeds)
@@ -42,6 +45,7 @@ def noise_of(tokens: Tensor, starts: Tensor, seeds: Tensor, bins: Tensor) -> Ten
 
 
 def draw_by_bin_torch(probs: Tensor, positions: Tensor, rows: Tensor, seeds: Tensor) -> Tensor:
+    # The vocabulary is folded into layers of BINS tokens, so that each bin is one column.
     vocab = probs.shape[1]
     full_layers, tail = divmod(vocab, BINS)
     masses = probs[:, : vocab - tail].unflatten(1, (full_layers, BINS)).sum(1)

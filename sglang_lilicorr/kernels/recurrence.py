@@ -1,9 +1,9 @@
 """Solves a linear recurrence over a tree in closed form, without a state for each node.
 
-A head has a state S [values, keys]. Each token updates it as `S = exp(g) S + u k^T`, and outputs `S
-q`. Under the delta rule, the update u is `beta (v - exp(g) S k)`; in Mamba2 it is `dt v`. If this
-is unrolled along each node's ancestors, all outputs follow from the state before the tree and one
-triangular solve.
+A head has a state S [values, keys]. Each token updates it as `S = exp(g) S + u k^T`, and outputs
+`S q`. Under the delta rule, the update u is `beta (v - exp(g) S k)`; in Mamba2 it is `dt v`. If
+this is unrolled along each node's ancestors, all outputs follow from the state before the tree and
+one triangular solve.
 """
 
 from typing import NamedTuple
@@ -140,7 +140,8 @@ def solve(terms: Terms, ancestors: Tensor, start: Tensor) -> tuple[Tensor, Trace
     is_ancestor = ancestors.tril().unsqueeze(1).float()
     start = start.float().mT
     decays = is_ancestor @ g
-    # How much node j's update has decayed by node i, or 0 if j is no ancestor of i.
+    # `pair_decays[i, j]` is the share of node j's update that is left at node i. It is 0 unless j
+    # is i or one of its ancestors.
     log_pair_decays = (decays.unsqueeze(3) - decays.unsqueeze(2)).clamp(max=0)
     pair_decays = log_pair_decays.exp() * is_ancestor.unsqueeze(-1)
 

@@ -37,7 +37,10 @@ class StateSlots(NamedTuple):
 
 
 def with_traces(windows: Tensor, states: Tensor, nodes: int, by_channel: bool) -> StatePool:
-    """Make a pool of SGLang's `windows` and `states`, with room for a verify of `nodes` nodes."""
+    """Make a pool of SGLang's `windows` and `states`, with room for a verify of `nodes` nodes.
+
+    `by_channel` says that each channel of the keys has its own decay, as in KDA.
+    """
     layers, _, heads, value_dim, key_dim = states.shape
     channels = windows.shape[2]
     has_states = states.numel() > 0

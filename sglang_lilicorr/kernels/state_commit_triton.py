@@ -16,10 +16,10 @@ VALUES = 32
 def _read_path(
     checkpoints: tl.tensor, starts: tl.tensor, ends: tl.tensor, interval: int, width: int
 ) -> tuple[tl.tensor, ...]:
-    """Return the number of nodes to apply, the checkpoint's slot, and the nodes before it.
+    """Return the number of nodes to apply, the checkpoint's slot, and the checkpoint's depth.
 
-    The last is -1 if no checkpoint is due. A step of width 1 has updated the state itself, so it
-    has no nodes to apply.
+    That depth is how many of the nodes the checkpoint includes, or -1 if none is due. A step of
+    width 1 has updated the state itself, so it has no nodes to apply.
     """
     request = tl.program_id(0)
     start = tl.load(starts + request).to(tl.int32)
@@ -61,8 +61,8 @@ def shift_windows(
     age = tl.arange(0, AGES)[:, None]
     is_real = (channel < channels) & (age < WINDOW)
     column = windows + layer * layer_stride + channel * channel_stride
-    # The checkpoint goes first, because it reads the window that the second turn overwrites. It is
-    # written even after no node, whereas the request's own window needs at least one.
+    # Turn 0 writes the checkpoint, and turn 1 then overwrites the window that both start from.
+    # `applied >= turn` skips a checkpoint that is not due (-1), and a window with no new node (0).
     for turn in tl.static_range(2):
         applied, slot = (checkpoint_depth, checkpoint) if turn == 0 else (count, request_slot)
         if applied >= turn:
@@ -134,7 +134,7 @@ def replay_path(
 
 
 def commit_windows_triton(windows: Tensor, inputs: Tensor, slots: Tensor, *path: object) -> None:
-    """`path` holds the kernel's arguments from `checkpoints` to `width`."""
+    """Launch `shift_windows`. `path` holds its arguments from `checkpoints` to `width`."""
     layers, _, channels, window = windows.shape
     shift_windows[len(slots), layers, triton.cdiv(channels, CHANNELS)](
         *(windows, inputs, slots, *path, *windows.stride(), *inputs.shape[1:]),
@@ -145,7 +145,7 @@ def commit_windows_triton(windows: Tensor, inputs: Tensor, slots: Tensor, *path:
 def commit_states_triton(
     states: Tensor, keys: Tensor, updates: Tensor, decays: Tensor, slots: Tensor, *path: object
 ) -> None:
-    """`path` holds the kernel's arguments from `checkpoints` to `width`."""
+    """Launch `replay_path`. `path` holds its arguments from `checkpoints` to `width`."""
     layers, _, heads, value_dim, key_dim = states.shape
     by_channel = decays.shape[3] > 1
     replay_path[len(slots), layers * heads, triton.cdiv(value_dim, VALUES)](

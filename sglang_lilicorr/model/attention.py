@@ -58,6 +58,7 @@ class _Attention(nn.Module):
     def forward(
         self, x: Tensor, cos_sin: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
     ) -> Tensor:
+        """Attend from the blocks `x` [N, B, H]. See `Backbone.forward` for the other arguments."""
         q = self.queries(x, cos_sin).unflatten(2, (self._kv_heads, -1))
         k, v = self.keys_and_values(x, cos_sin)
         # The indices are: block a, its rows b and c, KV head h, query head g, context row t.
@@ -69,7 +70,8 @@ class _Attention(nn.Module):
             sinks = self.attention_sink_bias.view(self._kv_heads, 1, 1, -1, 1)
             block_scores = torch.cat([block_scores, sinks.expand(*block_scores.shape[:-1], 1)], -1)
 
-        # Each sequence has its own context, so its blocks take their softmax together.
+        # Contexts differ in length, so each sequence is handled apart. A row takes one softmax over
+        # its context and its block.
         counts = [len(start) for start in starts]
         from_context = []
         block_weights = []
@@ -101,7 +103,8 @@ class _Attention(nn.Module):
         """
         cos, sin = cos_sin
         size = 2 * cos_sin.shape[-1]
-        rotary, rest = x[..., :size], x[..., size:]
+        rotary = x[..., :size]
+        rest = x[..., size:]
         low, high = rotary.chunk(2, -1) if self._is_neox else (rotary[..., ::2], rotary[..., 1::2])
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 

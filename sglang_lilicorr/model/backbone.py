@@ -36,11 +36,13 @@ class _Convolution(nn.Module):
         width = config.hidden_size
         taps = config.conv_kernel_size
         groups = width // config.conv_group_size
-        self._shape = (2, taps, groups, -1)
+        self._shape = (2, taps, groups, -1)  # The 2 is the sides, and the -1 a group's channels.
+        # It starts as the identity: tap 0, the row itself, is 1 and the others are 0.
         self.base_kernel = nn.Parameter(torch.eye(taps, 1).repeat(2, 1, width))
         self.kernel_projection = nn.Linear(width, 2 * taps * groups, bias=False)
 
     def kernels(self, x: Tensor) -> Tensor:
+        """Return each row's offsets to the base kernel, as [N, B, sides, taps, groups, 1]."""
         return self.kernel_projection(x).unflatten(-1, self._shape)
 
     def forward(self, x: Tensor, kernels: Tensor, side: int) -> Tensor:
@@ -66,6 +68,7 @@ class _MLP(nn.Module):
         up = self.up_proj(x)
         if self._swiglu is None:
             return self.down_proj(F.silu(gate) * up)
+        # gpt-oss's SwiGLU clamps both inputs, and its gate is x * sigmoid(slope * x).
         slope, limit = self._swiglu
         gate = F.silu(slope * gate.clamp(max=limit)) / slope
         return self.down_proj(gate * (1 + up.clamp(-limit, limit)))

@@ -25,7 +25,7 @@ class DominoHead(nn.Module):
         self.prefix_gru = nn.ParameterDict(
             {name: nn.Parameter(torch.zeros(3 * state_size, size)) for name, size in inputs.items()}
         )
-        # A tuple, so that the two are registered only under `embed_proj`.
+        # torch does not look inside a tuple, so the state dict has these only under `embed_proj`.
         self._projections = (
             nn.Linear(width + state_size, config.emb_dim, bias=False),
             nn.Linear(config.emb_dim, config.vocab_size, bias=False),
@@ -42,11 +42,13 @@ class DominoHead(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return the candidates' indices [N, S, K] in `pool`, and their transitions [N, S, K, K].
 
-        `pool` [N, S, P] holds each slot's likeliest tokens. The transitions are log-probabilities
-        within that pool. The first slot is not corrected.
+        `pool` [N, S, P] holds each slot's likeliest tokens, and `marginals` the backbone's
+        log-probabilities for them. The transitions are log-probabilities within that pool. The
+        first slot is not corrected.
         """
         down, up = self._projections
         width = slot_hidden.shape[-1]
+        # `down` reads a slot's hidden state and the GRU's state. The first part is known up front.
         from_slots = F.linear(slot_hidden, down.weight[:, :width])
         state = self._gru_step(embed(bonus_tokens).unsqueeze(1), None)
         path_scores, indices = marginals[:, 0].log_softmax(-1).topk(self._topk)

@@ -16,8 +16,11 @@ class Places(NamedTuple):
     """Holds the head's inputs that depend only on a candidate's slot and rank."""
 
     embeds: Tensor
+    """[1, S, K, width]: the sum of the slot's and the rank's embeddings."""
     features: Tensor
+    """[K, 2]: the rank, scaled to at most 1, and whether it is the best."""
     attention_bias: Tensor
+    """[1, heads, S * K, S * K]: a learned bias for the distance between two candidates' slots."""
 
 
 class _MLP(nn.Module):
@@ -74,13 +77,15 @@ class LiLiCorrHead(nn.Module):
         if config.head is None:
             raise ValueError("This configuration has no LiLiCorr head.")
         self.config = head = config.head
-        outer = config.hidden_size
+        backbone_width = config.hidden_size
         width = head.hidden_size
         topk = head.candidate_topk
+        # This column of `relative_slot_bias` is for two candidates at the same slot.
         self._zero_offset = config.block_size - 1
 
-        self.token_proj = nn.Identity() if outer == width else nn.Linear(outer, width)
-        self.pass_hidden_proj = nn.Linear(outer, width)
+        is_same_width = backbone_width == width
+        self.token_proj = nn.Identity() if is_same_width else nn.Linear(backbone_width, width)
+        self.pass_hidden_proj = nn.Linear(backbone_width, width)
         self.feature_norm = nn.LayerNorm(_FEATURES)
         self.feature_mlp = _MLP(_FEATURES, width, width)
         self.slot_embedding = nn.Parameter(torch.zeros(1, 1, config.num_slots, 1, width))
@@ -93,7 +98,7 @@ class LiLiCorrHead(nn.Module):
             _Layer(head, config.rms_norm_eps) for _ in range(head.num_layers)
         )
         self.output_norm = nn.RMSNorm(width, config.rms_norm_eps)
-        self.context_proj = nn.Linear(outer, width)
+        self.context_proj = nn.Linear(backbone_width, width)
         self.anchor_norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.factor_input_proj = nn.Linear(3 * width, width)
         self.out_head = nn.Linear(width, head.factor_dim)
@@ -151,6 +156,8 @@ class LiLiCorrHead(nn.Module):
             nodes = layer(nodes, places.attention_bias)
         nodes = self.output_norm(nodes).unflatten(1, (slots, topk))
 
+        # The anchor stands for the text before the block. It enters every candidate's vectors, and
+        # gives the vector that leads into slot 0.
         anchor = self.context_proj(last_hidden).to(last_hidden.dtype)
         anchor = self.anchor_norm(anchor)[:, None, None]
         joined = torch.cat([nodes, anchor.expand_as(nodes), nodes * anchor], dim=-1)
@@ -162,10 +169,10 @@ class LiLiCorrHead(nn.Module):
         return self.config.logit_scale * cosines.float()
 
     def _features(self, log_probs: Tensor, places: Places) -> Tensor:
-        logs = log_probs.float().unsqueeze(-1)
-        gap = logs - logs.amax(dim=2, keepdim=True)
-        ranks = places.features.expand(*logs.shape[:3], 2)
-        return torch.cat([logs, logs.exp(), gap, ranks], dim=-1)
+        log_probs = log_probs.float().unsqueeze(-1)
+        gap = log_probs - log_probs.amax(dim=2, keepdim=True)
+        ranks = places.features.expand(*log_probs.shape[:3], 2)
+        return torch.cat([log_probs, log_probs.exp(), gap, ranks], dim=-1)
 
     def _attention_bias(self, nodes: int) -> Tensor:
         offsets = self._offsets[:nodes, :nodes]

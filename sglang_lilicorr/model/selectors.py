@@ -34,7 +34,7 @@ class MarkovHead(nn.Module):
         self.markov_w2 = nn.Embedding(config.logits_size, config.markov_rank)
 
     def forward(self, before: Tensor, candidates: Tensor) -> Tensor:
-        """`before` are the target's tokens, and `candidates` rows of the drafter's LM head."""
+        """Look up `before` by the target's ids, and `candidates` by the drafter's LM head rows."""
         return self.markov_w1(before) @ self.markov_w2(candidates).mT
 
 

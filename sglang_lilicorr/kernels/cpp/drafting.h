@@ -49,7 +49,9 @@ struct Graft {
   const Int* found;
   const Int* matched;
   Int requests, slots, reach, k;
-  double bias, per_log_length, per_log_agreement, per_log_doubt, past_the_block, unlikely;
+  // These are the weights of `Trust` in tree/lookup.py.
+  double bias, per_log_length, per_log_agreement, per_log_doubt, past_the_block;
+  double unlikely;  // No transition of the drafter gets a lower log-probability.
 };
 
 inline void graft_slot(const Graft& a, Int request, Int slot) {
