@@ -23,6 +23,7 @@ _KILL_GROUP_ON_EXIT = 'exec 3<&0 </dev/null; { read -r _ <&3; kill -s KILL 0; } 
 
 The watcher waits on a pipe from this process. The kernel closes that pipe however this process
 ends, even by SIGKILL. The watcher then kills the whole group: the server and all its children.
+The pipe arrives as stdin, and is moved to descriptor 3 so that only the watcher keeps it.
 """
 _READY = "ready to roll"
 """SGLang logs this once it has warmed up."""

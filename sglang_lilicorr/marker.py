@@ -34,7 +34,8 @@ class Marker:
         """Mark a new or empty folder with `facts`, or accept a marked one. Return its facts."""
         if not self.file.exists():
             folder = self.file.parent
-            # Comparing stems ignores the half-written marker that a killed process may have left.
+            # A killed process may have left the marker half written, as NAME.partial. That file
+            # has the marker's name as its stem, and does not make the folder someone else's.
             if folder.is_file() or any(path.stem != self.file.name for path in folder.glob("*")):
                 raise LiLiCorrError(
                     f"{folder} exists and was not made by {self.owner}, so it is left alone. "

@@ -20,6 +20,7 @@ _REFERENCE_RULE = "top_k"
 """With its default options, this rule unmasks one token a step."""
 _WARM_UP_REQUESTS = 8
 _FORWARDS_METRIC = re.compile(r"^sglang:cuda_graph_passes_total\{.*\} (\S+)$", re.MULTILINE)
+"""This metric counts forwards with and without a CUDA graph, on separate lines."""
 
 
 class DiffusionBenchmark(Benchmark):

@@ -93,6 +93,7 @@ def _show_answer(
     for event in events:
         first_event_time = first_event_time or time.perf_counter()
         tokens = event["output_ids"]
+        # What is new up to the last token is printed in green, and then the last token plainly.
         for tokens_to_show, style in ((tokens[:-1], _ACCEPTED_STYLE), (tokens, None)):
             # A character that spans several tokens decodes as U+FFFD until its last one has come.
             text = tokenizer.decode(tokens_to_show, skip_special_tokens=True).rstrip("\ufffd")

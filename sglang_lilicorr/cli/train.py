@@ -73,16 +73,18 @@ def train(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Train a drafter on the target's own answers. Run the same command again to resume."""
+    # Every option but the two keys is a field of `Settings`.
     options = locals() | {"prompts": tuple(prompts or ())}
-    keys = options.pop("api_key"), options.pop("admin_api_key")
+    del options["api_key"], options["admin_api_key"]
     settings = Settings(**options)
-    with Report(quiet=os.getenv("RANK", "0") != "0").talking() as report:
+    is_first_process = os.getenv("RANK", "0") == "0"  # torchrun sets RANK.
+    with Report(quiet=not is_first_process).talking() as report:
         if server is None:
             from sglang_lilicorr.training import run
 
             run.train(settings, report)
             return
-        client = Client(server, *keys)
+        client = Client(server, api_key, admin_api_key)
         client.server_info().check_is_recording()  # This fails before the slow imports.
 
         from sglang_lilicorr.training.online.run import train

@@ -84,6 +84,7 @@ class Store:
                 break
             (self._folder / name).unlink(missing_ok=True)
             excess -= sizes[name]
+        # The writers divide the slack, so that together they stay within the limit.
         self._room = size + self.limit * _SLACK / self._writers
 
     def _measure(self, is_over_quota: bool = False) -> dict[str, int]:

@@ -33,6 +33,7 @@ MAX_PROMPT_TOKENS = 4096
 USUAL_PROMPT_TOKENS = 160
 """A batch of longer prompts gets fewer rows, so that its KV cache is no larger."""
 SAVE_SECONDS = 120.0
+"""How often work in progress is saved, in this stage and in training."""
 
 Prompts = list[list[int]]
 
@@ -59,7 +60,9 @@ class AnswerWriter:
         self._world = world
         self._pool_size = settings.batch_size * BATCHES_IN_POOL
         self._given_in_pool = max(1, round(self._pool_size * (1 - settings.written_share)))
+        """How many of a pool's prompts are the user's. The target writes the rest."""
         self._busy_processes = world
+        """How many processes have a pool in the current round."""
         self._restart_clock()
 
     def run(self, keep_going: Callable[[Cost], bool]) -> None:
@@ -70,7 +73,8 @@ class AnswerWriter:
             if not keep_going(stage_cost(self._folder)):
                 return
             # The last round may have fewer pools than there are processes.
-            self._busy_processes = min(self._world, pools - number + self._rank)
+            first_pool_of_round = number - self._rank
+            self._busy_processes = min(self._world, pools - first_pool_of_round)
             for index, batch in enumerate(self._batches_of(number)):
                 path = self._folder / "shards" / f"{number:06d}-{index:03d}.safetensors"
                 if not path.exists() and keep_going(stage_cost(self._folder)):
@@ -83,6 +87,7 @@ class AnswerWriter:
             return list(json.loads(path.read_text())["batches"])
         self._restart_clock()
         prompts = [self._target.encode(conversation) for conversation in self._gather(number)]
+        # An answer needs two tokens to be of use, since its first is never drafted.
         limit = min(MAX_PROMPT_TOKENS, self._target.max_length - 2)
         usable = sorted((prompt for prompt in prompts if 0 < len(prompt) <= limit), key=len)
         batches = self._cut(usable)
@@ -93,10 +98,13 @@ class AnswerWriter:
         return batches
 
     def _gather(self, number: int) -> list[Conversation]:
-        """Return a pool's given prompts, and their share of prompts that the target writes."""
-        share = self._given_in_pool
-        given = self._spool.read(number * share, (number + 1) * share)
-        wanted = round((self._pool_size - share) * len(given) / share) if given else self._pool_size
+        """Return a pool's prompts: the user's, followed by those that the target writes now."""
+        per_pool = self._given_in_pool
+        given = self._spool.read(number * per_pool, (number + 1) * per_pool)
+        wanted = self._pool_size
+        if given:
+            # The last pool may have fewer of the user's, and then gets fewer written ones too.
+            wanted = round((self._pool_size - per_pool) * len(given) / per_pool)
         at_once = 2 * self._settings.batch_size
         generator = self._generator(number)
         written: list[str] = []
@@ -107,7 +115,11 @@ class AnswerWriter:
         return given + [[{"role": "user", "content": text}] for text in dict.fromkeys(written)]
 
     def _cut(self, prompts: Prompts) -> list[Prompts]:
-        """Cut prompts that are sorted by length into batches of similar lengths."""
+        """Cut prompts that are sorted by length into batches of similar lengths.
+
+        `generate` prefills a batch only as far as its shortest prompt, and reads the rest of the
+        others one token a step. So the lengths in a batch differ by one answer's at most.
+        """
         batch_size = self._settings.batch_size
         answer_tokens = self._settings.max_new_tokens
         cache_tokens = batch_size * (USUAL_PROMPT_TOKENS + answer_tokens)
@@ -124,6 +136,7 @@ class AnswerWriter:
         return list(itertools.islice(from_both_ends, len(batches)))
 
     def _answer(self, prompts: Prompts, path: Path, keep_going: Callable[[Cost], bool]) -> None:
+        """Answer one batch into the shard at `path`. If the budget ends, answers are cut short."""
         self._restart_clock()
         cost_before = stage_cost(self._folder)
         tokens = 0
@@ -141,7 +154,8 @@ class AnswerWriter:
             in_progress = Cost(tokens * processes, self._cost(tokens).seconds * processes)
             return keep_going(cost_before + in_progress)
 
-        # The offset keeps a shard's random stream apart from the pools' streams.
+        # The digits of a shard's name number its random stream. The offset keeps that apart from
+        # the streams that write prompts, which have their pool's number.
         stream = int(path.stem.replace("-", "")) + (1 << 30)
         answers = generate(
             self._target,
@@ -155,6 +169,7 @@ class AnswerWriter:
         write_shard(path, answers, self._cost(tokens))
 
     def _generator(self, stream: int) -> torch.Generator:
+        """Return a generator that depends only on the seed and `stream`, not on earlier work."""
         return torch.Generator().manual_seed(self._settings.seed * 1_000_003 + stream)
 
     def _restart_clock(self) -> None:

@@ -18,9 +18,15 @@ from sglang_lilicorr.training.shards import Entry
 ANCHORS = 32
 """The most blocks in a sample. They share one projection of their answer's context."""
 HELD_OUT_PROMPTS = 32
+"""The most prompts whose answers are kept out of training, to measure acceptance on."""
 _GAP_CHANCE = 0.3
 _GAP_OCTAVES = (4, 12)
 """A gap in the positions is from 2^4 to 2^12 tokens long."""
+
+# These number the independent random streams that one seed gives.
+_ORDER_STREAM = 0
+_ANCHORS_STREAM = 1
+_GAP_STREAM = 2
 
 
 class Sample(NamedTuple):
@@ -34,7 +40,10 @@ class Sample(NamedTuple):
 
 
 def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Split the answers into training and held-out ones. No prompt is in both."""
+    """Split the answers into training and held-out ones. No prompt is in both.
+
+    A tenth of the prompts is held out, up to `HELD_OUT_PROMPTS`, each with one of its answers.
+    """
     by_prompt = {entry.key: entry for entry in entries}
     if len(by_prompt) < 2:
         raise LiLiCorrError(
@@ -49,6 +58,9 @@ def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
 
 class Samples:
     """An endless sequence of samples, in shuffled epochs.
+
+    In each epoch, an answer's anchor positions are shuffled and dealt out into *parts* of at most
+    `ANCHORS`. Each part is one sample.
 
     A sample depends only on the seed and its number, so a run can resume from that number.
     """
@@ -67,16 +79,19 @@ class Samples:
         epoch, place = divmod(number, self.per_epoch)
         if epoch != self._epoch:
             self._epoch = epoch
-            self._order = self._random(0, epoch).permutation(self.per_epoch)
-        index = int(self._ends.searchsorted(self._order[place], side="right"))
-        part = self._ends[index] - 1 - self._order[place]
+            self._order = self._random(_ORDER_STREAM, epoch).permutation(self.per_epoch)
+        # The parts of all answers are numbered in a row. Find this one's answer, and which of
+        # that answer's parts it is, counting from the last.
+        overall_part = self._order[place]
+        index = int(self._ends.searchsorted(overall_part, side="right"))
+        part = self._ends[index] - 1 - overall_part
 
         # If a recording has deleted this answer to stay under its cap, `read` returns another one.
         # So the parts are counted again from the answer itself.
         answer = self._entries[index].read()
         all_anchors = np.arange(answer.start, len(answer.tokens) - 1)
         parts = math.ceil(len(all_anchors) / ANCHORS)
-        all_anchors = self._random(1, epoch, index).permutation(all_anchors)
+        all_anchors = self._random(_ANCHORS_STREAM, epoch, index).permutation(all_anchors)
         anchors = torch.from_numpy(all_anchors[part % parts :: parts].copy())
         positions = torch.arange(int(anchors.max()))
         if answer.positions is not None:
@@ -84,7 +99,7 @@ class Samples:
 
         # Some samples get a gap in the prompt's positions, so that the drafter meets longer
         # distances than short texts have.
-        random = self._random(2, number)
+        random = self._random(_GAP_STREAM, number)
         if random.random() < _GAP_CHANCE:
             positions[random.integers(answer.start) :] += int(2 ** random.uniform(*_GAP_OCTAVES))
         return Sample(answer, anchors, positions)
@@ -97,9 +112,10 @@ def block_labels(samples: Sequence[Sample], slots: int) -> Labels:
     """Return what the target wrote, and found likely, at each slot of the samples' blocks."""
     parts = []
     for answer, anchors, _ in samples:
-        wanted = anchors[:, None] + torch.arange(1, slots + 1)
-        at = wanted.clamp(max=len(answer.tokens) - 1)
-        top_ids = answer.top_ids[at].long()
-        top_log_probs = answer.top_log_probs[at].float()
-        parts.append((answer.tokens[at], at == wanted, top_ids, top_log_probs))
+        slot_positions = anchors[:, None] + torch.arange(1, slots + 1)
+        # A slot past the answer's end reads the last row, and is marked as absent.
+        rows = slot_positions.clamp(max=len(answer.tokens) - 1)
+        top_ids = answer.top_ids[rows].long()
+        top_log_probs = answer.top_log_probs[rows].float()
+        parts.append((answer.tokens[rows], rows == slot_positions, top_ids, top_log_probs))
     return Labels(*(torch.cat(field) for field in zip(*parts, strict=True)))

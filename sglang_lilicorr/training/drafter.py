@@ -62,7 +62,11 @@ class Drafter(nn.Module):
         tensors: Mapping[str, Tensor] | None = None,
         rotation: Tensor | None = None,
     ) -> None:
-        """`tensors` have the public names. A head or convolutions that they lack start afresh."""
+        """`tensors` are the weights to start from, under the names that a drafter's file has.
+
+        A head or convolutions that they lack start afresh. `rotation` is that of a QuaRot target,
+        which has to be undone in its embeddings.
+        """
         super().__init__()
         self.config = config
         self.backbone = Backbone(config, *rope_of(config))
@@ -94,6 +98,7 @@ class Drafter(nn.Module):
         self.columns[self._tokens] = rows.to(target.device)
 
     def public_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the trainable tensors, under the names that a drafter's file has."""
         head = {self._prefix + name: value for name, value in self.head.named_parameters()}
         return dict(self.backbone.named_parameters()) | head
 
@@ -103,6 +108,7 @@ class Drafter(nn.Module):
         return {**self.public_parameters(), **self._frozen, **folded}
 
     def context(self, aux_hidden: Tensor, positions: Tensor | None = None) -> Context:
+        """Project one text's aux hidden states [T, layers * H] into the KV that its blocks see."""
         device = self.tap_scale.device
         positions = torch.arange(len(aux_hidden)) if positions is None else positions
         return self.backbone.context(aux_hidden.to(device) * self.tap_scale, positions.to(device))
@@ -117,15 +123,18 @@ class Drafter(nn.Module):
     ) -> Draft:
         """Draft after each bonus token [N]. `anchors[i]` are their positions in sequence i."""
         config = self.config
+        # Where the bonus token's own row drafts the first slot, that slot needs no mask.
         masks = slots - config.sample_from_anchor
         block = F.pad(bonus_tokens[:, None], (0, masks), value=config.mask_token_id)
         embeds = self._embedder.block(block)
         pairs = list(zip(contexts, anchors, strict=True))
+        # An anchor is a row of its context. Its RoPE position is larger if the text has a gap.
         starts = [context.positions[at - 1] + 1 for context, at in pairs]
         hidden = slot_rows(self.backbone(embeds.float(), contexts, starts), config).contiguous()
 
         log_probs, marginals, rows = self._likeliest(hidden, shortlist)
         tokens = self._tokens[rows]
+        # Without a head, a candidate has the same score after every candidate before it.
         scores = marginals.unsqueeze(2).expand(-1, -1, config.topk, -1)
         if isinstance(self.head, LiLiCorrHead):
             last_rows = torch.cat([context.rows[at - 1] for context, at in pairs])
@@ -177,11 +186,14 @@ def embedder_of(
 ) -> Embedder:
     """Build the embedder from the target's table and whatever the drafter's `tensors` replace."""
     shared = target.embedding
-    table, mask_vector, rotation = (
-        None if tensor is None else tensor.to(target.lm_head)
-        for tensor in (tensors.get(_EMBEDDING), tensors.get(MASK_VECTOR), rotation)
-    )
+
+    def like_target(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.to(target.lm_head)
+
+    table = like_target(tensors.get(_EMBEDDING))
     drafter_table = None if table is None else nn.Embedding.from_pretrained(table)
+    mask_vector = like_target(tensors.get(MASK_VECTOR))
+    rotation = like_target(rotation)
     return Embedder(config, shared, scale_of(shared), drafter_table, mask_vector, rotation)
 
 

@@ -23,8 +23,10 @@ def replay(drafter: Drafter, answers: Iterable[Answer]) -> tuple[int, int]:
         contexts.append(drafter.context(answer.aux_hidden, answer.positions))
         texts.append(answer.tokens.tolist())
         anchors.append(answer.start)
-    tokens = sum(map(len, texts)) - sum(anchors) - len(texts)
-    steps = 0
+    tokens = sum(len(text) - start - 1 for text, start in zip(texts, anchors, strict=True))
+    verifies = 0
+    # Each pass drafts one block for every unfinished answer, and moves its anchor past the
+    # drafts that match the stored text.
     while live := [i for i, text in enumerate(texts) if anchors[i] < len(text) - 1]:
         draft = drafter(
             [contexts[i] for i in live],
@@ -32,19 +34,20 @@ def replay(drafter: Drafter, answers: Iterable[Answer]) -> tuple[int, int]:
             torch.tensor([texts[i][anchors[i]] for i in live], device=device),
             drafter.config.num_slots,
         )
-        steps += len(live)
+        verifies += len(live)
         for i, chain in zip(live, _greedy_chain(draft).tolist(), strict=True):
             anchors[i] += 1  # Every verify gives the bonus token.
             for drafted, true in zip(chain, texts[i][anchors[i] :], strict=False):
                 if drafted != true:
                     break
                 anchors[i] += 1
-    return tokens, steps
+    return tokens, verifies
 
 
 def _greedy_chain(draft: Draft) -> Tensor:
     """Follow the best-scored transition from slot to slot, and return the tokens [N, S]."""
     successors = draft.scores.argmax(-1)
+    # Only the bonus token comes before the first slot, so its row 0 is the one to read.
     picks = [successors[:, 0, :1]]
     for slot in range(1, successors.shape[1]):
         picks.append(successors[:, slot].gather(1, picks[-1]))

@@ -18,6 +18,7 @@ FORMAT = 1
 _MARKER = "lilicorr-run.json"
 _WEIGHTS = "model.safetensors"
 _MAY_CHANGE = ("output", "minutes", "tokens", "epochs", "learning_rate", "trust_remote_code")
+"""The settings that may differ when a run is resumed."""
 
 
 class RunFolder(MarkedFolder):
@@ -32,18 +33,22 @@ class RunFolder(MarkedFolder):
         """Under `--server`, this file says which prompts the server has answered."""
 
     def continues(self, settings: Settings) -> bool:
-        """Tell whether there is work to resume, and refuse settings that would not fit it."""
+        """Tell whether there is work to resume, and refuse settings that would not fit it.
+
+        A folder with no answers yet begins a new run, whose settings are stored for that check.
+        """
         if not any(self.shards.glob("*.safetensors")) and not self.asked.exists():
             if (self.path / _WEIGHTS).exists():
                 raise LiLiCorrError(
                     f"{self.path} holds a finished drafter whose run/ folder is gone, so it cannot "
                     "be resumed. To train it further, give it to --init with a new --output."
                 )
+            # An earlier attempt may have saved pools of prompts under other settings.
             shutil.rmtree(self.work / "pools", ignore_errors=True)
-            self._write_marker({"settings": _binding(settings)})
+            self._write_marker({"settings": _fixed_settings(settings)})
             return False
         saved = self._read_marker()["settings"]
-        for name, value in _binding(settings).items():
+        for name, value in _fixed_settings(settings).items():
             if saved.get(name) != value:
                 raise LiLiCorrError(
                     f"The run in {self.path} began with {option(name)} {saved.get(name)}, not "
@@ -74,7 +79,7 @@ class RunFolder(MarkedFolder):
         self._write_marker(marker)
 
 
-def _binding(settings: Settings) -> dict[str, object]:
+def _fixed_settings(settings: Settings) -> dict[str, object]:
     """Return the settings that must stay the same when a run is resumed."""
     facts = {name: value for name, value in asdict(settings).items() if name not in _MAY_CHANGE}
     # A server may come back at another address, so only its use is recorded.
@@ -83,6 +88,7 @@ def _binding(settings: Settings) -> dict[str, object]:
 
 
 def _fingerprint(source: str) -> str:
+    """Identify a file of prompts by its name and contents, so that it may move but not change."""
     path = Path(source).expanduser()
     try:
         with path.open("rb") as file:

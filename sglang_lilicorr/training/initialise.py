@@ -24,7 +24,8 @@ def initialise(
     """Prepare a drafter for training. Unless it is `fresh`, its predictions do not change."""
     sizes = _channel_sizes(entries).to(drafter.tap_scale)
     if not fresh:
-        # The optimiser's steps have a fixed size, so give the weights the size that it expects.
+        # The optimiser's steps have a fixed size, which suits weights with a standard deviation
+        # of 1 / sqrt(inputs). `fc` is rescaled to that, and `tap_scale` undoes it in the input.
         fc = drafter.backbone.fc.weight
         sizes = sizes / ((fc * sizes).std() * fc.shape[1] ** 0.5)
         fc *= sizes
@@ -48,15 +49,18 @@ def _channel_sizes(entries: Sequence[Entry]) -> Tensor:
 
 def _start_backbone(drafter: Drafter, target: SharedWeights, example: Entry) -> None:
     # With the gain of the target's final norm, an untrained drafter would be far too confident.
+    # A sample of the LM head's rows is enough to find the gain that gives `LOGIT_SPREAD`.
     some_rows = target.lm_head[:: drafter.config.vocab_size // 8192 + 1]
     drafter.backbone.norm.weight.fill_(LOGIT_SPREAD / some_rows.float().var(0).sum().sqrt())
     # The residual stream starts as the target's embeddings, which the layers must not drown out.
+    # So where the embeddings are small, the matrices that add to the stream shrink in proportion.
     embedding_size = target.embedding(example.read().tokens.to(drafter.tap_scale.device)).std()
     for name, parameter in drafter.backbone.named_parameters():
         if name.endswith(STREAM_WRITERS):
             parameter.mul_((3 * embedding_size).clamp(max=1))
         elif name.endswith("base_kernel"):
-            # Each row mixes in the one before it, so the first slot sees the bonus token at once.
+            # This is the weight of the previous row, in the convolution of a sublayer's input.
+            # With it, the first slot sees the bonus token from the first training step.
             parameter[0, 1] = 0.5
 
 

@@ -41,6 +41,7 @@ class Trainer:
         self._report = report
         self._group = PartialState()
         self._measure_at = 0.0
+        """After a slow measurement, the training seconds before which no other may begin."""
         self.history = History()
         if state_path.exists():
             self.history, weights, optimizer = load_state(state_path)
@@ -51,13 +52,16 @@ class Trainer:
         self._cpu_clock = time.process_time()
 
     def run(self, seconds: float, epochs: float, measure_first: bool) -> None:
-        """Train until either `seconds` or `epochs` is used up, counting earlier runs' share."""
+        """Train until either `seconds` or `epochs` is used up, counting earlier runs' share.
+
+        With `measure_first`, acceptance is also measured before the first step, outside the budget.
+        """
         history = self.history
         stepper = self._stepper
         samples = epochs * stepper.samples.per_epoch
         if measure_first and not history.acceptance:
             self._measure()
-            self._tick(counts=False)
+            self._tick(uses_budget=False)
         progress = max(history.seconds / seconds, history.samples / samples)
         save_at = history.seconds + SAVE_SECONDS
         with self._report.bar("Training") as update:
@@ -71,6 +75,7 @@ class Trainer:
                 history.losses.append(loss)
                 history.samples += stepper.samples_per_step
                 self._tick()
+                # The budget has `MEASUREMENTS` equal parts, and a measurement ends each.
                 part_before = int(progress * MEASUREMENTS)
                 progress = max(history.seconds / seconds, history.samples / samples)
                 update(progress, f"step {history.steps}, loss {loss:.3f}")
@@ -85,8 +90,8 @@ class Trainer:
         if not history.acceptance or history.acceptance[-1][0] != history.steps:
             self._measure()
 
-    def _tick(self, counts: bool = True) -> None:
-        """Add the time since the last tick to the history, and to the budget if it `counts`.
+    def _tick(self, uses_budget: bool = True) -> None:
+        """Add the CPU time since the last tick to the history, and the wall time if `uses_budget`.
 
         Every process gets the same values, so all of them stop at the same step.
         """
@@ -95,15 +100,17 @@ class Trainer:
         self._wall_clock = time.monotonic()
         self._cpu_clock = time.process_time()
         wall, cpu = self._sum(self._wall_clock - wall_before, self._cpu_clock - cpu_before)
-        self.history.seconds += counts * wall / self._group.num_processes
+        if uses_budget:
+            self.history.seconds += wall / self._group.num_processes
         self.history.cpu_seconds += cpu
 
     def _measure(self) -> None:
+        """Add the held-out tokens per verify to the history. Each process replays a share."""
         world = self._group.num_processes
         start = time.monotonic()
-        mine = self._held_out[self._group.process_index :: world]
+        share = self._held_out[self._group.process_index :: world]
         self._report.doing("Measuring on held-out answers")
-        counts = replay(self._stepper.drafter, (entry.read() for entry in mine))
+        counts = replay(self._stepper.drafter, (entry.read() for entry in share))
         tokens, verifies, seconds = self._sum(*counts, (time.monotonic() - start) / world)
         if seconds > _QUICK_SECONDS:
             self._measure_at = self.history.seconds + _STEPPING_PER_MEASURING * seconds

@@ -59,9 +59,11 @@ def _backbone_loss(
     ids = torch.cat([labels.tokens[..., None], labels.top_ids], dim=-1)
     indices = ids if columns is None else columns[ids]
     teacher = labels.top_log_probs.masked_fill(indices[..., 1:] < 0, -1e4).softmax(-1)
-    wanted = F.pad(distill * teacher, (1, 0), value=1 - distill) * (indices >= 0)
+    # The label gives `1 - distill` to the written token, and the rest to the target's likeliest.
+    # A token that the drafter has no column for gets nothing.
+    soft_label = F.pad(distill * teacher, (1, 0), value=1 - distill) * (indices >= 0)
     log_probs = draft.log_probs.gather(-1, indices.clamp(min=0))
-    losses = -(wanted * log_probs).sum(-1)
+    losses = -(soft_label * log_probs).sum(-1)
     if decay is None:
         # A slot's weight is the sum of the chances to reach it and each slot after it.
         # Each chance is moved halfway to 1, so that a weak drafter's late slots still learn.
@@ -73,13 +75,18 @@ def _backbone_loss(
 
 
 def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
+    """Return the loss of the head's distribution over each slot's K candidates."""
     hits = draft.tokens == labels.tokens[..., None]
+    # This is the index of the written token among the candidates. Slots without it weigh 0 below.
     true = hits.long().argmax(-1, keepdim=True)
     # The head is teacher-forced: a slot is scored as following the true token of the slot before.
-    rows = F.pad(true[:, :-1], (0, 0, 1, 0))[..., None].expand(-1, -1, -1, hits.shape[-1])
+    # The first slot follows the bonus token, for which row 0 stands.
+    previous = F.pad(true[:, :-1], (0, 0, 1, 0))
+    rows = previous[..., None].expand(-1, -1, -1, hits.shape[-1])
     log_probs = draft.scores.gather(2, rows)[:, :, 0].log_softmax(-1)
 
-    # A candidate outside the target's stored top k counts as the least of them.
+    # Look up the target's log-probability of each candidate. One that is outside the stored top k
+    # counts as the least of them.
     listed = draft.tokens[..., None] == labels.top_ids[..., None, :]
     least = labels.top_log_probs[..., None, -1:]
     teacher = labels.top_log_probs[..., None, :].where(listed, least).amax(-1)
@@ -91,7 +98,8 @@ def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
     losses = HEAD_WEIGHT * cross_entropy.lerp(divergence, distill) + PENALTY_WEIGHT * penalty
     # Once the true token is not among the candidates, no later slot can be accepted.
     reachable = hits.any(-1).long().cumprod(-1)
-    return _mean(losses, reachable * labels.present.all(-1, keepdim=True))
+    is_block_in_answer = labels.present.all(-1, keepdim=True)
+    return _mean(losses, reachable * is_block_in_answer)
 
 
 def _mean(losses: Tensor, weights: Tensor) -> Tensor:

@@ -87,6 +87,7 @@ def _direction(gradient: Tensor, state: SoapState) -> Tensor:
         for side, statistic in state["statistics"].items():
             rows = gradient.T if side else gradient
             statistic.addmm_(rows, rows.T, beta=_STATISTIC_DECAY, alpha=1 - _STATISTIC_DECAY)
+    # The bases start as the identity, so they are also renewed as soon as there is a statistic.
     if step % _STEPS_PER_BASIS == 0 or step == _STEPS_PER_STATISTIC:
         for side in state["bases"]:
             _renew_basis(side, state)
@@ -106,4 +107,5 @@ def _renew_basis(side: int, state: SoapState) -> None:
 
 
 def _rotate(side: int, matrix: Tensor, basis: Tensor) -> Tensor:
+    """Express one side of the matrix in the basis, whose vectors are its columns."""
     return matrix @ basis if side else basis.T @ matrix

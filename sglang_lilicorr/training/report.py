@@ -24,14 +24,15 @@ class Report:
         self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
         self._stage = "Starting"
         self._has_bar = False
-        self._began = self._spoke = time.monotonic()
+        self._began = time.monotonic()
+        self._last_output = self._began
 
     @property
     def is_terminal(self) -> bool:
         return self._console.file.isatty()
 
     def say(self, text: str) -> None:
-        self._spoke = time.monotonic()
+        self._last_output = time.monotonic()
         self._console.print(text)
 
     def doing(self, stage: str) -> None:
@@ -51,7 +52,7 @@ class Report:
 
         def talk() -> None:
             while not done.wait(LONGEST_SILENCE / 20):
-                if not self._has_bar and time.monotonic() - self._spoke > LONGEST_SILENCE:
+                if not self._has_bar and time.monotonic() - self._last_output > LONGEST_SILENCE:
                     self.say(f"{self._stage} ({time.monotonic() - self._began:.0f} s)")
 
         threading.Thread(target=talk, daemon=True).start()

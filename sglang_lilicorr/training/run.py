@@ -33,25 +33,28 @@ from sglang_lilicorr.training.spool import Spool
 from sglang_lilicorr.training.state import History
 from sglang_lilicorr.training.step import Stepper, learning_rate
 
-# A process with no prompts left waits for the others to finish their pools.
-_PATIENCE = timedelta(days=1)
+_BARRIER_TIMEOUT = timedelta(days=1)
+"""It is long because a process with no prompts left waits for the others to finish their pools."""
+_INITIALISATION_ANSWERS = 64
+"""At most this many answers, evenly spaced, are read to initialise the drafter."""
 _BLANK: Conversation = [{"role": "user", "content": "[text left out]"}]
 
 
 def train(settings: Settings, report: Report | None = None) -> History:
     """Run or resume. Under torchrun or `accelerate launch`, every process calls this."""
     assert settings.model_path is not None
-    group = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+    group = PartialState(cpu=not torch.cuda.is_available(), timeout=_BARRIER_TIMEOUT)
     report = report or Report(quiet=not group.is_main_process)
     folder = RunFolder(settings.output)
+    # Only the first process takes the folder's lock, which it holds for all of them.
     with folder.claimed() if group.is_main_process else explaining_a_full_disk(folder.path):
         if group.is_main_process:
             spool_prompts(settings, folder, report)
         report.doing("Loading the target")
         init_config, tensors = load_drafter(settings.init) if settings.init else (None, None)
         target = Target.load(settings.model_path, group.device, settings.trust_remote_code)
-        shape = settings.block_size, settings.convolutions
-        config = choose_config(TargetSummary.of(target), init_config, *shape)
+        summary = TargetSummary.of(target)
+        config = choose_config(summary, init_config, settings.block_size, settings.convolutions)
         if group.is_main_process:
             folder.bind_models(config, target.fingerprint())
         if not is_servable(target.architecture):
@@ -67,8 +70,8 @@ def train(settings: Settings, report: Report | None = None) -> History:
         if not folder.state.exists():
             _write_answers(settings, target, spool, config.target_layer_ids, folder, report)
         group.wait_for_everyone()
-        data = stage_cost(folder.work)
-        report.say(f"The target has written {data.tokens:,} answer tokens.")
+        data_cost = stage_cost(folder.work)
+        report.say(f"The target has written {data_cost.tokens:,} answer tokens.")
         if skipped := skipped_prompts(folder.work):
             report.say(f"{skipped:,} prompts were too long and were left out.")
         report.doing("Preparing the drafter")
@@ -80,11 +83,11 @@ def train(settings: Settings, report: Report | None = None) -> History:
 
         torch.manual_seed(settings.seed)
         drafter = Drafter(config, target, tensors)
-        some_entries = entries[:: len(entries) // 64 + 1]
+        some_entries = entries[:: len(entries) // _INITIALISATION_ANSWERS + 1]
         initialise(drafter, target, some_entries, fresh=init_config is None)
         del target, tensors  # The drafter keeps only the embedding and the LM head.
         was_trained = bool(init_config and init_config.head)
-        history = fit(drafter, (entries, held_out), data, settings, report, was_trained)
+        history = fit(drafter, (entries, held_out), data_cost, settings, report, was_trained)
         say_how_to_serve(settings.model_path, folder, report)
         group.wait_for_everyone()
     group.destroy_process_group()
@@ -105,7 +108,8 @@ def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None
 def show_first_prompt(spool: Spool, tokenizer: PreTrainedTokenizerBase, report: Report) -> None:
     """Show one prompt as the model sees it, so that a wrong template or field is noticed early.
 
-    Users' text is private. It is left out if the output is a log, or if it came from a server's.
+    Users' text is private. So only the chat template is shown if the output is not a terminal, or
+    if the prompt is raw text or tokens, as in a server's request log.
     """
     for prompt in spool.read(0, 1):
         is_shown = report.is_terminal and prompt[0]["role"] != RAW
@@ -115,14 +119,15 @@ def show_first_prompt(spool: Spool, tokenizer: PreTrainedTokenizerBase, report: 
 def fit(
     drafter: Drafter,
     answers: tuple[list[Entry], list[Entry]],
-    data: Cost,
+    data_cost: Cost,
     settings: Settings,
     report: Report,
     was_trained: bool,
 ) -> History:
     """Train the drafter for the rest of the budget, and export it.
 
-    `answers` are the training and the held-out ones, and `data` is what writing them has cost.
+    `answers` are the training and the held-out ones, and `data_cost` is what writing them took.
+    If the drafter and its head were trained before (`was_trained`), they are measured first.
     """
     entries, held_out = answers
     folder = RunFolder(settings.output)
@@ -130,7 +135,8 @@ def fit(
     rate = settings.learning_rate or learning_rate(config.hidden_size, bool(settings.init))
     stepper = Stepper(drafter, entries, rate, settings.seed)
     trainer = Trainer(stepper, held_out, folder.state, report)
-    seconds = settings.seconds - min(data.seconds, DATA_SHARE * settings.seconds)
+    # Training keeps its share of the time even if the data stage has overrun.
+    seconds = settings.seconds - min(data_cost.seconds, DATA_SHARE * settings.seconds)
     trainer.run(seconds, settings.epochs, measure_first=was_trained)
 
     history = trainer.history
@@ -139,12 +145,12 @@ def fit(
         export_drafter(folder.staging, config, drafter.public_tensors())
         plot(history, folder.staging / "training.png")
         folder.publish()
-    steps, first = history.acceptance[0]
-    before = "1 without a drafter" if steps else f"{first:.3f} before"
+    first_step, first_accepted = history.acceptance[0]
+    before = f"{first_accepted:.3f} before" if first_step == 0 else "1 without a drafter"
     report.say(
         f"Wrote {folder.path}: {history.acceptance[-1][1]:.3f} tokens per verify after "
         f"{history.steps:,} steps ({history.samples / stepper.samples.per_epoch:.2f} epochs), "
-        f"against {before}. CPU time: {data.cpu_seconds:,.0f} s on answers, "
+        f"against {before}. CPU time: {data_cost.cpu_seconds:,.0f} s on answers, "
         f"{history.cpu_seconds:,.0f} s on training."
     )
     return history

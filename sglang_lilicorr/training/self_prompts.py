@@ -13,11 +13,13 @@ from sglang_lilicorr.hf_target.generate import generate
 from sglang_lilicorr.hf_target.model import Target
 
 MAX_TOKENS = 64
+"""The most tokens of a written prompt, after its first."""
 TOP_K = 200
 # The first word decides the kind of task, and at temperature 1 a few words take most of the mass.
 FIRST_TOP_K = 100
 FIRST_TEMPERATURE = 2.5
 _MARK = "<<the user's words>>"
+"""This stands in for a user's text, to find where the chat template puts it."""
 
 
 def write_prompts(target: Target, count: int, generator: torch.Generator) -> list[str]:

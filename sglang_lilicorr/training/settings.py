@@ -40,8 +40,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.model_path is None and self.server is None:
             raise LiLiCorrError("Name the target with --model-path, or a server with --server.")
-        for name in ("init", "convolutions", "block_size") if self.server else ():
-            if getattr(self, name):
+        for name in ("init", "convolutions", "block_size"):
+            if self.server and getattr(self, name):
                 raise LiLiCorrError(
                     f"With --server, the new drafter has the shape of the server's. Leave out "
                     f"{option(name)}; `lilicorr adapt` trains the server's own drafter further."

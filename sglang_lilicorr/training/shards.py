@@ -6,7 +6,6 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -63,6 +62,7 @@ class Entry:
         return self.field("top_ids")[self.start :], self.field("top_log_probs")[self.start :]
 
     def field(self, name: str) -> torch.Tensor:
+        """Read this answer's rows of one tensor, which `name` gives as a field of `Answer`."""
         end = self.offset + self.length
         with safe_open(self.path, "pt") as shard:
             rows: torch.Tensor = shard.get_slice(_STORED_AS[name])[self.offset : end]
@@ -70,6 +70,7 @@ class Entry:
 
 
 def write_shard(path: Path, answers: Sequence[Answer], cost: Cost) -> None:
+    """Store the answers end to end. The metadata has each one's length, start and key, in order."""
     tensors = {
         stored: torch.cat([getattr(answer, name) for answer in answers])
         for name, stored in _STORED_AS.items()
@@ -94,6 +95,8 @@ def list_entries(folder: Path) -> list[Entry]:
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as shard:
             index = json.loads(shard.metadata()["index"])
-        offsets = accumulate((row[0] for row in index), initial=0)
-        entries += [Entry(path, at, *row) for at, row in zip(offsets, index, strict=False)]
+        offset = 0
+        for length, start, key in index:
+            entries.append(Entry(path, offset, length, start, key))
+            offset += length
     return [entry for entry in entries if entry.length - entry.start >= 2]

@@ -22,13 +22,18 @@ class Shortlist(NamedTuple):
     log_weights: Tensor
     """[V']: minus the log of each token's chance to be listed. It unbiases the softmax's sum."""
     columns: Tensor
-    """[V]: the index in `tokens` of each token that was certain to be listed, or else -1."""
+    """[V]: the index in `tokens` of each token that was certain to be listed, or else -1.
+
+    Only those can be labels, because the logits of the others include their weights.
+    """
 
 
 class ShortlistSampler:
     """Lists the tokens that a batch needs, and about `size` others, frequent ones more often."""
 
     def __init__(self, entries: Iterable[Entry], vocab_size: int, size: int) -> None:
+        # Add up each token's probability under the target. The starting value and the power below
+        # keep a chance for rare and unseen tokens.
         counts = torch.full((vocab_size,), 0.5, dtype=torch.float64)
         for entry in entries:
             ids, log_probs = entry.teacher()
@@ -40,6 +45,7 @@ class ShortlistSampler:
         self._chances = chances.float()
 
     def draw(self, needed: Tensor, generator: torch.Generator) -> Shortlist:
+        """List the `needed` tokens for certain, and each other one with its chance."""
         chances = self._chances.index_fill(0, needed.flatten(), 1.0)
         tokens = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
         columns = torch.full((len(chances),), -1)

@@ -29,8 +29,8 @@ DECAY_FROM = 0.3
 """The learning rate falls to zero in a straight line from this share of the budget."""
 SHORTLIST_SIZE = 3000
 TEACHER_FLOOR = math.log(0.005)
-"""A token to which the target gives this log-probability is always on the shortlist."""
-POLISH_FROM = 0.8
+"""A token to which the target gives a higher log-probability is always on the shortlist."""
+MORE_WHOLE_BLOCKS_FROM = 0.8
 """A CPU trains on whole blocks one step in eight, and from this share of the budget one in two.
 
 Its other steps take the first half of a block, where nearly all accepted tokens are.
@@ -58,12 +58,13 @@ class Stepper:
 
         config = drafter.config
         self._sampler = None
-        is_large = config.vocab_size > 2 * SHORTLIST_SIZE and not config.draft_vocab_size
-        if kind == "cpu" and is_large:
+        has_large_lm_head = config.vocab_size > 2 * SHORTLIST_SIZE and not config.draft_vocab_size
+        if kind == "cpu" and has_large_lm_head:
             some_entries = entries[:: len(entries) // 4096 + 1]
             self._sampler = ShortlistSampler(some_entries, config.vocab_size, SHORTLIST_SIZE)
 
-        # Each process keeps the optimiser's state for a share of the tensors.
+        # Each process updates a share of the tensors, keeps the optimiser's state for those, and
+        # broadcasts them. Dealing the tensors out by size makes the shares about equal.
         self._parameters = sorted(drafter.parameters(), key=lambda tensor: -tensor.numel())
         share = self._parameters[self._rank :: self._world]
         scales = _rate_scales(drafter)
@@ -71,7 +72,10 @@ class Stepper:
         self._optimizer = Soap(groups, learning_rate, WEIGHT_DECAY, config.hidden_size)
 
     def step(self, number: int, first_sample: int, progress: float) -> float:
-        """Train on the samples from `first_sample`, and return their mean loss."""
+        """Train on the samples from `first_sample`, and return their mean loss.
+
+        `number` counts the steps before this one, and `progress` is the share of the budget spent.
+        """
         loss = self._backward(first_sample, self._slots(number, progress))
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
         warm_up = min((number + 1) / WARM_UP_STEPS, 1.0)
@@ -96,7 +100,7 @@ class Stepper:
             for index, parameter in enumerate(self._parameters)
             if parameter in state
         }
-        shares = [this_share] * self._world
+        shares = [this_share] * self._world  # In the first process, the gather overwrites these.
         if self._world > 1:
             dist.gather_object(this_share, None if self._rank else shares, 0, self._cpu_group)
         return {index: value for share in shares for index, value in share.items()}
@@ -107,9 +111,9 @@ class Stepper:
                 self._optimizer.state[self._parameters[index]] = _moved(value, self._device)
 
     def _slots(self, number: int, progress: float) -> int:
-        """Return how many slots of each block this step trains. See `POLISH_FROM`."""
+        """Return how many slots of each block this step trains. See `MORE_WHOLE_BLOCKS_FROM`."""
         slots = self.drafter.config.num_slots
-        period = 8 if progress < POLISH_FROM else 2
+        period = 8 if progress < MORE_WHOLE_BLOCKS_FROM else 2
         if self._device.type == "cpu" and number % period:
             return max(1, slots // 2)
         return slots
@@ -135,6 +139,7 @@ class Stepper:
         return total
 
     def _loss(self, samples: Sequence[Sample], slots: int, stream: int) -> Tensor:
+        """Return the loss of one forward. `stream` seeds its shortlist."""
         device = self._device
         labels = block_labels(samples, slots)
         shortlist = self._shortlist(labels, stream)
@@ -148,8 +153,10 @@ class Stepper:
             draft = self.drafter(contexts, anchors, bonus_tokens.to(device), slots, shortlist)
         labels = Labels(*(field.to(device) for field in labels))
         config = self.drafter.config
+        # Whole blocks get the paper's slot weights. Half blocks are weighted by accepted length.
         decay = slot_decay(config.block_size) if slots == config.num_slots else None
-        return drafter_loss(draft, labels, decay, DISTILL, (shortlist or self.drafter).columns)
+        columns = self.drafter.columns if shortlist is None else shortlist.columns
+        return drafter_loss(draft, labels, decay, DISTILL, columns)
 
     def _shortlist(self, labels: Labels, stream: int) -> Shortlist | None:
         if self._sampler is None:
@@ -165,7 +172,11 @@ def learning_rate(width: int, adapting: bool) -> float:
 
 
 def _rate_scales(drafter: Drafter) -> dict[Tensor, float]:
-    """Scale the rate of each matrix that writes into the residual stream by its starting size."""
+    """Scale the rate of each matrix that writes into the residual stream by its starting size.
+
+    `initialise` may have shrunk those matrices, and steps of the full size would then swamp them.
+    The scale is 1 at torch's default standard deviation, which is 1 / sqrt(3 * inputs).
+    """
     return {
         weight: float((weight.detach().std() * math.sqrt(3 * weight.shape[1])).clamp(0.01, 1))
         for name, weight in drafter.backbone.named_parameters()

@@ -133,6 +133,7 @@ class PromptSender:
         """The user's prompts, evenly mixed with None for each that the target is to write."""
         users_share = 1 - self._settings.written_share
         for number in itertools.count(start):
+            # A number takes the user's next prompt whenever this rounded count goes up.
             used_before = math.ceil(number * users_share)
             used_after = math.ceil((number + 1) * users_share)
             if used_after > len(self._spool):
@@ -169,6 +170,7 @@ class PromptSender:
             top_k=self_prompts.TOP_K,
             **common,
         )
+        # A prompt that used up both requests' tokens was cut off, and did not end by itself.
         is_whole = len(written) <= self_prompts.MAX_TOKENS
         text = self_prompts.text_of(self._tokenizer, written, is_whole)
         if not text:

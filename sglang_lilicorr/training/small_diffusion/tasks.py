@@ -1,4 +1,4 @@
-"""Makes problems whose answers can be checked, and in which each token depends on the last.
+"""Makes problems whose answers can be checked, and in which each token depends on the one before.
 
 sort:kcxa...=ackx...   the letters in order
 sum:3132...=3479...    the running sum's last digit
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
 def problems(count: int, source: random.Random) -> list[Problem]:
     """Draw from the two tasks in turn. Each has 4^14 prompts or more, so they hardly repeat."""
-    return [(_sort, _sum)[index % 2](source) for index in range(count)]
+    return [_sum(source) if index % 2 else _sort(source) for index in range(count)]
 
 
 def _sort(source: random.Random) -> Problem:

@@ -31,6 +31,7 @@ _WIDTH = 96
 def train_small_model(
     folder: Path, steps: int = STEPS, seed: int = 0, block_size: int = BLOCK
 ) -> None:
+    """Train the model from scratch, and write it to `folder` as a checkpoint that SGLang serves."""
     if folder.is_file() or (folder / "model.safetensors").exists():
         raise LiLiCorrError(f"{folder} is taken, and is left alone. Name a new folder.")
     if block_size not in (2, 4, 8, 16):
@@ -47,6 +48,7 @@ def train_small_model(
             loss = _loss(model, tasks.problems(_BATCH, source), block_size)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            # The rate warms up, stays level, and falls to zero over the last third of the steps.
             share = min((step + 1) / _WARM_UP, 1, 3 * (1 - step / steps))
             optimizer.param_groups[0]["lr"] = _RATE * share
             optimizer.step()
@@ -104,7 +106,8 @@ def _loss(model: Qwen3ForCausalLM, problems: list[tasks.Problem], size: int) -> 
         logits_to_keep=length - start,
         use_cache=False,
     ).logits
-    copies = torch.zeros(FILLER + 1)
-    copies[FILLER] = math.log(SERVED_VOCABULARY - FILLER)  # The filler stands for all its copies.
-    losses = F.cross_entropy((logits + copies).mT, answers, reduction="none")
+    # The export repeats the filler to pad the vocabulary, so the softmax counts it that often.
+    log_copies = torch.zeros(FILLER + 1)
+    log_copies[FILLER] = math.log(SERVED_VOCABULARY - FILLER)
+    losses = F.cross_entropy((logits + log_copies).mT, answers, reduction="none")
     return (losses * weights).sum() / weights.sum()
