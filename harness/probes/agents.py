@@ -6,6 +6,9 @@ from pathlib import Path
 
 from harness.probes.seams import around, note
 from sglang_lilicorr.speculative.drafter import Drafter
+from sglang_lilicorr.speculative.sampling.sampler import TreeSampler
+from sglang_lilicorr.speculative.state import DraftState
+from sglang_lilicorr.tree.growth import grow
 from sglang_lilicorr.width import profile
 from sglang_lilicorr.width.policy import WidthPolicy
 
@@ -35,27 +38,66 @@ def random_widths(folder):
 
 
 def noises(folder):
-    """`recording("noises")` gets a lone request's drafted noise, and the keys of its draws."""
+    """`recording("noises")` gets the noise that each draft saw, and the keys of each draw.
+
+    While the file `noise_fault` exists, the fault that it names is planted: the target draws at
+    another "position", or the drafter is told another "seed" or "temperature".
+    """
     from sglang_lilicorr.host.sampling.seeds import draw_rows
 
-    def draft(original, drafter, batch, width):
-        _, edges = result = original(drafter, batch, width)
-        if edges is not None and Path(folder, "noises.jsonl").exists():
-            note(
-                folder,
-                "noises",
-                {"tokens": edges.tokens[0].tolist(), "noise": edges.noise[0].tolist()},
-            )
-        return result
+    def is_recording():
+        return Path(folder, "noises.jsonl").exists()
+
+    def fault():
+        path = Path(folder, "noise_fault")
+        return path.read_text() if path.exists() else None
+
+    def propose(original, drafter, batch, width):
+        tree, edges = draft = original(drafter, batch, width)
+        if edges is None or not is_recording():
+            return draft
+        # Hooks do not run in a replayed graph, so the tree is grown again from the recorded noise.
+        shape = drafter._config.shape
+        roots = batch.spec_info.bonus_tokens
+        regrown = grow(roots, drafter.calibration.apply(edges), shape.width, shape.fanout)
+        requests = [
+            {
+                "has_seed": req.sampling_params.sampling_seed is not None,
+                "temperature": req.sampling_params.temperature,
+                "drafters_temperature": edges.request_features[row, 0].item(),
+                "depths": tree.depths[row, :width].tolist(),
+                "candidates": edges.tokens[row].tolist(),
+                "noise": edges.noise[row].tolist(),
+                "grew_from_noise": regrown.tokens[row].equal(tree.tokens[row]),
+            }
+            for row, req in enumerate(batch.reqs)
+        ]
+        note(folder, "noises", {"requests": requests})
+        return draft
 
     def draw(original, stock, probs, info, positions, is_unfiltered):
-        if Path(folder, "noises.jsonl").exists():
-            ((_, seed), *_), *_ = info.lilicorr_seeds.values()
-            note(folder, "noises", {"seed": seed, "position": int(positions[0])})
+        if is_recording():
+            seeds = dict(pair for pairs in info.lilicorr_seeds.values() for pair in pairs)
+            keys = [(seeds[row], position) for row, position in enumerate(positions.tolist())]
+            note(folder, "noises", {"keys": keys})
         return original(stock, probs, info, positions, is_unfiltered)
 
-    around(Drafter.propose, draft)
+    def sample(original, sampler, batch, slots, tree, verified, grammars):
+        if fault() == "position":
+            verified = verified._replace(positions=verified.positions + 1)
+        return original(sampler, batch, slots, tree, verified, grammars)
+
+    def write_noise(original, state, rows, noises):
+        if fault() == "seed":
+            noises = [noise._replace(seed=noise.seed + 1) for noise in noises]
+        if fault() == "temperature":
+            noises = [noise._replace(temperature=0.0) for noise in noises]
+        return original(state, rows, noises)
+
+    around(Drafter.propose, propose)
     around(draw_rows, draw)
+    around(TreeSampler.sample, sample)
+    around(DraftState.write_noise, write_noise)
 
 
 def attentive_reader(_folder):

@@ -88,6 +88,19 @@ def test_at_first_a_greedy_requests_tree_is_the_lattices_own():
     assert all(map(torch.equal, ours, own))
 
 
+@pytest.mark.parametrize("temperature", [0.0, 0.5, 1.0])
+def test_calibration_adds_each_candidates_own_noise_by_the_temperature(temperature):
+    log_probs = torch.randn(2, 3, 4, 4).log_softmax(-1) - 0.1
+    features = torch.tensor([temperature, 0.0]).expand(2, -1)
+    edges = Edges(torch.arange(4).expand(2, 3, -1), log_probs, torch.randn(2, 3, 4), features)
+    calibration = Calibration(3, 3, 4, has_lookup=False)
+    blind = calibration.apply(edges._replace(noise=torch.zeros(2, 3, 4)))
+    added = calibration.apply(edges).log_probs - blind.log_probs
+    # A softmax shifts each row by a constant, so only the differences within a row are compared.
+    error = added - edges.noise.unsqueeze(2) * temperature / 1.3
+    assert (error - error[..., :1]).abs().max() < 1e-4
+
+
 def test_a_confident_wrong_drafter_gives_way_to_a_right_lookup():
     calibration = Calibration(3, 5, 4, has_lookup=True)
 

@@ -1,19 +1,15 @@
-"""The profile at start, the noise that drafts see, and `lilicorr bench` under random arrivals."""
+"""The profile at start, and `lilicorr bench` under random arrivals."""
 
 import json
 import re
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import torch
 
 from harness.models import agent
 from harness.servers.server import ADMIN_KEY
 from sglang_lilicorr.bench.load import take_turn
 from sglang_lilicorr.bench.workloads import Workload
-from sglang_lilicorr.kernels.hashing import gumbel
-from sglang_lilicorr.kernels.noise_triton import BINS, GUMBEL_MEAN
 from sglang_lilicorr.speculative import monitor
 
 
@@ -38,21 +34,6 @@ def test_the_profile_is_kept_and_a_broken_one_is_replaced(zygote, models, adding
     path.write_text(json.dumps([[load, 5, 0] for load, _, _ in timings]))
     assert "LILICORR timed" in start()
     assert len(json.loads(path.read_text())) > 9
-
-
-@pytest.mark.parametrize("seed", [None, 7])
-def test_a_draft_sees_the_noise_that_the_target_then_draws_with(seed, ours, adding):
-    with ours.recording("noises") as records:
-        ours.generate(adding, 60, temperature=1, sampling_seed=seed, ignore_eos=True)
-    steps = [(draft, draw) for draft, draw in pairwise(records) if "noise" in draft]
-    assert len(steps) > 3
-    for draft, draw in steps:
-        tokens = torch.tensor(draft["tokens"])
-        seeds, slots = torch.full((len(tokens),), draw["seed"]), torch.arange(len(tokens))
-        right = (
-            gumbel(seeds, draw["position"] + slots, tokens if seed else tokens % BINS) - GUMBEL_MEAN
-        )
-        assert torch.allclose(torch.tensor(draft["noise"]), right.float(), atol=1e-4)
 
 
 def test_requests_arrive_at_their_times(ours, plain, tokenizer, monkeypatch):
