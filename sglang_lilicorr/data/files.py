@@ -14,6 +14,7 @@ from sglang_lilicorr.data.reading import NumberedRecord, ReadOptions
 from sglang_lilicorr.errors import LiLiCorrError
 
 _MARKDOWN_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?[\w+-]*\s*")
+_LINE_BREAK = re.compile(rb"\r\n?|\n")
 _HAS_NUL = (
     "this has a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le."
 )
@@ -90,8 +91,9 @@ def _decoded_lines(path: Path, encoding: str | None) -> Iterator[str]:
                 # Files that were concatenated have a byte-order mark on later lines too.
                 yield line.lstrip("\ufeff")
     except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):  # Python decodes many lines ahead.
-            number += error.object.count(b"\n", 0, error.start)
+        if isinstance(error, UnicodeDecodeError):
+            # Python decodes many lines at once, so those before the bad byte are not counted yet.
+            number += len(_LINE_BREAK.findall(error.object[: error.start]))
         message = f"this is not {encoding or 'UTF-8'}. Save the file as UTF-8, or give --encoding."
         raise error_at_line(path, number + 1, message) from None
     except (OSError, EOFError, zlib.error) as error:

@@ -93,6 +93,7 @@ def test_every_way_to_save_gives_the_same_prompts(tmp_path, name, saved):
         ("a.csv", "\nprompt;question\na;b\n", 2, "--prompt-field"),
         ("a.csv", "What is rain?\nWhat is snow?\n", 1, "no header"),
         ("a.txt", "tea\ncafé\n".encode("cp1252"), 2, "not UTF-8"),
+        ("a.csv", "prompt\rtea\rcafé\r".encode("mac_roman"), 3, "not UTF-8"),
         pytest.param("a.txt", b"tea\r\n" * 5000 + b"caf\xe9\r\n", 5001, "not UTF-8", id="late"),
         ("a.txt", '{"prompt": "a"}\n', 1, ".jsonl"),
     ],
