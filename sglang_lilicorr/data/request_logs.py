@@ -19,7 +19,7 @@ _LINES_SEARCHED = 2000
 """A server's whole output has many lines of start-up before its first request."""
 
 _EVENTS_BY_PREFERENCE = ("request.received", "request.received.openai", "request.finished")
-"""SGLang logs a request up to three times. The first has the prompt as the model saw it."""
+"""SGLang logs a request up to three times. `request.received` has the prompt that the model saw."""
 
 _KEPT_AT_EACH_END = 1024
 """Under --log-requests-level 2, SGLang replaces the middle of a longer text or list with "..."."""

@@ -56,7 +56,7 @@ def csv_rows(path: Path, options: ReadOptions) -> Iterator[NumberedRecord]:
     header = _find_header(path, options)
     names = [fold(name) for name in header.names]
     # Spreadsheets may add empty columns on the right, which a row need not have.
-    width = 1 + max(index for index, name in enumerate(names) if name)
+    columns = 1 + max(index for index, name in enumerate(names) if name)
     for line, cells in _cells_below(header, path, options):
         folded = [fold(cell) for cell in cells]
         # Files that were concatenated repeat their header.
@@ -64,11 +64,11 @@ def csv_rows(path: Path, options: ReadOptions) -> Iterator[NumberedRecord]:
             continue
         if len(cells) == 1:
             refuse_fence(path, line, cells[0])
-        if len(cells) < width or any(folded[width:]):
+        if len(cells) < columns or any(folded[columns:]):
             raise error_at_line(
                 path,
                 line,
-                f"the row has {len(cells)} cells and the header {width}. Put a cell that holds "
+                f"the row has {len(cells)} cells and the header {columns}. Put a cell that holds "
                 f"{header.delimiter!r} or a line break in double quotes.",
             )
         yield line, dict(zip(names, map(_parse_cell, cells), strict=False))

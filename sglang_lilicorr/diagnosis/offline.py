@@ -77,6 +77,7 @@ class OfflineDrafter:
         slot_positions = anchors[:, None] + 1 + torch.arange(num_slots, device=device)
         true_tokens = F.pad(tokens, (0, num_slots), value=-1)[slot_positions[:, :slots]]
 
+        # Under `sample_from_anchor`, the anchor's own output fills the first slot, not a mask's.
         num_masks = num_slots - self.config.sample_from_anchor
         lattices = []
         true_log_probs = []

@@ -71,9 +71,10 @@ class Denoiser:
             self._advance([progress[req] for req in reqs], hit_hidden, is_guess=True)
             hit_ranks += (hit.rank for hit in hits.values())
 
-        # 4. Lookahead learns what its guesses cost and gained. It uses the times only if a block
-        # took a step in the previous forward too, so they include no idle time. A forward that is
-        # mostly a prompt says nothing about the guesses' cost, and is not timed.
+        # 4. Lookahead learns what its guesses cost and gained. A forward is timed from the end of
+        # the previous step. That includes no idle time, since lookahead ignores a forward in which
+        # every block is at its first step. A forward that is mostly a prompt says nothing about the
+        # guesses' cost, so it is not timed.
         has_prompt = len(storing) > 2 * len(stepping)
         forward_seconds = 0.0 if has_prompt else first_step_end - self._last_step_end
         self._last_step_end = time.perf_counter()

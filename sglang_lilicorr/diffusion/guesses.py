@@ -20,13 +20,14 @@ FULL: Pattern = (-1,)
 NEXT: Pattern = (-2,)
 """The block is full and done, and the next one begins."""
 MOST_GUESSES = 16
+"""No block gets more guesses than this, so a tracker follows it for no more steps."""
 
 _MANY_MASKS = 8
 """Blocks with this many masks or more share their statistics."""
 _MAX_TRIES = 1024
-"""After this many tries all counts are halved, so that the statistics follow the traffic."""
+"""After this many tracked blocks all counts are halved, so that they follow the traffic."""
 _REFRESH_INTERVAL = 16
-"""The best guesses are recomputed after this many tries, and at first after every try."""
+"""The best guesses are recomputed after this many tracked blocks, and at first after each."""
 _COUNT_SCALE = 1000
 """Fractional counts are multiplied by this and rounded, to be summed as integers."""
 
@@ -40,12 +41,15 @@ class RevealStats:
         if edits and masks > 0:
             expected.append(FULL)
         expected.append(NEXT)
+        # These made-up counts are worth only two blocks, so real ones soon outweigh them.
         self._tries = 2.0
         self._counts = {tuple(expected[: n + 1]): 0.8**n for n in range(len(expected))}
+        """For each *path*, a sequence of patterns, the number of blocks that began with it."""
         self._best: dict[int, tuple[float, list[Pattern]]] = {}
+        """The cached results of `best`, by the number of guesses."""
 
     def count_try(self) -> None:
-        """Count a block that starts being tracked."""
+        """Count a *try*: a block that starts being tracked."""
         self._tries += 1
         if self._tries > _MAX_TRIES:
             self._tries /= 2

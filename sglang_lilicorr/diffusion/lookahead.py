@@ -87,6 +87,7 @@ class Lookahead:
         guesses = Guesses(load=load, width=self._widths.choose(load), has_salt=has_salt)
 
         candidates = self._track_and_guess(progress, stepping, guesses.width - 1)
+        # A guess takes at most two rows.
         room = min(self._config.rows - used_rows, 2 * len(candidates))
         room = self._runner.room_for_guesses(room) if room > 0 else 0
         free_rows = range(used_rows, used_rows + room)

@@ -22,7 +22,7 @@ def most_rows(requests: int, block_size: int, lookahead: int | None) -> int:
     Each request needs a stepping row, a storing row and its fixed number of guesses. With few
     requests, there is still room for a good stretch of a prompt.
     """
-    # A guess that reaches into the next block takes two rows.
+    # Each guess takes a row, and the one that reaches into the next block may take a second.
     guessed_rows = lookahead + 1 if lookahead else 0
     return max((2 + guessed_rows) * requests, _MIN_TOKENS_PER_FORWARD // block_size)
 

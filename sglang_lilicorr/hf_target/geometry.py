@@ -55,10 +55,11 @@ class TargetSummary(NamedTuple):
     @classmethod
     def of(cls, target: Target) -> TargetSummary:
         """Summarise a target that has been loaded."""
-        vocab_size, width = target.lm_head.shape
-        if width != target.config.hidden_size:
+        vocab_size, lm_head_size = target.lm_head.shape
+        hidden_size = target.config.hidden_size
+        if lm_head_size != hidden_size:
             raise LiLiCorrError(
-                f"The target's LM head is {width} wide and its layers {target.config.hidden_size}. "
+                f"The target's LM head is {lm_head_size} wide and its layers {hidden_size}. "
                 "The DFlash format has one width for both, so it cannot draft for this target."
             )
         return cls(
@@ -75,18 +76,18 @@ class TargetSummary(NamedTuple):
         cls, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
     ) -> TargetSummary:
         """Summarise a target from its configuration, with a rough count of its parameters."""
-        width = config.hidden_size
+        hidden_size = config.hidden_size
         num_layers = count_layers(config)
         experts = max(getattr(config, name, None) or 1 for name in _EXPERT_COUNT_FIELDS)
-        # In units of width squared, this counts 3 for attention and 8 for a dense MLP. It takes an
-        # expert to be an eighth of such an MLP.
-        per_layer = width**2 * (3 + 8 * max(1, experts / 8))
+        # In units of the hidden size squared, this counts 3 for attention and 8 for a dense MLP. It
+        # takes an expert to be an eighth of such an MLP.
+        per_layer = hidden_size**2 * (3 + 8 * max(1, experts / 8))
         return cls(
             config=config,
             tokenizer=tokenizer,
             vocab_size=config.vocab_size,
             num_layers=num_layers,
-            num_parameters=config.vocab_size * width + num_layers * per_layer,
+            num_parameters=config.vocab_size * hidden_size + num_layers * per_layer,
             stop_tokens=frozenset({tokenizer.eos_token_id}),
         )
 
@@ -99,7 +100,7 @@ def choose_config(
     It extends `init`, the configuration of the --init drafter, if there is one.
     """
     size = _SIZES[max(least for least in _SIZES if least <= target.num_parameters)]
-    width = target.config.hidden_size
+    hidden_size = target.config.hidden_size
     config = init or _backbone_config(target, size)
     _check_fit(config, target)
     _check_trainable(config)
@@ -111,9 +112,9 @@ def choose_config(
             )
         config = replace(config, block_size=block_size)
     if convolutions and not config.conv_kernel_size:
-        config = replace(config, conv_kernel_size=2, conv_group_size=math.gcd(width, 32))
+        config = replace(config, conv_kernel_size=2, conv_group_size=math.gcd(hidden_size, 32))
     if not config.head:
-        config = replace(config, head=_head_config(min(size.head_width, width), size))
+        config = replace(config, head=_head_config(min(size.head_width, hidden_size), size))
     return config
 
 
@@ -129,13 +130,13 @@ def head_counts(least: int, max_kv_heads: int, target_heads: int) -> tuple[int, 
 
 
 def _backbone_config(target: TargetSummary, size: _Size) -> DrafterConfig:
-    width = target.config.hidden_size
+    hidden_size = target.config.hidden_size
     target_heads = getattr(target.config, "num_attention_heads", None) or _MAX_TP_SIZE
-    heads, kv_heads = head_counts(width // size.head_dim, size.max_kv_heads, target_heads)
+    heads, kv_heads = head_counts(hidden_size // size.head_dim, size.max_kv_heads, target_heads)
     return DrafterConfig(
         block_size=size.block_size,
-        hidden_size=width,
-        intermediate_size=64 * math.ceil(round(width * size.mlp_ratio) / 64),
+        hidden_size=hidden_size,
+        intermediate_size=64 * math.ceil(round(hidden_size * size.mlp_ratio) / 64),
         num_hidden_layers=size.layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
@@ -162,14 +163,14 @@ def _spread_aux_layers(num_layers: int, count: int) -> tuple[int, ...]:
     return tuple(sorted(layers))
 
 
-def _head_config(width: int, size: _Size) -> HeadConfig:
+def _head_config(hidden_size: int, size: _Size) -> HeadConfig:
     return HeadConfig(
         candidate_topk=8,
-        hidden_size=width,
+        hidden_size=hidden_size,
         num_layers=size.head_layers,
-        num_heads=math.gcd(width, 4 if width <= 256 else 8),
+        num_heads=math.gcd(hidden_size, 4 if hidden_size <= 256 else 8),
         mlp_ratio=2.0,
-        factor_dim=width,
+        factor_dim=hidden_size,
         vector_eps=1e-4,
         logit_scale=8.0,
     )

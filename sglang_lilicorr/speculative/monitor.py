@@ -20,7 +20,7 @@ from sglang_lilicorr.tree.calibration import Edges
 logger = logging.getLogger(__name__)
 
 TRIES = 200
-"""The drafter is judged after this many drafts, and then again after each as many."""
+"""The drafter is judged each time that this many more of its drafts have been counted."""
 _MIN_HIT_RATE = 0.08
 
 

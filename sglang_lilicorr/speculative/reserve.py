@@ -12,7 +12,7 @@ from sglang_lilicorr.speculative.state import MAX_BACKLOG
 
 MIB = 1 << 20
 _GRAPH_BYTES = 2 * MIB
-"""What the driver keeps for one graph. SGLang allows as much for each request of its largest."""
+"""What the driver keeps for one graph. SGLang reserves 2 MiB times its largest graph's batch."""
 _BACKEND_BYTES = 48 * MIB
 """The workspaces of one width's attention backend. FlashInfer's are the largest."""
 _CHUNK_COPIES = 4
@@ -84,7 +84,7 @@ class Demand(NamedTuple):
             total += 4 * _TRITON_KV_SPLITS * tokens * self.heads * (self.head_dim + 1)
         if not self.is_tree:
             # A chain runs on SGLang's own backends. These keep tables as long as the context for
-            # each token of a graph.
+            # each token of a graph. Triton's entry is an int64 slot id and a byte of the mask.
             bytes_per_entry = {"triton": 9, "dsa": 4}.get(self.backend, 0)
             total += bytes_per_entry * tokens * self.context
         return total
@@ -93,8 +93,11 @@ class Demand(NamedTuple):
         """Count the recorder's buffer of nodes, and the rows that are being quantised to 8 bits."""
         if not self.recorded_prefill:
             return 0
-        bytes_per_column = 12 * max(ROWS_AT_ONCE, self._most_nodes()) + 3 * self.recorded_prefill
-        return bytes_per_column * self.hidden * self.aux_layers
+        # A value takes at most about 12 bytes in the buffer and in the temporaries of `quantise`.
+        being_quantised = 12 * max(ROWS_AT_ONCE, self._most_nodes())
+        # A prefill's 8-bit values and their scales exist twice while they are concatenated.
+        quantised_prefill = 3 * self.recorded_prefill
+        return (being_quantised + quantised_prefill) * self.hidden * self.aux_layers
 
     def _backlog_bytes(self) -> int:
         if 1 not in self.widths:

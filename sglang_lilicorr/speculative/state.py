@@ -77,11 +77,12 @@ class DraftState:
         size = config.drafter.hidden_size
         with torch.device(runner.device):
             self._tokens = torch.zeros(runner.slot_count, dtype=torch.long)
-            # This is indexed by the slot table's row rather than the batch's, so that a request
-            # keeps its entry when the batch changes. So are the last three tensors.
-            self._last_hidden = torch.zeros(rows, size, dtype=runner.dtype)
             # All verify graphs share this buffer. Otherwise each would keep its own result.
             self._node_hidden = torch.empty(rows * config.shape.width, size, dtype=runner.dtype)
+
+            # The tensors below are indexed by the slot table's row rather than the batch's, so that
+            # a request keeps its entry when the batch changes.
+            self._last_hidden = torch.zeros(rows, size, dtype=runner.dtype)
             self._noise = torch.zeros(rows, len(Noise._fields), dtype=torch.long)
             # This stays false in the padding row, whose tokens may be left over from any request.
             self._is_unsalted = torch.zeros(rows, dtype=torch.bool)
@@ -103,8 +104,8 @@ class DraftState:
     ) -> None:
         """Store one chunk of a prefill.
 
-        The tensors hold the tokens of all requests in a row, and each request's stop at its entry
-        of `ends`. `slots` are the target's, and `draft_slots` the drafter's.
+        The tensors list the tokens of one request after another, and those of request i end just
+        before index `ends[i]`. `slots` are the target's, and `draft_slots` the drafter's.
         """
         # The backlog may name slots or a row of a finished request that this prompt has now taken.
         self.flush_backlog()
@@ -210,7 +211,7 @@ class DraftState:
         slots = verify.out_cache_loc
         rows = verify.req_pool_indices
         self._tokens[slots] = verify.input_ids
-        if len(slots) == len(rows):
+        if len(slots) == len(rows):  # Each request has only its root, so the step had no draft.
             return aux_hidden
         positions = self.draft_positions(verify.positions, rows)
         draft_slots = self._runner.draft_slots(rows, verify.seq_lens, slots.view(len(rows), -1))

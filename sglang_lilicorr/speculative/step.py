@@ -144,6 +144,7 @@ class DecodeStep:
         first request. No model runs: the caller supplies the logits in `output`.
         """
         slots = read_slots(batch, width, self.config.shape.width)
+        # The result is thrown away, so any integer for each request serves as its bonus token.
         tree, edges = self.drafter.last_draft(width, bonus_tokens=slots.rows)
         other_slots = self.target.other_slots(batch, slots)
         with self.strategy.lay_out(slots, tree) as nodes:

@@ -4,7 +4,7 @@ This is a softmax regression. Each row of the lattice becomes a softmax over its
 drafter's candidates, the token that lookup found (if lookup is on), and "none of them". A
 category's score is linear in a few features, whose weights are linear in the temperature.
 
-The first weights give the lattice itself, with the target's sampling noise added. The tokens that
+The initial weights give the lattice itself, with the target's sampling noise added. The tokens that
 the target draws in later verifies are the labels from which the weights are then learnt.
 """
 
@@ -143,6 +143,7 @@ class Calibration:
 
         previous = F.pad(labels[:, :-1], (1, 0)).clamp(max=columns - 1)
         rows = edges.log_probs.take_along_dim(previous[..., None, None], 2)[:, :, 0]
+        # No tree could have reached a candidate that its row bars, so drawing it counts as none.
         is_barred = F.pad(rows.isneginf(), (0, 1)).gather(2, labels.unsqueeze(2))[..., 0]
         labels = labels.masked_fill(is_barred, none)
         is_reached = lengths[:, None] > self._slot.T

@@ -12,7 +12,7 @@ from sglang_lilicorr.kernels.tree_triton import IMPOSSIBLE, grow_triton
 from sglang_lilicorr.tree.lattice import Lattice
 
 _USUAL_DEPTH = 4
-"""Most trees are at least this deep, so `grow_torch` does not check for an earlier end."""
+"""Most trees are this deep, so `grow_torch` asks whether it can stop only at deeper levels."""
 
 
 class Tree(NamedTuple):

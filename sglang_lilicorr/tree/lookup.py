@@ -145,6 +145,7 @@ def probs_along_match(lattice: Lattice, match: Match) -> tuple[Tensor, Tensor]:
 def features(agreement: Tensor, match: Match, slots: int) -> tuple[Tensor, ...]:
     """Return the features that `Trust` weighs, in its order. Each is [N, reach, 1]."""
     slot = torch.arange(agreement.shape[1], device=agreement.device)[:, None]
+    # Both probabilities get 0.01 added, so that their logarithms stay finite.
     return torch.broadcast_tensors(
         torch.ones_like(agreement),
         (match.lengths[:, None, None] + slot).clamp(min=1).log(),

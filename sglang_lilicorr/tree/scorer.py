@@ -45,6 +45,7 @@ class Scorer(nn.Module):
         """
         self._head_tokens = head_tokens
         if self.lilicorr is not None:
+            # These are the head's embeddings of slots and ranks, for each depth of a lattice.
             self._places = [self.lilicorr.places(n + 1) for n in range(slots)]
 
     def refresh(self) -> None:

@@ -192,6 +192,7 @@ def _amounts(widths: tuple[int, ...], requests: int, is_eager: bool, is_sampling
     for fixed, per_cached_token, width in zip(*amounts, widths, strict=True):
         tokens = requests * width
         has_draft = width > 1
+        # The indices are those of the terms in `_PRIOR_PRICES`, which the knots' terms follow.
         fixed[:5] = 1, requests, is_eager, has_draft, has_draft * requests
         per_cached_token[5:8] = 1, width - 1, has_draft
         fixed[8] = is_sampling * tokens

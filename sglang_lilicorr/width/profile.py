@@ -27,6 +27,7 @@ def profile(
     seconds_left = SECONDS
     for load, width in _steps_by_priority(widths, largest):
         expected = costs.seconds(load)[widths.index(width)] if timings else 0.0
+        # A step is skipped unless its two runs are expected to fit with room to spare.
         if not from_leader(int(3 * expected < seconds_left)):
             continue
         runs = [time_step(load, width)]

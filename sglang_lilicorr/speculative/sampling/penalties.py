@@ -39,6 +39,7 @@ def apply(
         in_answer = (positions >= prompt_lengths) & (positions < slots.lengths.unsqueeze(1))
         counts = torch.zeros_like(logits[:, 0]).scatter_add_(1, text, in_answer.to(logits.dtype))
         penalise_tree(logits, counts.unsqueeze(1), rates, tree)
+    # This is the length of the answer up to each node, counting the node's own token.
     answer_lengths = slots.positions[:, :1] + tree.depths + 1 - prompt_lengths
     _forbid_early_stops(logits, reqs, answer_lengths)
 
