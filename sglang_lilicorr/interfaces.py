@@ -390,7 +390,7 @@ class Sampler(Protocol):
     ) -> Callable[[Tensor], None]:
         """Start copying the tree to the host. Return a function that masks logits [N * Q, V]."""
 
-    def note_failure(self, req: Request, cause: str) -> None:
+    def record_processor_error(self, req: Request, cause: str) -> None:
         """Save the reason why the request will find no next token, for its error message."""
 
     def add_logprobs(self, batch: Batch, output: LogitsOutput, accepted: AcceptResult) -> None:

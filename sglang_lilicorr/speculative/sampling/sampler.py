@@ -118,7 +118,7 @@ class TreeSampler:
             token = self._sampler.draw(batch, request, logits[index].clone(), positions[index])
             return int(self._ranks.tp_broadcast(token))
 
-        fail = self._sampler.note_failure
+        fail = self._sampler.record_processor_error
         return processors.walk(
             batch, custom_processors, logits, tree, slots, self._state, draw, fail
         )
