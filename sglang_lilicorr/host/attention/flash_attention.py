@@ -81,6 +81,7 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             for name in _PAGE_TABLES.keys() & buffers.keys():
                 table = buffers[name]
                 key = f"lilicorr_page_table_{_PAGE_TABLES[name]}_{table.shape}"
+                # The first backend to ask for this key supplies the table, and later ones reuse it.
                 buffers[name] = get_buffer(key, table.detach)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
@@ -112,6 +113,7 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
         return attend(q, k, v, layer, forward_batch, save_kv_cache, **extras)
 
     def _is_split(self, forward_batch: ForwardBatch) -> bool:
+        """Whether this forward is ours: the verify of a tree, or any verify in attention chunks."""
         if not forward_batch.forward_mode.is_target_verify():
             return False
         return self.has_local_attention or forward_batch.spec_info.custom_mask is not None
@@ -208,6 +210,7 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             far = self._attend_far(cast_q, *caches, layer=layer, prefix=prefix, **descales)
         scales = Scales(layer.scaling, 1.0, layer.logit_cap, sinks)
         if descales["k_descale"] is not None:
+            # Our kernel undoes the cache's scales only where FlashAttention does.
             scales = layers.scales_of(layer, sinks)
         keys, values = pool.get_kv_buffer(layer.layer_id)
         return attend_near(q, keys, values, far, near, scales).flatten(1)
@@ -262,5 +265,6 @@ class TreeFlashAttention(stock.FlashAttentionBackend):
             **extras,
         )
         if prefix.is_hidden is not None:
+            # `log_mass` is the log-sum-exp of the scores, which weighs the far output in the merge.
             log_mass.masked_fill_(prefix.is_hidden.T, -torch.inf)
         return Far(output, log_mass.T, log_unit=1.0)

@@ -213,6 +213,7 @@ class SplitFlashInfer(stock.FlashInferAttnBackend):
         self, kind: _Kind, forward_batch: ForwardBatch, arrays: Tensor, count: int
     ) -> Tensor:
         """List the KV slots of the batch's `count` far keys on the device, request by request."""
+        # With the extra entry, the list is not empty even if no request has a far key yet.
         indices = self._scratch[kind].indices[: count + 1]
         on_device = arrays.to(indices.device, non_blocking=True)
         self._translator.pack_read_stream(

@@ -17,12 +17,13 @@ from sglang_lilicorr.host.launch.diffusion_config import is_causal
 from sglang_lilicorr.kernels.near_attention import Scales
 
 _MAX_ROWS = 2**20
+"""The length of `causal_rows`, which is far more than the rows of any forward."""
 
 
 def nodes_mask(forward_batch: ForwardBatch) -> Tensor | None:
     """Return [N, Q, Q]: which of its request's new tokens each new token may attend to.
 
-    It is None unless the batch holds trees, or the rows of a diffusion model with causal rows.
+    It is None unless the batch holds trees, or belongs to a diffusion model that has causal rows.
     """
     spec_info = forward_batch.spec_info
     if forward_batch.forward_mode.is_dllm_extend() and (flags := causal_rows()) is not None:
@@ -42,7 +43,8 @@ def nodes_mask(forward_batch: ForwardBatch) -> Tensor | None:
 def causal_rows() -> Tensor | None:
     """Return the buffer that flags each causal row of a diffusion forward.
 
-    It is None unless the model reads its known text causally.
+    Its address stays fixed, so that graphs can read it. It is None unless the model reads its known
+    text causally.
     """
     config = DllmConfig.from_server_args(get_server_args())
     if not is_causal(config):

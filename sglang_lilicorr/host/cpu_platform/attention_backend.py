@@ -61,6 +61,7 @@ class PortableAttnBackend(AttentionBackend):
         sinks: Tensor | None = None,
     ) -> Tensor:
         pool = self.token_to_kv_pool
+        # A layer in the sliding-window pool finds its slots through this map from the full pool's.
         slot_map = pool.full_to_swa_index_mapping if in_window_pool(pool, layer) else None
         if save_kv_cache and k is not None:
             swa_loc = None if slot_map is None else slot_map[forward_batch.out_cache_loc]
@@ -98,6 +99,7 @@ def _cached_and_new_lengths(forward_batch: ForwardBatch) -> tuple[Tensor, Tensor
     if mode.is_target_verify():
         return lengths, forward_batch.spec_info.draft_token_num
     if mode.is_cuda_graph():
+        # This is a decode or a diffusion forward, in which all requests add equally many tokens.
         width = len(forward_batch.input_ids) // len(lengths)
         return lengths - width, width
     return forward_batch.extend_prefix_lens, forward_batch.extend_seq_lens

@@ -54,7 +54,7 @@ def _leave_out_large_graphs(
     """A CPU must run a forward to record it, so large graphs slow the start for little gain."""
     sizes, compiled = original(runner, captured_req_width, **kwargs)
     if get_server_args().cuda_graph_bs_decode or get_server_args().cuda_graph_max_bs_decode:
-        return sizes, compiled
+        return sizes, compiled  # The user has chosen the sizes.
     max_tokens = _MAX_DRAFT_GRAPH_TOKENS if runner.is_draft_worker else _MAX_TARGET_GRAPH_TOKENS
     largest = max(EVERY_SIZE_UP_TO, max_tokens // captured_req_width, sizes[0])
     return [size for size in sizes if size <= largest], compiled

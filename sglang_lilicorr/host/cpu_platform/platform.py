@@ -44,6 +44,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return backend == PORTABLE_BACKEND
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        """SGLang asks this about its own algorithms, and not about LILICORR."""
         return algorithm == "DFLASH"
 
     def support_mamba_cache_extra_buffer(self) -> bool:

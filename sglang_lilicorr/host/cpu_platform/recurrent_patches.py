@@ -50,6 +50,7 @@ def _convolve_prompts(
     **_hints: object,
 ) -> Tensor:
     """SGLang runs a prefill's causal convolution as a Triton kernel."""
+    # `x` is [channels, tokens]. The output has that shape, with each token's channels adjacent.
     output = x.new_zeros(x.shape[::-1]).T
     taps = Filter(weight, bias, bool(activation))
     conv_states[cache_indices[~has_initial_state]] = 0
@@ -267,6 +268,8 @@ def _commit_stocks_chain(
     """After a DFLASH verify, SGLang commits the accepted token's state with a Triton kernel."""
     pools = [cache.temporal, *cache.conv]
     per_token_pools = [cache.intermediate_ssm, *cache.intermediate_conv_window]
+    # The state after the last accepted token becomes the running state, and that after the tracked
+    # token becomes the prefix cache's checkpoint. A negative index means that there is none.
     for targets, nodes in ((slots, last_nodes), (checkpoints, tracked_nodes)):
         if targets is not None and nodes is not None:
             (rows,) = ((targets >= 0) & (nodes >= 0)).nonzero(as_tuple=True)

@@ -22,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 
 def fill_round(scheduler: Scheduler, adder: names.PrefillAdder, seeds: random.Random) -> None:
-    """Put the round's requests into `adder`. Tensor-parallel ranks must have equal `seeds`."""
+    """Put the round's requests into `adder`.
+
+    `seeds` supplies the seeds of requests that bring none. It must be in the same state on every
+    tensor-parallel rank.
+    """
     queue = scheduler.dllm_manager.waiting_queue
     running = [req for req in queue if req.kv.holds_kv]
     while len(running) > 1 and sum(map(_slots_needed_now, running)) > _free_slots(scheduler):
@@ -77,7 +81,7 @@ def _admit(scheduler: Scheduler, adder: names.PrefillAdder, req: Req, seeds: ran
     # The block's masks are not part of the prompt, so they are not logged as prefill.
     masks = req.extend_end - len(req.origin_input_ids) - len(req.output_ids)
     adder.log_input_tokens -= masks
-    adder.reprocessed_log_input_tokens -= masks * req.retracted_stain
+    adder.reprocessed_log_input_tokens -= masks * req.retracted_stain  # 0 unless once retracted.
     progress_of(req).is_new = True
     adder._account_prefill_cache_admission(req, req.prefix_len)
     return True

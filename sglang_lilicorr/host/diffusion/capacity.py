@@ -62,6 +62,7 @@ def _allow_all_that_fits(original: Original, worker: TpModelWorker) -> tuple[obj
     context = runner.model_config.context_len
     pool = runner.effective_logical_max_total_num_tokens
     usable = min(context - block_size, pool - _spare_slots(block_size))
+    # SGLang has derived both limits from `min(context, pool)`, so we shift them to `usable`.
     shift = usable - min(context, pool)
     return capacity.shift_limits(
         original(worker), whole=shift + pools.UNUSED_CONTEXT, prompt=shift + block_size

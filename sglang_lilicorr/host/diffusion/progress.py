@@ -23,7 +23,9 @@ def begin(req: Req, options: RequestOptions) -> None:
     block = Block.after(known, size, mask_id, options)
     if is_causal(req.dllm_config):
         # A causal model's blocks start right after the known text, not on a grid of block sizes.
-        block = Block(options, len(known), 0, [mask_id] * size, [0] * size)
+        block = Block(
+            options, start=len(known), given=0, tokens=[mask_id] * size, written_at=[0] * size
+        )
         # With this flag, SGLang ends a cached prefix before the last known token. We set it on a
         # copy, because the graph runner shares the configuration and must not see the flag.
         req.dllm_config = copy.copy(req.dllm_config)

@@ -62,7 +62,8 @@ def _prepare_next_round(_original: Original, scheduler: Scheduler, req: Req) -> 
         _cache_final_kv(scheduler, req)
     # With lookahead, the current block may already lie past the slots of this round.
     req.prefix_len = min(block.start, req.extend_end)
-    # SGLang keeps the slots after the prefix only while this field is not empty.
+    # SGLang keeps the slots after the prefix only while this field is not empty. We need them if
+    # this round's last block is still the current one.
     req.dllm_incomplete_ids = array("q", block.tokens if block.end == req.extend_end else ())
 
 

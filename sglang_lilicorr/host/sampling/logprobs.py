@@ -18,6 +18,7 @@ def add_logprobs(
 
     SGLang's own function would make two more copies of all the logits.
     """
+    # This view starts as the logits in the tree's order, and ends as the logprobs in the path's.
     logprobs = output.next_token_logits.unflatten(0, accepted.nodes.shape)
     for requests in chunks(logprobs):
         path_index = accepted.nodes[requests, :, None].expand_as(logprobs[requests])

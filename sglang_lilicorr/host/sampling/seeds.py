@@ -5,7 +5,8 @@ SGLang itself ignores seeds outside that mode. Inside it, another request's top-
 text, and min-p stops the server.
 
 A request without a seed gets a secret one, so that the drafter can know the noise of its draws.
-A request keeps its method for life: fresh noise, after a draft has looked ahead, would bias it.
+A request never changes its method. Its drafts have already looked at the noise of later positions,
+so replacing that noise would bias its text.
 """
 
 from collections import defaultdict
@@ -48,6 +49,7 @@ def noise_of(req: Req) -> Noise:
     if req.sampling_params.top_k == 1:
         return Noise(0, 0, 0.0)
     method, seed = _method_and_seed(req)
+    # Under BY_TOKEN each token is a bin. With 0 bins, the drafter does not know the noise.
     bins = {_DrawMethod.BY_TOKEN: TOP_K_ALL, _DrawMethod.BY_BIN: BINS}.get(method, 0)
     return Noise(seed, bins, req.sampling_params.temperature)
 
@@ -110,7 +112,8 @@ def draw_rows(
 ) -> Tensor:
     """Draw a token for each row of `probs`, by the method that `with_seeds` chose for it.
 
-    `original` is SGLang's draw, which serves the rows that have no seed.
+    `original` is SGLang's draw. It runs on the whole batch if any row's method is STOCK, or if
+    `info` did not come from `with_seeds`. The rows of the other methods are then drawn again.
     """
     seeds_by_method = getattr(info, "lilicorr_seeds", {})
     if not seeds_by_method or _DrawMethod.STOCK in seeds_by_method:

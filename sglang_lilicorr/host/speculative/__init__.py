@@ -19,4 +19,7 @@ At start:
     rehearsal        samples and commits the largest batch once.
     profiling        times a step at each width.
 For one launch feature each: `mixed_chunk` and `disaggregation`.
+
+The *slot table* is SGLang's `req_to_token`. The drafter's KV normally has the target's slot ids. In
+a *ring*, which only SGLang 1.0 has, each request instead reuses one window of slots.
 """

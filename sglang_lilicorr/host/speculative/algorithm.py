@@ -13,7 +13,7 @@ from sglang_lilicorr.host.selection import ALGORITHM
 class LiLiCorrAlgorithm(CustomSpecAlgo):
     """This answers SGLang's questions about LILICORR, mostly as a member of the DFlash family.
 
-    Unlike DFLASH, it verifies another number of tokens than it drafts.
+    Unlike DFLASH, its verify and its draft forward have different numbers of tokens.
     """
 
     create_future_map = SpeculativeAlgorithm.create_future_map

@@ -86,6 +86,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         self.is_packed = False
         self._note_source(loaded)
         has_head = process_config().uses_head
+        # Without the head, the scorer treats the drafter as a plain DFlash one.
         self.scorer = Scorer(drafter if has_head else backbone_only(drafter, tensors)[0])
         width = drafter.hidden_size
         if drafter.has_embed_tokens:
@@ -93,6 +94,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         self.lm_head = (
             ParallelLMHead(drafter.logits_size, width) if drafter.has_own_lm_head else None
         )
+        # There is a rotation only for a target that QuaRot has rotated. See `checkpoint.rotation`.
         for name, tensor in (("mask_vector", tensors.get(MASK_VECTOR)), ("rotation", rotation)):
             self.register_buffer(name, None if tensor is None else tensor.to(self.norm.weight))
 
@@ -119,6 +121,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         """Load a drafter of the same configuration in place, so that the graphs stay valid."""
         tensors = dict(loaded.fitted.tensors)
         if self.own_table is not None:
+            # `borrow_from` has moved the drafter's embedding table to this name.
             tensors["own_table.weight"] = tensors.pop("embed_tokens.weight")
         if self.mask_vector is not None:
             self.mask_vector.copy_(tensors[MASK_VECTOR])
@@ -187,6 +190,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
 
     @torch.no_grad()
     def _project_tokens(self) -> None:
+        """Fill the table of projected embeddings that `_head_tokens` has allocated, if any."""
         if (table := self._projected) is not None and self.scorer.lilicorr is not None:
             for tokens in torch.arange(len(table), device=table.device).split(_TOKENS_AT_ONCE):
                 table[tokens] = self.scorer.lilicorr.token_proj(self._embedder.candidates(tokens))
@@ -201,6 +205,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         (lm_head,) = self._borrowed
         config = self.drafter_config
         if self.shortlist is not None:
+            # A shortlist is the part of the LM head that the drafter reads in place of the whole.
             logits = scale_logits(self.shortlist.logits(hidden), config)
             return self.shortlist.with_ids(top_k(logits, config.pool))
         method: QuantizeMethodBase = getattr(lm_head, "quant_method", None)
@@ -236,6 +241,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
         context = self.project_target_hidden(self.aux_hidden_norms(aux_hidden))
         for layer in self.layers:
             attention = layer.self_attn
+            # Only a Laguna drafter has aux norms, and it also normalises each layer's context.
             rows = layer.input_layernorm(context) if self.aux_hidden_norms else context
             if self.drafter_config.latent:
                 attention.write_context_kv(

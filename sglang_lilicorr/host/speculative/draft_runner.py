@@ -82,6 +82,7 @@ class DraftRunner:
             self._window = DraftWindow(
                 window, pool.page_size, self.slot_table, draft_table, self.ring
             )
+        # This counts the target's slots and its page of padding, even if our pool is a small ring.
         slots = self._target.max_total_num_tokens if self.has_ring else pool.size
         self.slot_count: int = slots + pool.page_size
 

@@ -34,9 +34,10 @@ class DraftWindow:
     def narrow(self, slots: VerifySlots) -> VerifySlots:
         """Fill the requests' rows, and return `slots` with lengths that count from the window."""
         rows = slots.rows
-        floors = 0 if self._ring is None else self._ring.min_pos[rows]
-        skipped_pages = (slots.lengths - floors - self._size).clamp(min=0) // self._page_size
-        starts = floors + skipped_pages * self._page_size
+        # A ring has no KV for a request's cached prefix, so the window cannot start inside that.
+        earliest = 0 if self._ring is None else self._ring.min_pos[rows]
+        skipped_pages = (slots.lengths - earliest - self._size).clamp(min=0) // self._page_size
+        starts = earliest + skipped_pages * self._page_size
         self._starts[rows] = starts
         host_lengths = slots.host_lengths.clamp(max=self._size + self._page_size - 1)
         count = min(int(host_lengths.max()) + slots.width, self._draft_table.shape[1])

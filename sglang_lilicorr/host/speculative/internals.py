@@ -35,7 +35,10 @@ def keep_the_last_layer(model: nn.Module) -> None:
 
 
 def of_prompts(batch: ScheduleBatch, output: LogitsProcessorOutput, ends: Tensor) -> None:
-    """Put a prefill's final hidden states where the scheduler reads them, if any are asked for."""
+    """Put a prefill's final hidden states where the scheduler reads them, if any are asked for.
+
+    `ends` has the offset at which each request's tokens end, in the batch's flat list of tokens.
+    """
     if batch.return_hidden_states:
         mode = max(batch.return_hidden_states_mode, get_server_return_hidden_states_mode())
         states = output.last_hidden_states
@@ -91,6 +94,7 @@ def _make_room_for_trees(
     """SGLang sizes its capturers of experts and top-k for one token a request, not for a tree."""
     demand = demand_of(get_server_args(), process_config())
     groups = get_parallel().num_dp_ranks
+    # SGLang may pad a batch to a multiple of the attention ranks, which are at most `tp_size`.
     nodes = (demand.requests + get_parallel().tp_size) * max(demand.widths) * groups
     original(capturer, max_batch_size=max(max_batch_size, nodes), **kwargs)
 

@@ -56,6 +56,10 @@ def traced_bytes(target: ModelConfig, nodes: int) -> int:
 
 
 def _traced(windows: Tensor, states: Tensor, nodes: int, target: ModelConfig) -> StatePool:
+    """Add traces to SGLang's states, and to its `windows`, which hold the convolutions' inputs.
+
+    Our kernels want a window as [channels, taps - 1]. For KDA, SGLang stores the transpose.
+    """
     is_kda = mambaish_config(target).mamba2_cache_params.is_kda
     return with_traces(windows.mT if is_kda else windows, states, nodes, by_channel=is_kda)
 

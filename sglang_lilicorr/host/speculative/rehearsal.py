@@ -22,6 +22,8 @@ from sglang_lilicorr.speculative.step import DecodeStep
 Settings = Mapping[str, object]
 """Keyword arguments of SGLang's `SamplingParams`."""
 _GREEDY: Settings = {"top_k": 1, "repetition_penalty": 1.1, "logit_bias": {"0": 1.0}}
+# The first two have a seed, and are drawn by rank and by token. The others have none, and differ in
+# min-p, with which FlashInfer's backend draws for itself. See `host.sampling.seeds`.
 _SAMPLING: list[Settings] = [
     {"top_p": 0.9, "min_p": 0.1, "sampling_seed": 0},
     {"sampling_seed": 0},

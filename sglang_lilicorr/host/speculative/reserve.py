@@ -27,6 +27,7 @@ def demand_of(server_args: ServerArgs, config: SpeculativeConfig) -> Demand:
     requests = args.max_running_requests // (args.attn_dp_size or 1)
     nodes = (requests + 1) * config.shape.width  # The slot table has one more row, for padding.
     is_traced = config.layer_kind is LayerKind.RECURRENT
+    # A chunk size of -1 turns chunked prefill off.
     prefill_tokens = max(args.chunked_prefill_size or 0, 0) or args.max_prefill_tokens
     return Demand(
         widths=config.widths,

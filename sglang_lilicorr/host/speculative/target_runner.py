@@ -159,7 +159,7 @@ class TargetRunner:
             lora.prepare_lora_batch(forward_batch)
 
     def idle(self, batch: ScheduleBatch, width: int) -> None:
-        empty = batch.seq_lens
+        empty = batch.seq_lens  # An idle batch has no requests.
         spec_info = DFlashVerifyInput(
             draft_token=empty,
             positions=empty,
@@ -175,6 +175,7 @@ class TargetRunner:
             batch, self._worker, defer_metadata_init=True
         )
         if self._is_decode(spec_info.draft_token_num):
+            # A plain decode has no verify inputs, and its graphs were captured without any.
             forward_batch.spec_info = None
         return forward_batch
 

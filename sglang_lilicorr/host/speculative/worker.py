@@ -142,7 +142,7 @@ class LiLiCorrWorker(BaseSpecWorker):
     def prefill(
         self, batch: ScheduleBatch, publish: Publish, barrier: Barrier | None
     ) -> GenerationBatchResult:
-        """Run the target on a chunk of each prompt, and give the drafter what it needs of that."""
+        """Run the target on a chunk of each prompt, and write the drafter's KV for it."""
         with mixed_chunk.up_to_date(batch, self.step.state, barrier):
             info = first_token.prepare(batch)
             result = self._extend(batch)
@@ -159,7 +159,7 @@ class LiLiCorrWorker(BaseSpecWorker):
         return result
 
     def _prefill_drafter(self, batch: ScheduleBatch, aux_hidden: Tensor) -> Tensor:
-        """Write the drafter's KV and state, and return where each request's flat tokens end.
+        """Write the drafter's KV and state, and return where each request's tokens end.
 
         This follows every chunk, since the scheduler may put a chunk in the prefix cache at once.
         """
