@@ -3,6 +3,7 @@
 import json
 import math
 from enum import StrEnum
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ RANDOM = "random drafter"
 LLAMA_CPP = "llama.cpp"
 LLAMA_CPP_Q8 = "llama.cpp Q8_0"
 BOUND = "the bound"
+ALL = "all"
+"""As a cell's category, it pools the turns of every category."""
 WIDEST_MARGIN = 1.07
 FEWEST_TURNS = 3
 
@@ -104,7 +107,10 @@ class Results:
         return Ratio(value, math.exp(t.ppf(0.975, count - 1) * error), count)
 
     def show(self, cells: list[Cell]) -> None:
-        bursts = [cell for cell in cells if cell.traffic is Traffic.BURST]
+        bursts = []
+        measured = (cell for cell in cells if cell.traffic is Traffic.BURST)
+        for requests, group in groupby(measured, key=lambda cell: cell.requests):
+            bursts += [*group, Cell(Traffic.BURST, requests, ALL)]
         names = PLAIN, STOCK, LLAMA_CPP, LLAMA_CPP_Q8, OURS, BOUND
         _print_table(names, {c: [f"{self.speed(c, name):.0f}" for name in names] for c in bursts})
         pairs = bursts[0].ratios()
@@ -120,7 +126,8 @@ class Results:
         print(f"{unlike} of {sum(row['prompts'] for row in compared)} answers differ from plain's.")
 
     def _with(self, cell: Cell, *systems: str) -> list[dict]:
-        rows = (row for row in self._rows if row["cell"] == list(cell))
+        key = list(cell[:2] if cell.category == ALL else cell)
+        rows = (row for row in self._rows if row["cell"][: len(key)] == key)
         return [row for row in rows if set(systems) <= row["turns"].keys()]
 
     def _totals(self, cell: Cell, *systems: str) -> np.ndarray:
