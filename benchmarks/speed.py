@@ -53,7 +53,7 @@ def shuffled(drafter: Path, folder: Path) -> Path:
 
 
 class Servers:
-    """The URL of every system, and the process of each SGLang server."""
+    """Keeps the SGLang servers up, and starts llama.cpp's for each of its turns."""
 
     def __init__(self, stack: ExitStack, model: Path, llama_server: str) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -71,17 +71,22 @@ class Servers:
             server.wait()
             print(f"{system.name} started in {time.perf_counter() - started:.0f} s.")
             self.urls[system.name], self.pids[system.name] = server.url, server.pid
-        for name, kind in ((LLAMA_CPP, "F32"), (LLAMA_CPP_Q8, "Q8_0")):
-            file = as_gguf(str(model), folder / f"{kind}.gguf", GGMLQuantizationType[kind])
-            server = llama_cpp.serve(llama_server, file, max(PROMPTS_A_TURN))
-            self.urls[name] = stack.enter_context(server)
+        self._llama_server = llama_server
+        self._ggufs = {
+            name: as_gguf(str(model), folder / f"{kind}.gguf", GGMLQuantizationType[kind])
+            for name, kind in ((LLAMA_CPP, "F32"), (LLAMA_CPP_Q8, "Q8_0"))
+        }
 
     def turn(self, system: str, cell: Cell, prompts: list[list[int]], arrivals=None) -> dict:
         """Under Poisson arrivals, `seconds` is the sum of the requests' own times."""
-        url, limits = self.urls[system], [ANSWER_TOKENS] * len(prompts)
-        if system in (LLAMA_CPP, LLAMA_CPP_Q8):
-            tokens, seconds = llama_cpp.take_turn(url, prompts, ANSWER_TOKENS, cell.requests)
+        if system in self._ggufs:
+            # Idle slots keep their KV and slow llama.cpp down, so it gets just the slots it needs.
+            with llama_cpp.serve(self._llama_server, self._ggufs[system], cell.requests) as url:
+                llama_cpp.take_turn(url, [prompts[0][:8]], 4, 1)
+                tokens, seconds = llama_cpp.take_turn(url, prompts, ANSWER_TOKENS, cell.requests)
             return {"tokens": tokens, "seconds": seconds}
+        url = self.urls[system]
+        limits = [ANSWER_TOKENS] * len(prompts)
         clients = len(prompts) if arrivals else cell.requests
         temperature = float(cell.traffic is Traffic.SAMPLED)
         turn = take_turn(url, prompts, limits, clients, temperature, arrivals)
@@ -118,10 +123,13 @@ def main(
     spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
     output: Path,
     llama_server: str = "llama-server",
+    rival_turns: Annotated[
+        int, typer.Option(help="The most turns of llama.cpp and stock in a cell of 4+ requests.")
+    ] = 100,
     minutes: Annotated[float, typer.Option(help="Stop after so long. 0 only reports.")] = 120,
 ) -> None:
     output.mkdir(parents=True, exist_ok=True)
-    results = Results(output / "turns.jsonl")
+    results = Results(output / "turns.jsonl", rival_turns)
     cells = [Cell(*parts) for parts in product(Traffic, PROMPTS_A_TURN, CATEGORIES)]
     if minutes:
         model = download(DEMO_TARGET)

@@ -57,7 +57,8 @@ class Ratio(NamedTuple):
 
 
 class Results:
-    def __init__(self, path: Path):
+    def __init__(self, path: Path, rival_turns: int):
+        self._rival_turns = rival_turns
         self._path = path
         lines = path.read_text().splitlines() if path.exists() else []
         self._rows = [json.loads(line) for line in lines]
@@ -71,14 +72,18 @@ class Results:
         return len(self._with(cell))
 
     def systems_to_run(self, cell: Cell) -> list[str]:
-        """Q8_0 has no target, so it runs only in a cell's first round."""
+        """Q8_0 has no target, so it takes only one turn at each load, on the chat prompts."""
         pairs = []
         for pair in cell.ratios():
             ratio = self.ratio(cell, *pair)
+            is_rival = cell.requests > 1 and pair[1] in (LLAMA_CPP, STOCK)
+            if is_rival and ratio.turns >= self._rival_turns:
+                continue
             if ratio.turns < FEWEST_TURNS or ratio.margin > WIDEST_MARGIN:
                 pairs.append(pair)
         wanted = {OURS, *(name for pair in pairs for name in pair)} if pairs else set()
-        if cell.traffic is Traffic.BURST and self.turns_of(cell) < cell.turns_a_round():
+        is_chat_burst = cell.traffic is Traffic.BURST and cell.category == "mt_bench"
+        if is_chat_burst and not self._with(cell, LLAMA_CPP_Q8):
             wanted.add(LLAMA_CPP_Q8)
         # The two sides of the closest ratios take neighbouring turns.
         order = LLAMA_CPP_Q8, LLAMA_CPP, STOCK, OURS, BOUND, PLAIN, RANDOM
