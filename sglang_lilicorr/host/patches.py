@@ -173,4 +173,5 @@ def _fits_installed_version(module: str) -> bool:
 
 
 def _is_selected() -> bool:
+    """Tell whether the server that this process hosts at the moment is one of ours."""
     return selection.is_ours(get_spec().speculative_algorithm, get_exec().dllm.dllm_algorithm)

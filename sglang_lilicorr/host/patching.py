@@ -62,7 +62,7 @@ def _apply(target: str, hook: Hook) -> None:
     if callable(original) and not inspect.isclass(original):
         # The public `apply_hooks` would skip a target that another plugin has hooked already.
         HookRegistry._apply_target(target, [(HookType.AROUND, hook, _SOURCE)])
-    else:
+    else:  # A constant or a class is replaced only where it is named, not in its importers.
         owner, name = target.rsplit(".", 1)
         setattr(pkgutil.resolve_name(owner), name, hook(original))
     if pkgutil.resolve_name(target) == original:

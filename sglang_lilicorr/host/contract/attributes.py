@@ -33,7 +33,8 @@ _VIEWS = {
     interfaces.SamplingState: "sampling.sampling_batch_info.SamplingBatchInfo",
     interfaces.SlotTable: "mem_cache.memory_pool.ReqToTokenPool",
 }
-# In our source, these expressions never stand for an object of SGLang's.
+# In our source, these expressions never stand for an object of SGLang's. A `wrapper` is
+# FlashInfer's, and `not_on_wrapper` checks it.
 _NOT_SGLANGS = ("self", "wrapper", "torch.ops.mkldnn")
 # The attributes that we add to SGLang's objects begin with this.
 _OUR_PREFIX = "lilicorr_"

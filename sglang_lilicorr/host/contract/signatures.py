@@ -30,6 +30,7 @@ def line_of(name: str) -> str:
     is_plain_class = inspect.isclass(target) and type(target) is not EnumType
     if not (inspect.isroutine(target) or is_plain_class):
         return name
+    # Every default is printed as "=0", and then shortened to "=".
     parameters = map(_without_details, inspect.signature(target).parameters.values())
     return name + str(inspect.Signature(list(parameters))).replace("=0", "=")
 
@@ -51,7 +52,8 @@ def differences() -> Iterator[str]:
         except (AttributeError, ImportError):
             yield f"{name} is gone."
             continue
-        yield from _compare(name, _parameters_in(signature), installed, calls_us=signature != line)
+        calls_us = line.endswith((PATCHED, OVERRIDDEN))
+        yield from _compare(name, _parameters_in(signature), installed, calls_us)
 
 
 def _compare(name: str, old: list[str], new: list[str], calls_us: bool) -> Iterator[str]:

@@ -142,10 +142,10 @@ def _check_sampling(given: Mapping[str, object], model: ModelConfig) -> None:
         raise LiLiCorrError(
             f"The stop strings may have {_MAX_STOP_CHARACTERS:,} characters together. Shorten them."
         )
-    _check_choices(given, model)
+    _check_banned_tokens(given, model)
 
 
-def _check_choices(given: Mapping, model: ModelConfig) -> None:
+def _check_banned_tokens(given: Mapping, model: ModelConfig) -> None:
     """The tokens that a request rules out must exist, and leave it one to choose."""
     banned = set()
     for key, bias in (given.get("logit_bias") or {}).items():
@@ -181,22 +181,25 @@ def _check_session(params: Mapping[str, object]) -> None:
 
 def _check_both_prompts(text: str | list[str], input_ids: list) -> None:
     """Given both, SGLang counts the prompts in one field and reads them from the other."""
-    texts = len(text) if isinstance(text, list) else None
-    rows = len(input_ids) if len(input_ids) and not isinstance(input_ids[0], Integral) else None
-    if texts != rows:
+    is_id_batch = len(input_ids) and not isinstance(input_ids[0], Integral)
+    # None stands for a single prompt, which SGLang treats differently from a batch of one.
+    num_texts = len(text) if isinstance(text, list) else None
+    num_id_lists = len(input_ids) if is_id_batch else None
+    if num_texts != num_id_lists:
         raise LiLiCorrError("text and input_ids hold unequal numbers of prompts. Send one of them.")
 
 
-def _check_embeddings(obj: GenerateReqInput, width: int) -> None:
+def _check_embeddings(obj: GenerateReqInput, hidden_size: int) -> None:
+    """Check `input_embeds`, which is one prompt's matrix [tokens, hidden] or a list of them."""
     if obj.session_params:
         raise LiLiCorrError("A session cannot hold input_embeds. Send text or input_ids.")
     given = obj.input_embeds
     is_batch = len(given) and len(given[0]) and not isinstance(given[0][0], Real)
     for rows in given if is_batch else [given]:
-        is_shaped = len(rows) and all(len(row) == width for row in rows)
+        is_shaped = len(rows) and all(len(row) == hidden_size for row in rows)
         if not (is_shaped and np.abs(np.asarray(rows, float)).max() <= _LARGEST_EMBEDDING):
             raise LiLiCorrError(
-                f"input_embeds must hold at least one row, each of {width} numbers from "
+                f"input_embeds must hold at least one row, each of {hidden_size} numbers from "
                 f"-{_LARGEST_EMBEDDING:g} to {_LARGEST_EMBEDDING:g}."
             )
 

@@ -73,8 +73,9 @@ async def _consent_of(
     An opt-out also erases what was recorded of the sessions that the request continues.
     """
     continued = _sessions_of(obj, body)
+    is_responses_route = "input" in body
     # A stored answer of /v1/responses can be continued under its request's id.
-    is_stored = "input" in body and not declines(body.get("store"))
+    is_stored = is_responses_route and not declines(body.get("store"))
     sessions = [*continued, session_key(obj.rid)] if is_stored else continued
     if isinstance(obj.sampling_params, list) and not sessions:
         # The prompts of a batch each decide for themselves, in their own sampling parameters.
@@ -83,12 +84,14 @@ async def _consent_of(
         declined = opts_out(body) or opts_out(obj.sampling_params)
 
     if declined or private.has_any(continued):
+        # A session that has opted out before was erased then.
         unerased = [key for key in continued if not private.has_any([key])]
         private.mark(sessions)
         if unerased:
             await asyncio.to_thread(private.erase, unerased)
         return {KEY: False}
 
+    # A transcript is stored with its sessions' keys, by which a later opt-out finds it.
     additions: dict[str, object] = {SESSIONS_KEY: sessions} if sessions else {}
     if isinstance(custom := body.get("custom_params"), dict) and custom.get(KEY) is True:
         additions[KEY] = True
@@ -106,7 +109,9 @@ def _sessions_of(obj: GenerateReqInput, body: Body) -> list[str]:
 def _with_custom(params: object, additions: dict[str, object], preferred: Body) -> object:
     """Add keys to the `custom_params` of a prompt's sampling parameters.
 
-    Malformed parameters stay as they are, so that the checks can refuse them later.
+    A prompt without `custom_params` starts from those of --preferred-sampling-params, which ours
+    would otherwise displace. Malformed parameters stay as they are, so that the checks can refuse
+    them later.
     """
     if not isinstance(params, dict):
         return params

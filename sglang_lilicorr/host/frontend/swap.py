@@ -16,9 +16,10 @@ from sglang_lilicorr.checkpoint.locate import locate
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.host.patching import Original, patch
 
+# The scheduler's half answers with these words too. This half recognises `BUSY`, and tries again.
 BUSY = "The new one needs other KV than the running requests have. Let them end, or retract them."
 REFUSED = "Nothing was changed, and the old drafter goes on."
-_TRIES = 20
+_TRIES_WHEN_IDLE = 20
 Outcome = tuple[bool, str, object]
 """Whether the update succeeded, its message, and SGLang's count of paused requests."""
 
@@ -35,7 +36,9 @@ async def _swap_while_serving(
 ) -> Outcome:
     """SGLang would hold back all requests, and then name the served model after the drafter."""
     has_drafter = get_spec().speculative_algorithm is not None
-    async with vars(manager).setdefault("lilicorr_update_lock", asyncio.Lock()):
+    # A swap does not take SGLang's lock, but the manager can wait for only one update at a time.
+    update_lock = vars(manager).setdefault("lilicorr_update_lock", asyncio.Lock())
+    async with update_lock:
         try:
             is_swap = has_drafter and await asyncio.to_thread(is_drafter, update.model_path)
             if is_swap:
@@ -61,7 +64,7 @@ async def _send_when_idle(
 ) -> Outcome:
     """Hold back new requests and wait for the running ones, unless the server is paused."""
     async with nullcontext() if manager.is_pause else manager.model_update_lock.writer_lock:
-        for _ in range(_TRIES):  # The scheduler may still be reading its last step.
+        for _ in range(_TRIES_WHEN_IDLE):  # The scheduler may still be reading its last step.
             outcome = await _send(manager, update)
             if not _is_busy(outcome):
                 break

@@ -1,4 +1,4 @@
-"""Checks and completes the launch arguments of a server that unmasks with one of our rules."""
+"""This module checks and completes the launch arguments of a diffusion server of ours."""
 
 import logging
 
@@ -56,8 +56,9 @@ def plan(server_args: ServerArgs) -> None:
 
 def _check_flags(args: ServerArgs, config: DllmConfig) -> None:
     refused = refused_flags(args, DIFFUSION)
-    if args.page_size and args.page_size < config.block_size and config.block_size % args.page_size:
-        refused.append(f"--page-size {args.page_size} with blocks of {config.block_size}")
+    page_size = args.page_size
+    if page_size and page_size < config.block_size and config.block_size % page_size:
+        refused.append(f"--page-size {page_size} with blocks of {config.block_size}")
     # The prefix cache makes a block a page, and SGLang's GPU allocator needs a power of two.
     if args.device == "cuda" and config.block_size.bit_count() > 1 and not args.disable_radix_cache:
         raise LiLiCorrError(

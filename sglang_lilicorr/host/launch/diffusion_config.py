@@ -1,4 +1,4 @@
-"""Builds a diffusion server's settings from the YAML file, the checkpoint and the flags."""
+"""This module builds a diffusion server's settings from its YAML file, checkpoint and flags."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -61,7 +61,7 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
         # `lookahead` is the server's setting, unless the rule has an option of that name.
         is_rule_option = hasattr(dllm_algorithms.create(args.dllm_algorithm), "lookahead")
         lookahead = None if is_rule_option else options.pop("lookahead", None)
-        dllm_algorithms.create(args.dllm_algorithm, options)
+        dllm_algorithms.create(args.dllm_algorithm, options)  # This refuses a bad option.
     except dllm_algorithms.RuleError as error:
         where = f" In {path}, lookahead, block_size and mask_id are valid too." if options else ""
         raise LiLiCorrError(f"{error}{where}") from None
@@ -74,12 +74,7 @@ def load_config(server_args: ServerArgs) -> DllmConfig:
     min_block_size = 2 if family == CAUSAL_FAMILY else 1
     block_size = checked("block_size", range(min_block_size, _MAX_BLOCK_SIZE + 1))
     mask_id = checked("mask_id", range(model.vocab_size))
-    routed_by = getattr(model.hf_config, "block_size", None)
-    if getattr(model.hf_config, "expert_capacity", None) is not None and block_size != routed_by:
-        raise LiLiCorrError(
-            f"{args.model_path} routes to its experts in blocks of {routed_by}, so block_size "
-            f"cannot be {block_size}. Leave it out of --dllm-algorithm-config."
-        )
+    _check_expert_routing(args, model, block_size)
     config = DllmConfig(
         algorithm=args.dllm_algorithm,
         algorithm_config=options,
@@ -106,6 +101,17 @@ def is_causal(config: DllmConfig) -> bool:
 def rows_of(config: DllmConfig) -> int:
     """Return the largest number of rows in one forward."""
     return most_rows(config.max_running_requests, config.block_size, lookahead_of(config))
+
+
+def _check_expert_routing(args: ServerArgs, model: ModelConfig, block_size: int) -> None:
+    """A model with `expert_capacity` picks experts for a whole block, so its size cannot change."""
+    routes_by_block = getattr(model.hf_config, "expert_capacity", None) is not None
+    routing_size = getattr(model.hf_config, "block_size", None)
+    if routes_by_block and block_size != routing_size:
+        raise LiLiCorrError(
+            f"{args.model_path} routes to its experts in blocks of {routing_size}, so block_size "
+            f"cannot be {block_size}. Leave it out of --dllm-algorithm-config."
+        )
 
 
 def _from_checkpoint(key: str, args: ServerArgs, model: ModelConfig, family: str) -> _Setting:

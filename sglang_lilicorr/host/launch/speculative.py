@@ -79,6 +79,7 @@ def plan(server_args: ServerArgs) -> None:
     if args.enable_memory_saver:
         # After the memory is released, a weight update restores only the target's weights.
         _declare(server_args, enable_draft_weights_cpu_backup=True)
+    # Some of SGLang's defaults depend on the fanout too, so that is hidden until `finish`.
     _declare(server_args, speculative_algorithm="DFLASH", speculative_eagle_topk=None)
 
 
@@ -106,6 +107,7 @@ def finish(server_args: ServerArgs) -> None:
 
 
 def _choose_draft_backend(server_args: ServerArgs, drafter: DrafterConfig) -> None:
+    """Take the backend that stock DFLASH would, unless it cannot run this drafter."""
     args = resolving_view(server_args)
     wanted = args.speculative_draft_attention_backend
     _resolve_dflash_draft_attention_backend(server_args)
@@ -177,6 +179,7 @@ def _drafter_source(server_args: ServerArgs) -> Path:
 
 
 def _asked_shape(server_args: ServerArgs, drafter: DrafterConfig) -> DraftShape:
+    """Return the shape that the user's flags ask for, before ranks and backends restrict it."""
     width = server_args.speculative_num_draft_tokens
     depth = stock_flags.asked_depth(server_args, drafter)
     if width and server_args.speculative_eagle_topk == 1 and depth in (None, drafter.num_slots):
@@ -197,8 +200,8 @@ def _fit_to_ranks(server_args: ServerArgs, shape: DraftShape) -> DraftShape:
     args = resolving_view(server_args)
     if args.moe_a2a_backend != "none" and server_args.speculative_num_draft_tokens is None:
         shape = replace(shape, width=shape.block)  # The dispatch buffers were sized for DFLASH.
-    ranks = token_alignment(args)
-    return shape.aligned(ranks) if shape.is_tree else shape
+    alignment = token_alignment(args)
+    return shape.aligned(alignment) if shape.is_tree else shape
 
 
 def _place_tree(server_args: ServerArgs) -> str | None:

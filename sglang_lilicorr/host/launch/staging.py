@@ -132,7 +132,7 @@ class Loaded(NamedTuple):
     path: str
     fingerprint: str
     kv_fingerprint: str
-    """Two drafters with the same one compute the same KV, so a swap can keep the prefix cache."""
+    """If two drafters agree in this, they compute the same KV, and a swap can keep it."""
 
 
 def load(staged: Path, drafter: str | None = None) -> Loaded:

@@ -75,6 +75,7 @@ def _has_known_states(target: ModelConfig) -> bool:
 
 
 def is_sparse(target: ModelConfig) -> bool:
+    """Tell whether the target's attention reads only a selection of the keys."""
     tests = is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse, is_qwen_qsa
     return any(test(target.hf_config) for test in tests)
 

@@ -24,7 +24,7 @@ def count_step(
     result.num_block_accept_tokens = 0
     for req, run in zip(reqs, runs, strict=True):
         if run:
-            proposed = (result.speculative_num_draft_tokens - 1) * speculates(req)
+            proposed = result.speculative_num_draft_tokens - 1 if speculates(req) else 0
             result.num_block_accept_tokens += proposed
             req.spec_verify_ct += 1
             req.spec_num_correct_drafts += len(run) - 1
@@ -32,8 +32,10 @@ def count_step(
             req.update_spec_correct_drafts_histogram(len(run) - 1)
     num_empty = runs.count([])
     result.num_correct_drafts_per_req_cpu = [max(len(run) - 1, 0) for run in runs]
-    # SGLang adds a token and a verify for every row, also for those that returned nothing.
+    # SGLang counts the step's tokens as these drafts plus one for every row, even an empty one.
     result.num_correct_drafts = sum(result.num_correct_drafts_per_req_cpu) - num_empty
+    # It then adds that number to the reporter's correct drafts, and a verify for every row. These
+    # two lines cancel the empty rows' share of both.
     reporter.spec_num_correct_drafts += num_empty
     reporter.spec_num_forward_ct -= num_empty
 
@@ -49,7 +51,8 @@ def _at_the_mean_width(
     **kwargs: object,
 ) -> None:
     """SGLang's acceptance rate assumes a fixed width, and that some request was verified."""
-    if reporter.forward_ct_decode % reporter.decode_log_interval:
+    is_logged = reporter.forward_ct_decode % reporter.decode_log_interval == 0
+    if not is_logged:
         original(reporter, *args, **kwargs)
         return
     # SGLang divides by the number of verifies, so one is lent to it if there was none.

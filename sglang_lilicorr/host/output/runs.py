@@ -57,6 +57,7 @@ def _cut_runs(
             continue
         run = uncut[row]
         failure = request_state_of(req).grammar_error
+        # A dead end counts only if the step accepted the path to it, and the grammar took that too.
         dead_end = dead_end_of_row.get(row)
         if dead_end is not None and dead_end < accepted_lengths[row] and dead_end <= len(run):
             run = run[:dead_end]
@@ -102,7 +103,10 @@ def cut(req: Req, run: list[int], failure: FINISH_ABORT | None = None) -> list[i
 
 
 def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
-    """Tell whether the recurrent state that the prefix cache would keep has read dropped tokens."""
+    """Tell whether the recurrent state that the prefix cache would keep has read dropped tokens.
+
+    `dropped` counts the tokens that the step committed to that state, but that lie past the stop.
+    """
     if not (dropped and req.kv.holds_mamba):
         return False
     checkpoints = req.kv.mamba_ping_pong_track_buffer
@@ -110,6 +114,7 @@ def _has_read_past_its_end(req: Req, dropped: int, page_size: int) -> bool:
         return True
     interval = mamba_track_grid(page_size)
     crosses_checkpoint = req.kv.kv_committed_len % interval + dropped >= interval
+    # With two buffers, the previous checkpoint survives. A single one has been overwritten.
     return len(checkpoints) == 1 and crosses_checkpoint
 
 
@@ -121,6 +126,7 @@ def _check_the_last_token(original: Original, req: Req, run_length: int = 1) -> 
     """
     grammar = req.grammar
     if grammar is not None and not request_state_of(req).ends_grammar:
+        # The grammar may have ended at a later token, so SGLang must not see it yet.
         req.grammar = None
     original(req, min(run_length, 1))
     req.grammar = grammar

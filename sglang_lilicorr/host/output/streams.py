@@ -33,6 +33,7 @@ def _token_by_token(
     """SGLang would send a whole run as one event, of which many parsers lose a part."""
     reqs = [req for req in reqs if not _is_paced(req) or _has_new_output(req)]
     paced = [req for req in reqs if _is_paced(req) and req is not skip_req]
+    # Each round streams the next token of every request that has one. The last tokens follow below.
     for lengths in zip_longest(*map(_skipped_lengths, paced)):
         rewinds = [(req, length) for req, length in zip(paced, lengths, strict=True) if length]
         with ExitStack() as stack:

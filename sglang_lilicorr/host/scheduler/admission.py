@@ -16,8 +16,8 @@ from sglang_lilicorr.host.patching import Original, patch
 )
 def _charge_a_running_request(original: Original, adder: names.PrefillAdder, req: Req) -> float:
     """SGLang would admit other requests into the room that a running one needs for its drafts."""
-    held = req.kv.kv_allocated_len - req.kv.kv_committed_len
-    return original(adder, req) + max(0, pools.spare_columns() - held)
+    already_reserved = req.kv.kv_allocated_len - req.kv.kv_committed_len
+    return original(adder, req) + max(0, pools.spare_columns() - already_reserved)
 
 
 @patch(

@@ -32,7 +32,10 @@ def size_with(
 
 
 def shift_limits(info: tuple[object, ...], whole: int, prompt: int) -> tuple[object, ...]:
-    """Raise two limits in a worker's `info`: that on a whole request, and that on a prompt."""
+    """Add `whole` to a worker's limit on a request's length, and `prompt` to that on a prompt's.
+
+    `info` is the result of `get_worker_info`. Either shift may be negative.
+    """
     max_req_len, max_req_input_len = info[4:6]
     assert isinstance(max_req_len, int) and isinstance(max_req_input_len, int)
     return *info[:4], max_req_len + whole, max_req_input_len + prompt, *info[6:]
@@ -54,9 +57,8 @@ def _add_slots_for_trees(
     original: Original, configurator: KVCacheConfigurator, available: int
 ) -> int:
     """A request that fills the pool would have no slots left for its tree."""
-    return size_with(
-        _slots_for_trees(configurator.is_hybrid_swa), original, configurator, available
-    )
+    spare = _slots_for_trees(configurator.is_hybrid_swa)
+    return size_with(spare, original, configurator, available)
 
 
 @patch(LIMITS, remove_when=COUNTS_SPARE_SLOTS)
@@ -66,5 +68,6 @@ def _keep_slots_for_trees(original: Original, worker: TpModelWorker) -> tuple[ob
     context = runner.model_config.context_len
     pool = runner.effective_logical_max_total_num_tokens
     usable = pool - _slots_for_trees(runner.is_hybrid_swa)
+    # SGLang derives both limits from the smaller of the context and the pool.
     shift = min(context, usable) - min(context, pool)
     return shift_limits(original(worker), whole=shift, prompt=shift)

@@ -49,7 +49,9 @@ def _why_malformed(req: TokenizedGenerateReqInput) -> str | None:
 def _why_unsupported(req: TokenizedGenerateReqInput) -> str | None:
     params = req.sampling_params
     options = []
-    if req.return_sampling_mask and params.top_k != 1 and has_other_filters(params):
+    is_greedy = params.top_k == 1
+    if req.return_sampling_mask and not is_greedy and has_other_filters(params):
+        # The mask comes from our own filters, so it could differ from that of plain decoding.
         options.append("return_sampling_mask with min_p, or on another plugin's sampling backend")
     has_grammar = any(getattr(params, name) for name in GRAMMAR_FIELDS)
     if has_grammar and params.ignore_eos and get_exec().kernel.grammar_backend == "llguidance":

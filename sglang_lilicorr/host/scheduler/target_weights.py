@@ -36,6 +36,7 @@ Outcome = tuple[bool, str]
 _UPDATER = "model_executor.model_runner_components.weight_updater.WeightUpdater"
 _REMOVE_WHEN = "SGLang checks an update's tensors before it loads them."
 _TARGETS: WeakKeyDictionary[nn.Module, TargetTensors] = WeakKeyDictionary()
+"""For each served target, the names and shapes against which an update is checked."""
 
 
 @patch("managers.scheduler.Scheduler.init_weight_updater", remove_when=_REMOVE_WHEN)
@@ -135,9 +136,9 @@ def _check_each_bucket(
         outcome: Outcome = original(updater, update)
     finally:
         model.load_weights = load
-    return (
-        (False, f"Nothing was loaded from this bucket on. {problems[0]}") if problems else outcome
-    )
+    if problems:
+        return False, f"Nothing was loaded from this bucket on. {problems[0]}"
+    return outcome
 
 
 def _refusal(problem: str) -> Outcome:

@@ -7,6 +7,7 @@ from sglang_lilicorr.host.compat.ring import Ring
 from sglang_lilicorr.speculative.config import SpeculativeConfig
 
 SIZING_FUNCTIONS: tuple[str, ...] = ()
+"""With no target here, the patch in `speculative.ring_size` is left out."""
 
 
 def resolve(_server_args: ServerArgs, _config: SpeculativeConfig, has_kv_store: bool) -> None:

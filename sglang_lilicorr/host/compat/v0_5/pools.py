@@ -46,7 +46,10 @@ def state_index(backend: AttentionBackend, layer_id: int) -> int:
 
 
 def spare_columns() -> int:
-    """Return how many slots a request may have reserved past its last token."""
+    """Return how many slots a request may have reserved past its last token.
+
+    Each takes a column in the request's row of the slot table.
+    """
     return get_alloc_reserve_per_decode() + get_alloc_page_size() - 1
 
 

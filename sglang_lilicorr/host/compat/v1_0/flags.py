@@ -4,7 +4,9 @@ FIRST_STEP = "validate_sampling_mask_max_tokens"
 """The step with which SGLang begins to resolve the arguments."""
 
 HAS_LATENT_DRAFTERS = True
+"""Whether SGLang's DFlash model can have latent attention."""
 HAS_NEMOTRON_DIFFUSION = True
+"""Whether SGLang has the model Nemotron-Labs-Diffusion."""
 
 REFUSED_FIRST: tuple[str, ...] = ("cuda_graph_persistence",)
 """SGLang would act on these before our usual checks, or ask for a package that would not help."""

@@ -48,7 +48,10 @@ def state_index(backend: AttentionBackend, layer_id: int) -> int:
 
 
 def spare_columns() -> int:
-    """Return how many slots a request may have reserved past its last token."""
+    """Return how many slots a request may have reserved past its last token.
+
+    Each takes a column in the request's row of the slot table.
+    """
     return get_max_decode_ahead(get_alloc_page_size())
 
 

@@ -11,4 +11,5 @@ from sglang_lilicorr.host.patching import Original, patch
 )
 def _slots_for_two_steps(_original: Original) -> int:
     """SGLang would reserve EAGLE's steps x top-k, where a step takes only the width."""
+    # Like SGLang, this reserves two steps, since overlap scheduling commits a step late.
     return 2 * get_spec().speculative_num_draft_tokens
