@@ -74,7 +74,8 @@ def train(
 ) -> None:
     """Train a drafter on the target's own answers. Run the same command again to resume."""
     # Every option but the two keys is a field of `Settings`.
-    options = locals() | {"prompts": tuple(prompts or ())}
+    options = dict(locals())
+    options["prompts"] = tuple(prompts or ())
     del options["api_key"], options["admin_api_key"]
     settings = Settings(**options)
     is_first_process = os.getenv("RANK", "0") == "0"  # torchrun sets RANK.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -53,7 +54,8 @@ class Stepper:
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._world = dist.get_world_size() if dist.is_initialized() else 1
         # Saving gathers the optimiser's state through gloo, since NCCL would put it all on one GPU.
-        self._cpu_group = dist.new_group(backend="gloo") if self._world > 1 else None
+        cpu_group = dist.new_group(backend="gloo") if self._world > 1 else None
+        self._cpu_group = cast("dist.ProcessGroup | None", cpu_group)
         self.samples_per_step = self._world * math.ceil(SAMPLES_PER_STEP / self._world)
 
         config = drafter.config

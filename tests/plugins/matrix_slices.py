@@ -1,4 +1,4 @@
-"""With `--matrix-slice`, pytest runs only one slice of the `matrix` tier, which the commit chooses.
+"""With `--matrix-slice`, pytest runs only one slice of the `matrix` tier, which the source chooses.
 
 The whole tier is too slow for CI. Every one of its tests is in exactly one slice, so over many
 commits CI runs them all. Tests of the other tiers are left alone.
@@ -6,9 +6,7 @@ commits CI runs them all. Tests of the other tiers are left alone.
 
 import hashlib
 import math
-import subprocess
 from collections import defaultdict
-from contextlib import suppress
 
 import pytest
 
@@ -21,14 +19,14 @@ _SUMMARY = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser):
-    text = "run only this slice of the matrix tier: a number, or `commit` to let HEAD choose"
+    text = "run only this slice of the matrix tier: a number, or `source` to let its hash choose"
     parser.addoption("--matrix-slice", metavar="SLICE", help=text)
 
 
 def pytest_configure(config):
     choice = config.getoption("--matrix-slice")
-    if choice not in (None, "commit") and not choice.isdecimal():
-        raise pytest.UsageError(f"--matrix-slice is {choice!r}. Give a number, or `commit`.")
+    if choice not in (None, "source") and not choice.isdecimal():
+        raise pytest.UsageError(f"--matrix-slice is {choice!r}. Give a number, or `source`.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
     if not slices:
         config.stash[_SUMMARY] = "No test of the matrix tier was collected."
         return
-    number = revision_number(config.rootpath) if choice == "commit" else int(choice)
+    number = source_number(config.rootpath) if choice == "source" else int(choice)
     number %= len(slices)
     chosen = slices[number]
     left_out = set(matrix) - set(chosen)
@@ -99,12 +97,11 @@ def _shared_setup(item):
     return tuple(shared)
 
 
-def revision_number(root):
-    """Return HEAD's hash as a number. Outside git, hash the source, which also follows commits."""
-    if (root / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-            return int(subprocess.check_output(command, cwd=root, text=True), 16)
+def source_number(root):
+    """Return a hash of the Python source.
+
+    Unlike a commit's own hash it survives a rebase, so CI runs the slice that its author ran.
+    """
     digest = hashlib.sha256()
     for path in sorted(root.glob("[!.]*/**/*.py")):
         digest.update(path.read_bytes())

@@ -1,7 +1,6 @@
 """CI's check of skips and its slices of the matrix tier, each in a pytest run of its own."""
 
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -106,29 +105,24 @@ def test_the_slices_hold_each_test_once_and_keep_a_servers_tests_together(projec
     assert [len(part) for part in slices] == [4, 3, 2, 10, 10, 10, 10]
 
 
-def test_the_commit_chooses_the_slice_and_its_number_repeats_it(project):
-    def git(*arguments):
-        identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
-        return subprocess.check_output(["git", *identity, *arguments], cwd=project.path, text=True)
-
+def test_the_source_chooses_the_slice_and_its_number_repeats_it(project):
     def passed(*options):
         result = project.runpytest_subprocess(*PLUGINS, "-rp", *options)
         result.stdout.fnmatch_lines([f"--matrix-slice={number} (of 4 slices) has 10 of *"])
         return set(re.findall(r"^PASSED \S+::(\S+)", result.stdout.str(), re.MULTILINE))
 
     project.makepyfile(MANY_SHORT)
-    git("init", "--quiet")
-    git("commit", "--quiet", "--allow-empty", "--no-gpg-sign", "--message", "First")
-    number = int(git("rev-parse", "HEAD"), 16) % 4
+    project.mkpydir("package")
+    number = matrix_slices.source_number(project.path) % 4
     expected = {"test_other_tier", *(f"test_short[{10 * number + case}]" for case in range(10))}
-    assert passed("--matrix-slice=commit", *XDIST) == expected
+    assert passed("--matrix-slice=source", *XDIST) == expected
     assert passed(f"--matrix-slice={number}") == expected
 
 
-def test_outside_git_the_source_chooses_the_slice(tmp_path):
+def test_a_change_to_the_source_changes_the_slice(tmp_path):
     (tmp_path / "package").mkdir()
     numbers = []
     for source in ("a = 1", "a = 2", "a = 1"):
         (tmp_path / "package/module.py").write_text(source)
-        numbers.append(matrix_slices.revision_number(tmp_path))
+        numbers.append(matrix_slices.source_number(tmp_path))
     assert numbers[0] == numbers[2] != numbers[1]

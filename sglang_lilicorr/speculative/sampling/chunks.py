@@ -1,12 +1,16 @@
 """Splits a batch's logits into chunks, since a copy of a whole tree's logits would be large."""
 
+from typing import TypeAlias
+
 from torch import Tensor
+
+Chunk: TypeAlias = "slice[int, int, None]"
 
 CHUNK_ROWS = 128
 """This is about one row of logits for each multiprocessor of a GPU."""
 
 
-def chunks(logits: Tensor) -> list[slice]:
+def chunks(logits: Tensor) -> list[Chunk]:
     """Split the requests of `logits` [N, Q, V] into runs of at most `CHUNK_ROWS` nodes.
 
     A request with more nodes than that is a run by itself.

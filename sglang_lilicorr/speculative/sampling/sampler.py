@@ -17,7 +17,7 @@ from sglang_lilicorr.interfaces import (
     is_greedy,
 )
 from sglang_lilicorr.speculative.sampling import dead_ends, penalties, processors
-from sglang_lilicorr.speculative.sampling.chunks import chunks
+from sglang_lilicorr.speculative.sampling.chunks import Chunk, chunks
 from sglang_lilicorr.speculative.state import DraftState
 from sglang_lilicorr.tree.accept import AcceptResult
 from sglang_lilicorr.tree.growth import Tree
@@ -96,7 +96,7 @@ class TreeSampler:
             return self._sampler.draw(batch, slice(None), logits, positions)
         keeps_logits = _needs_logits_after_draw(batch)
 
-        def draw_chunk(chunk: slice) -> Tensor:
+        def draw_chunk(chunk: Chunk) -> Tensor:
             scratch = logits[chunk].clone() if keeps_logits else logits[chunk]
             return self._sampler.draw(batch, chunk, scratch, positions[chunk])
 
