@@ -48,11 +48,14 @@ def fitted(forwards: list[dict]) -> Machine:
     return Machine(*nnls(np.array(rows), np.ones(len(rows)))[0].round(2).tolist())
 
 
-def main(spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")]) -> None:
+def main(
+    spec_bench: Annotated[str, typer.Argument(help="Spec-Bench's question.jsonl.")],
+    category: str = "mt_bench",
+) -> None:
     os.environ["SGLANG_ADMIN_API_KEY"] = ADMIN_KEY
     model = download(DEMO_TARGET)
     tokenizer = load_tokenizer(str(model), trust_remote_code=False)
-    chats = read_groups(spec_bench, None, ["mt_bench"])["mt_bench"]
+    chats = read_groups(spec_bench, None, [category])[category]
     common = "--model-path", model, "--dtype float32 --max-total-tokens 16384"
     traces = defaultdict(list)
     with ExitStack() as stack:

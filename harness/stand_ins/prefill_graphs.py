@@ -11,13 +11,19 @@ from sglang.srt.model_executor.runner_backend import breakable_cuda_graph_backen
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     breakable_cuda_graph,
 )
-from torch.utils._pytree import tree_leaves
 
 from harness.servers.versions import BEFORE_1_0
 from sglang_lilicorr.cpu.recorder import record
 from sglang_lilicorr.host import patching
 from sglang_lilicorr.host.cpu_platform.graph_backend import ReplayBackend
 from sglang_lilicorr.kernels.launch import kernel
+
+
+def _tensors_in(value):
+    """torch's own flattening would stop at SGLang's subclass of list for aux hidden states."""
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return [value] if torch.is_tensor(value) else []
 
 
 class BreakableReplays(ReplayBackend, stock.BreakableCudaGraphBackend):
@@ -33,7 +39,7 @@ class BreakableReplays(ReplayBackend, stock.BreakableCudaGraphBackend):
 
         def run():
             outputs.append(forward_fn())
-            return tree_leaves(outputs, is_leaf=torch.is_tensor)
+            return _tensors_in(outputs)
 
         forward_fn()
         self._graphs[shape_key] = record(run), outputs[0]

@@ -51,7 +51,7 @@ def plot_speculative(results_by_workload: Mapping[Workload, Sequence[Speculative
         names = [result["system"] for result in results]
         axes.barh(names, [result["whole"]["tokens_a_second"] for result in results], color="C0")
         if cut_speeds := [result["cut"]["tokens_a_second"] for result in results if result["cut"]]:
-            axes.plot(cut_speeds, names, "D", color="C1", label="cut at repeats")
+            axes.plot(cut_speeds, names, "D", color="C1", label="cut at loops")
             axes.legend(loc="best", fontsize="small")
         axes.invert_yaxis()
     figure.supxlabel(_machine_caption(), fontsize="x-small", wrap=True)

@@ -113,6 +113,8 @@ def test_the_engine_example(models, plain, tokenizer):
         prompt = agent.prompt(tokenizer, one["question"])
         options = {"temperature": 1, "top_k": 50, "sampling_seed": one["seed"]}
         right = plain.generate(prompt, 64, {"return_hidden_states": True}, **options)
-        assert one["state"] == pytest.approx(right["meta_info"]["hidden_states"][-1], abs=2e-3)
+        # The example takes the default dtype, which has 16 bits on a CPU with bfloat16.
+        state = right["meta_info"]["hidden_states"][-1]
+        assert one["state"] == pytest.approx(state, abs=2e-3, rel=4e-3)
         assert one["tokens"] == right["output_ids"]
         assert len(one["logprobs"]) == len(one["tokens"]) > one["steps"] + 1

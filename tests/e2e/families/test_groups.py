@@ -44,15 +44,19 @@ def groups(request, family):
         yield server, *family(name)[:2], bool(flags)
 
 
-@pytest.mark.parametrize("ranks", [(0,), (1,), (0, 1, 1), (1, 0, 1, 1)], ids=str)
-def test_groups_take_one_width_while_idle_unequal_or_past_the_graphs(ranks, groups):
+@pytest.mark.parametrize(
+    ("ranks", "at_once"),
+    [((0, 0, 0), 1), ((1, 1, 1), 1), ((0, 1, 1), 3), ((1, 0, 1, 1), 4)],
+    ids=str,
+)
+def test_groups_take_one_width_while_idle_unequal_or_past_the_graphs(ranks, at_once, groups):
     server, model, cases, has_experts = groups
 
     def ask(case, rank):
         extra = {"routed_dp_rank": rank, "return_routed_experts": has_experts}
         return server.generate(case.prompt, len(case.answer), extra)
 
-    with server.scripted(12, 1, 4, 1, 1, 8, 12) as steps, ThreadPoolExecutor(4) as pool:
+    with server.scripted(12, 1, 4, 1, 1, 8, 12) as steps, ThreadPoolExecutor(at_once) as pool:
         answers = list(pool.map(ask, cases, ranks))
     assert tokens(answers) == [case.answer for case in cases[: len(ranks)]]
     assert [answer["meta_info"]["dp_rank"] for answer in answers] == [*ranks]
