@@ -49,8 +49,10 @@ def test_the_served_lattice(name, aux_layers, rope, zygote, tmp_path):
         vocab_size=32, target_layer_ids=aux_layers, max_position_embeddings=32, rope_scaling=rope
     )
     drafter = tiny.save_drafter(tmp_path / "drafter", config)
-    case = reference.greedy(model, families.text(random.Random(1), 90), 20)
-    assert len(case.answer) > 8
+    # An untrained model may end its answer at once, so take the first prompt with a longer one.
+    prompts = (families.text(random.Random(seed), 90) for seed in range(1, 50))
+    cases = (reference.greedy(model, prompt, 20) for prompt in prompts)
+    case = next(case for case in cases if len(case.answer) > 8)
     expected = offline_lattices(drafter, Target(model, families._tokenizer()), case)
     probes = ["steps", "lattices"]
     with zygote.serve("--model-path", target, FLAGS, drafter, probes=probes) as server:
