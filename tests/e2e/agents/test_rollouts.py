@@ -104,7 +104,13 @@ def test_its_processor_sees_each_token_once_and_alone_it_costs_no_draft(ours, pl
 
 
 def test_the_engine_example(models, plain, tokenizer):
-    command = [sys.executable, ROOT / "examples/rollouts.py", *models, "Add twice 3", "Greet Lima"]
+    # The plain server computes in float32. The example's default has 16 bits on some devices.
+    in_float32 = f"""
+import functools, runpy, sglang
+sglang.Engine = functools.partial(sglang.Engine, dtype="float32")
+runpy.run_path({str(ROOT / "examples/rollouts.py")!r}, run_name="__main__")
+"""
+    command = [sys.executable, "-c", in_float32, *models, "Add twice 3", "Greet Lima"]
     done = subprocess.run(command, text=True, capture_output=True, timeout=900)
     assert done.returncode == 0, done.stderr
     rollouts = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
@@ -113,8 +119,6 @@ def test_the_engine_example(models, plain, tokenizer):
         prompt = agent.prompt(tokenizer, one["question"])
         options = {"temperature": 1, "top_k": 50, "sampling_seed": one["seed"]}
         right = plain.generate(prompt, 64, {"return_hidden_states": True}, **options)
-        # The example takes the default dtype, which has 16 bits on a CPU with bfloat16.
-        state = right["meta_info"]["hidden_states"][-1]
-        assert one["state"] == pytest.approx(state, abs=2e-3, rel=4e-3)
+        assert one["state"] == pytest.approx(right["meta_info"]["hidden_states"][-1], abs=2e-3)
         assert one["tokens"] == right["output_ids"]
         assert len(one["logprobs"]) == len(one["tokens"]) > one["steps"] + 1
