@@ -21,7 +21,7 @@ from torch import Tensor
 from sglang_lilicorr.kernels.state_commit import StatePool, StateSlots
 from sglang_lilicorr.tree.accept import AcceptResult
 from sglang_lilicorr.tree.growth import Tree
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Proposal
 from sglang_lilicorr.tree.layout import TreeMask
 
 # Views. host/contract/attributes.py checks each of them against the class that it stands for.
@@ -321,7 +321,7 @@ class DraftRunner(Protocol):
     def forward(self, tokens: Tensor, positions: Tensor, slots: VerifySlots) -> None:
         """Run the backbone on one block for each request. The result goes to `post_forward`."""
 
-    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+    def propose(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Proposal:
         """Pick each slot's candidates from the backbone's output, and score them with the head."""
 
     def add_to_shortlist(self, tokens: Tensor) -> None:

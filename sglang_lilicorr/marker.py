@@ -24,6 +24,8 @@ class Marker:
     setting: str
     """The option or variable with which the user names the folder."""
     is_private: bool = False
+    older_versions: tuple[int, ...] = ()
+    """The earlier formats that are read as they are."""
 
     @property
     def fix(self) -> str:
@@ -50,7 +52,7 @@ class Marker:
             facts = dict(json.loads(self.file.read_bytes()))
         except (ValueError, TypeError):
             facts = {}
-        if facts.get("format") != self.version:
+        if facts.get("format") not in (self.version, *self.older_versions):
             raise LiLiCorrError(
                 f"{self.file} gives format {facts.get('format')}, and this version reads format "
                 f"{self.version}. Use the version that wrote it, or give {self.setting} another "

@@ -37,7 +37,8 @@ class Markov(NamedTuple):
         steps[:, 0] = self.drafter[places[:, 0], last, None, : self.topk].log()
         tokens = torch.arange(self.topk).expand(len(last), self.slots, -1)
         noise = noise_of(tokens, starts, seeds, torch.full_like(seeds, BINS * sees_noise))
-        edges = Edges(tokens, steps, noise, torch.tensor([1.0, 0.0]).expand(len(last), -1))
+        features = torch.tensor([1.0, 0.0]).expand(len(last), -1)
+        edges = Edges(tokens, steps, torch.zeros_like(noise), noise, features)
         tree = grow(last, calibration.apply(edges), width, fanout)
         positions = (starts[:, None] + tree.depths).flatten()
         probs = self.target[positions % len(self.target), tree.tokens.flatten()]

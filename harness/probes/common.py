@@ -43,11 +43,11 @@ def lattices(folder):
     from sglang_lilicorr.host.speculative.draft_model import LiLiCorrTreeDraftModel
 
     def hook(original, *args):
-        lattice = original(*args)
-        note(folder, "lattices", [part[0].tolist() for part in lattice])
-        return lattice
+        proposal = original(*args)
+        note(folder, "lattices", [part[0].tolist() for part in proposal.lattice])
+        return proposal
 
-    around(LiLiCorrTreeDraftModel.lattice, hook)
+    around(LiLiCorrTreeDraftModel.propose, hook)
 
 
 def mask_dropped_at_capture(_folder):
@@ -231,14 +231,16 @@ def second_rank_disagrees(_folder):
     from sglang_lilicorr.host.scheduler.ranks import Ranks
     from sglang_lilicorr.host.speculative.draft_model import LiLiCorrTreeDraftModel
 
-    def lattice(original, *args):
-        own = original(*args)
-        return own if Ranks().is_leader else own._replace(tokens=own.tokens ^ 1)
+    def propose(original, *args):
+        lattice, marginals = proposal = original(*args)
+        if Ranks().is_leader:
+            return proposal
+        return type(proposal)(lattice._replace(tokens=lattice.tokens ^ 1), marginals.flip(-1))
 
     def draw(original, *args, **kwargs):
         return original(*args, **kwargs) + (0 if Ranks().is_leader else 1)
 
-    around(LiLiCorrTreeDraftModel.lattice, lattice)
+    around(LiLiCorrTreeDraftModel.propose, propose)
     around(Sampler.forward, draw)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sglang_lilicorr.data import Conversation, ReadOptions, chat, read_categorised
+from sglang_lilicorr.data.given_answers import split_answer
 from sglang_lilicorr.data.messages import fold
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.folder import RunFolder
@@ -93,5 +94,7 @@ def trained_on(
         return 0
     as_lines = {json.dumps(prompt) for prompt in prompts}
     with spool.open(encoding="utf-8") as lines:
-        in_both = as_lines.intersection(line.rstrip() for line in lines)
+        in_both = as_lines.intersection(
+            json.dumps(split_answer(json.loads(line))[0]) for line in lines
+        )
     return sum(chat.encode(tokenizer, json.loads(line)) in used for line in in_both)

@@ -63,6 +63,8 @@ class DrafterConfig:
     target_layer_ids: tuple[int, ...]
     head: HeadConfig | None
     num_target_layers: int | None = None
+    # This is the longest text, prompt and answer together, that training is known to have shown it.
+    trained_context_length: int | None = None
     rope_scaling: Mapping[str, Any] | None = None
     attention_bias: bool = False
     # If this is None, full layers see the whole block, and sliding layers only earlier tokens.

@@ -43,6 +43,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "fc_norm": (False,),
     "mlp_bias": (False,),
 }
+_TRAINED_KEY = "trained_context_length"
 _MAX_LAYERS = 1024
 _MAX_BLOCK_SIZE = 256
 _MAX_CANDIDATES = 64
@@ -78,6 +79,7 @@ def parse_config(raw: object, source: str = "config.json") -> DrafterConfig:
         has_embed_tokens=fields.flag("has_embed_tokens"),
         has_own_lm_head=fields.flag("has_own_lm_head"),
         sample_from_anchor=fields.flag("sample_from_anchor", from_anchor),
+        trained_context_length=fields.integer(_TRAINED_KEY) if _TRAINED_KEY in fields else None,
         family=family,
         gating=_gating(fields) if family == LAGUNA else None,
         swiglu=_swiglu(fields),

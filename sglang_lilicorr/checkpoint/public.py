@@ -36,6 +36,7 @@ _SECTION_DEFAULTS = {
     "final_logit_softcapping": None,
     "selector_rank": 0,
     "selector_top_k": 0,
+    "trained_context_length": None,
 }
 
 

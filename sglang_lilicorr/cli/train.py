@@ -12,6 +12,9 @@ from sglang_lilicorr.training.online.client import Client
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DEFAULT_MINUTES, Settings
 
+NOT_WORTH_SERVING = 3
+"""The exit status of a run that has ended well, but whose drafter would not pay for itself."""
+
 
 def _option(panel: str, text: str, *names: str) -> OptionInfo:
     return typer.Option(*names, help=text, rich_help_panel=panel)
@@ -37,6 +40,10 @@ def train(
         float | None,
         _option("Data", "The share of prompts that the target writes: 0 with --prompts, else 1."),
     ] = None,
+    given_answers: Annotated[
+        float,
+        _option("Data", "The share of the answers in --prompts to use. The target writes others."),
+    ] = Settings.given_answers,
     max_new_tokens: Annotated[int, _option("Data", "The longest answer.")] = (
         Settings.max_new_tokens
     ),
@@ -54,9 +61,15 @@ def train(
     epochs: Annotated[float, _option("Budget", "The most passes over the answers.")] = (
         Settings.epochs
     ),
+    dry_run: Annotated[
+        bool, _option("Budget", "Say what the budget would buy, and stop.", "--dry-run")
+    ] = False,
     init: Annotated[
         str | None, _option("Drafter", "A LiLiCorr or DFlash drafter to start from.")
     ] = None,
+    head_only: Annotated[
+        bool, _option("Drafter", "Train only the head, over --init's backbone.", "--head-only")
+    ] = False,
     convolutions: Annotated[
         bool, _option("Drafter", "Add in-block convolutions.", "--convolutions")
     ] = False,
@@ -83,11 +96,13 @@ def train(
         if server is None:
             from sglang_lilicorr.training import run
 
-            run.train(settings, report)
-            return
-        client = Client(server, api_key, admin_api_key)
-        client.server_info().check_is_recording()  # This fails before the slow imports.
+            outcome = run.train(settings, report)
+        else:
+            client = Client(server, api_key, admin_api_key)
+            client.server_info().check_is_recording()  # This fails before the slow imports.
 
-        from sglang_lilicorr.training.online.run import train
+            from sglang_lilicorr.training.online.run import train
 
-        train(settings, client, report)
+            outcome = train(settings, client, report)
+    if outcome and outcome.objection:
+        raise typer.Exit(NOT_WORTH_SERVING)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from sglang_lilicorr.data import files, json_files, request_logs, tables
 from sglang_lilicorr.data.data_sets import data_set_rows
-from sglang_lilicorr.data.messages import BadRecord, Conversation, UnusableRecord
+from sglang_lilicorr.data.given_answers import answer_in
+from sglang_lilicorr.data.messages import ANSWER, BadRecord, Conversation, UnusableRecord
 from sglang_lilicorr.data.reading import NumberedRecord, Omissions, ReadOptions
 from sglang_lilicorr.data.records import category_of, to_conversation
 from sglang_lilicorr.errors import LiLiCorrError
@@ -36,7 +37,7 @@ _MAY_BE_A_LOG = (".jsonl", ".ndjson", ".json", ".txt")
 def read_prompts(source: str, options: ReadOptions | None = None) -> Generator[Conversation]:
     """Yield each prompt of a file, a data set's folder or a Hub data set.
 
-    A conversation that ends with an answer is yielded without it.
+    A conversation that ends with an answer is yielded without it, unless `options` ask for it.
     """
     with closing(read_categorised(source, options)) as prompts:
         yield from (conversation for _, conversation in prompts)
@@ -67,6 +68,11 @@ def read_categorised(
                     raise LiLiCorrError(f"{path}, {unit} {number}: {error}") from None
                 omissions.add_record(f"{unit} {number}", str(error))
                 continue
+            if options.with_answers:
+                answer, answer_field = answer_in(record, options.field)
+                if answer:
+                    conversation.append({"role": ANSWER, "content": answer})
+                    unused_fields = [name for name in unused_fields if name != answer_field]
             omissions.add_fields(unused_fields)
             found_any = True
             yield category_of(record), conversation

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
 from sglang_lilicorr.checkpoint.hub import HubModel
 from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
+from sglang_lilicorr.data.given_answers import GivenAnswer
 from sglang_lilicorr.data.messages import ARGUMENTS, RAW, Conversation
 from sglang_lilicorr.errors import LiLiCorrError
 
@@ -41,11 +43,30 @@ def encode(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> list[i
     return list(tokenizer.encode(render(tokenizer, messages), add_special_tokens=False))
 
 
-def render(tokenizer: PreTrainedTokenizerBase, messages: Conversation) -> str:
-    """Apply the chat template, up to the point where the assistant starts to answer."""
+def encode_answer(
+    tokenizer: PreTrainedTokenizerBase, prompt: Conversation, answer: GivenAnswer
+) -> list[int]:
+    """Return the tokens that the target would write to give `answer` to `prompt`."""
+    if isinstance(answer, list):
+        return _encode_raw(tokenizer, answer)
+    text = answer["content"] + (tokenizer.eos_token or "")
+    if prompt[0]["role"] != RAW and tokenizer.chat_template:
+        # Only the template knows how to write reasoning, tool calls and the end of a turn.
+        opening = render(tokenizer, prompt)
+        with suppress(LiLiCorrError):
+            whole = render(tokenizer, [*prompt, answer], awaits_answer=False)
+            if whole.startswith(opening):
+                text = whole.removeprefix(opening)
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def render(
+    tokenizer: PreTrainedTokenizerBase, messages: Conversation, awaits_answer: bool = True
+) -> str:
+    """Apply the chat template, by default up to the point where the assistant starts to answer."""
     arguments = messages[0]["content"] if messages[0]["role"] == ARGUMENTS else {}
     turns = [message for message in messages if message["role"] != ARGUMENTS]
-    arguments = {**arguments, "tokenize": False, "add_generation_prompt": True}
+    arguments = {**arguments, "tokenize": False, "add_generation_prompt": awaits_answer}
     try:
         return str(tokenizer.apply_chat_template(turns, **arguments))
     except (TemplateError, TypeError) as error:

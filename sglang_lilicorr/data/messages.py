@@ -14,11 +14,13 @@ from sglang_lilicorr.sglang_version import added_to_tools
 Message = dict[str, Any]
 """A JSON object with a `role` and a `content`, whose type depends on the role."""
 Conversation = list[Message]
-"""The messages of one prompt. Besides a chat's usual roles, it may use ARGUMENTS or RAW."""
+"""The messages of one prompt. Besides a chat's usual roles, it may use the three below."""
 ARGUMENTS = "template arguments"
 """The role of a first message that holds keyword arguments for the chat template, like `tools`."""
 RAW = "raw"
 """The role of a lone message whose text or token ids are the whole prompt, with no template."""
+ANSWER = "given answer"
+"""The role of a last message that holds the source's own answer. Only training asks for it."""
 
 EMPTY = "the prompt is empty."
 NOT_TEXT = "a message has a part that is not text."
@@ -68,12 +70,25 @@ def to_messages(value: object) -> Conversation:
     roles = [_role(message) for message in value]
     if "user" not in roles:
         raise UnusableRecord("the conversation has no user message." if roles else EMPTY)
-    # What follows the last question or result is another model's answer. The target writes its own.
-    end = 1 + max(index for index, role in enumerate(roles) if role in ("user", "tool"))
-    turns = [_to_message(roles[index], value[index]) for index in range(end)]
+    turns = [_to_message(roles[index], value[index]) for index in range(_prompt_length(roles))]
     if turns[-1]["role"] == "user" and not turns[-1]["content"]:
         raise UnusableRecord(EMPTY)
     return turns
+
+
+def last_answer(messages: list[Message]) -> Message | None:
+    """Return the assistant's message that `to_messages` cuts off, if there is one."""
+    roles = [_role(message) for message in messages]
+    end = _prompt_length(roles)
+    if roles[end : end + 1] != ["assistant"]:
+        return None
+    answer = _to_message("assistant", messages[end])
+    return answer if answer["content"] or "tool_calls" in answer else None
+
+
+def _prompt_length(roles: list[str]) -> int:
+    """Count the messages up to the last question or tool result."""
+    return max((n for n, role in enumerate(roles, 1) if role in ("user", "tool")), default=0)
 
 
 def to_tools(value: object) -> list[Message]:

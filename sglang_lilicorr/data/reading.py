@@ -27,6 +27,8 @@ class ReadOptions:
     """The encoding of a text file, from --encoding."""
     warn: Callable[[str], None] = logger.warning
     """Receives each warning about what was left out."""
+    with_answers: bool = False
+    """If set, a conversation ends with its record's answer. See `given_answers.split_answer`."""
 
     def __post_init__(self) -> None:
         try:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
 from sglang_lilicorr.data.files import error_at_line, read_lines
+from sglang_lilicorr.data.given_answers import LOGGED_TOKENS
 from sglang_lilicorr.data.messages import NOT_TEXT, UnusableRecord
 from sglang_lilicorr.data.reading import NumberedRecord, ReadOptions
 
@@ -41,11 +43,23 @@ def logged_requests(path: Path, options: ReadOptions) -> Iterator[NumberedRecord
     """Yield each logged prompt once, by reading only the best kind of event that the log has."""
     events = {entry.get("event") for _, entry in _entries(path, options) if "obj" in entry}
     wanted = next((event for event in _EVENTS_BY_PREFERENCE if event in events), None)
+    answers = dict(_answers(path, options)) if options.with_answers else {}
     for number, entry in _entries(path, options):
         if not entry:
             yield number, UnusableRecord("the line is not a complete entry of a request.")
         elif entry.get("event") == wanted and isinstance(request := entry.get("obj"), dict):
-            yield from ((number, record) for record in _records(request))
+            yield from ((number, record) for record in _records(request, answers))
+
+
+def _answers(path: Path, options: ReadOptions) -> Iterator[tuple[str, Sequence[int]]]:
+    """Yield the id and the answer's tokens of each request whose whole answer is in the log."""
+    for _, entry in _entries(path, options):
+        match entry:
+            case {
+                "rid": str(request_id),
+                "out": {"output_ids": list(tokens), "meta_info": {"completion_tokens": count}},
+            } if len(tokens) == count and all(type(token) is int for token in tokens):
+                yield request_id, array("q", tokens)  # An array takes a fifth of a list's memory.
 
 
 def _entries(path: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, object]]]:
@@ -64,7 +78,7 @@ def _entries(path: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, 
         yield number, entry
 
 
-def _records(request: dict[str, object]) -> Iterator[object]:
+def _records(request: dict[str, object], answers: Mapping[str, Sequence[int]]) -> Iterator[object]:
     """Yield each prompt of a request in the layout of an OpenAI batch file: {"body": ...}."""
     is_openai_request = "messages" in request or "prompt" in request
     if is_openai_request:
@@ -74,13 +88,18 @@ def _records(request: dict[str, object]) -> Iterator[object]:
     elif any(request.get(f"{kind}_data") for kind in ("image", "audio", "video")):
         yield UnusableRecord(NOT_TEXT)
     else:
-        for prompt in _as_batch(request.get("input_ids") or request.get("text")):
+        prompts = _as_batch(request.get("input_ids") or request.get("text"))
+        request_ids = _as_batch(request.get("rid"))
+        for index, prompt in enumerate(prompts):
             if not prompt:
                 yield UnusableRecord(_NO_PROMPT)
             elif _is_shortened(prompt):
                 yield UnusableRecord(_SHORTENED)
             else:
-                yield {"body": {"prompt": prompt}}
+                # A batch has an id for each prompt, unless each is answered several times.
+                request_id = request_ids[index] if len(request_ids) == len(prompts) else None
+                answer = list(answers.get(str(request_id), ()))
+                yield {"body": {"prompt": prompt}, LOGGED_TOKENS: answer}
 
 
 def _as_batch(prompts: object) -> list[object]:

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.diagnosis.offline import Drafts
 from sglang_lilicorr.diagnosis.texts import Text
 from sglang_lilicorr.tree import lookup
 from sglang_lilicorr.tree.growth import grow_torch, max_width
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Lattice, Proposal, lattice_for
+from sglang_lilicorr.tree.replay import accepted_along
 
 
 def accepted_lengths(
     text: Text, drafts: Drafts, width: int, fanout: int, with_lookup: bool = False
 ) -> Tensor:
     """Return how many drafted tokens the target would accept after each anchor position, as [N]."""
-    lattice = drafts.lattice
+    lattice = lattice_for(Proposal(drafts.lattice, drafts.marginals), fanout)
     anchors = drafts.anchors
     num_slots = lattice.tokens.shape[1]
     width = min(width, max_width(num_slots, fanout))
@@ -29,25 +29,7 @@ def accepted_lengths(
         match = lookup.find_torch(text.tokens, slot_table, rows, anchors, reach)
         lattice = lookup.graft_torch(lattice, match)
     tree = grow_torch(text.tokens[anchors], Lattice(*lattice), width, fanout)
-    padded_text = F.pad(text.tokens, (0, width), value=-1)
-    is_wrong = tree.tokens != padded_text[anchors[:, None] + tree.depths]
-    is_rejected = (tree.ancestors & is_wrong.unsqueeze(1)).any(-1)
-    return tree.depths.masked_fill(is_rejected, 0).amax(1)
-
-
-def tokens_per_verify(lengths_by_text: Sequence[Tensor]) -> float:
-    """Walk through each text as a server would, given its `accepted_lengths` at every position.
-
-    The mean of the lengths would be wrong, since a server skips the positions that it accepts.
-    """
-    verifies = 0
-    for tensor in lengths_by_text:
-        lengths = tensor.tolist()
-        anchor = 0
-        while anchor < len(lengths):
-            anchor += lengths[anchor] + 1
-            verifies += 1
-    return sum(map(len, lengths_by_text)) / verifies
+    return accepted_along(text.tokens, anchors, tree)
 
 
 def rates_by_slot(

@@ -16,7 +16,7 @@ from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.data import Conversation
-from sglang_lilicorr.diagnosis.acceptance import accepted_lengths, rates_by_slot, tokens_per_verify
+from sglang_lilicorr.diagnosis.acceptance import accepted_lengths, rates_by_slot
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.repairs import Repair
 from sglang_lilicorr.diagnosis.search import find_repairs, repaired, repaired_config
@@ -24,6 +24,7 @@ from sglang_lilicorr.diagnosis.texts import Text, generate_texts
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.hf_target.servable import is_servable
+from sglang_lilicorr.tree.replay import tokens_per_verify
 
 Report = dict[str, Any]
 """A JSON object. Its keys are public, and docs/check.md lists them."""

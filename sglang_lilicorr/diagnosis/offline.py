@@ -27,6 +27,8 @@ class Drafts(NamedTuple):
     anchors: Tensor
     """[N]: the anchor positions."""
     lattice: Lattice
+    marginals: Tensor
+    """[N, S, K]: the backbone's log-probabilities of the candidates."""
     true_tokens: Tensor
     """[N, S]: the token that the target wrote at each slot, or -1 past the end of the text."""
     true_log_probs: Tensor
@@ -79,7 +81,7 @@ class OfflineDrafter:
 
         # Under `sample_from_anchor`, the anchor's own output fills the first slot, not a mask's.
         num_masks = num_slots - self.config.sample_from_anchor
-        lattices = []
+        proposals = []
         true_log_probs = []
         for first in range(0, len(anchors), _BLOCKS_PER_FORWARD):
             batch = slice(first, first + _BLOCKS_PER_FORWARD)
@@ -92,10 +94,13 @@ class OfflineDrafter:
             logits = scale_logits(logits, self.config)
             best = top_k_torch(logits, self.config.pool)
             last_hidden = context.rows[positions - 1]
-            lattices.append(self._scorer(best, hidden, last_hidden, tokens[positions]))
+            proposals.append(self._scorer(best, hidden, last_hidden, tokens[positions]))
             true_log_probs.append(self._log_probs(true_tokens[batch], logits, best.log_partition))
+        lattices, marginals = zip(*proposals, strict=True)
         lattice = Lattice(*map(torch.cat, zip(*lattices, strict=True)))
-        return Drafts(anchors, lattice, true_tokens, torch.cat(true_log_probs))
+        return Drafts(
+            anchors, lattice, torch.cat(marginals), true_tokens, torch.cat(true_log_probs)
+        )
 
     def _log_probs(self, tokens: Tensor, logits: Tensor, log_partition: Tensor) -> Tensor:
         rows = self._row_of_token[tokens.flatten(), None]

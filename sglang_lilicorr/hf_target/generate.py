@@ -1,9 +1,4 @@
-"""Generates answers in batches and records all that training needs, so the target runs only once.
-
-Rows are never padded. All advance in step from the end of the shortest prompt, and a row that is
-still inside its prompt is fed its own next token. That needs no attention mask, so it is also
-right for sliding windows and recurrent layers.
-"""
+"""Generates answers in batches, and records all that training needs from the target."""
 
 from __future__ import annotations
 
@@ -11,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from transformers import Cache
 
-from sglang_lilicorr.hf_target.kv_cache import is_full_attention, preallocate
 from sglang_lilicorr.hf_target.model import Target
+from sglang_lilicorr.hf_target.prefill import prefill
+from sglang_lilicorr.kernels.top_k import top_k as top_k_of
 
 TEACHER_TOP_K = 32
 """This many of the target's likeliest tokens are kept at each position, for distillation."""
@@ -29,7 +24,7 @@ class Answer:
     tokens: torch.Tensor
     """[T]."""
     start: int
-    """The position of the first token that the target wrote."""
+    """The position of the answer's first token."""
     aux_hidden: torch.Tensor
     """[T, layers * H]. The last row is zero, since the target never read the last token."""
     top_ids: torch.Tensor
@@ -38,6 +33,8 @@ class Answer:
     """[T, k]: their log-probabilities."""
     positions: torch.Tensor | None = None
     """[T]: each token's position, if a part of the prompt has been left out."""
+    is_given: bool = False
+    """True if the answer came with the prompt, and the target has only read it."""
 
 
 class _Row:
@@ -76,16 +73,22 @@ def generate(
     so far. It returns False to stop early.
     """
     rows = [_Row(prompt) for prompt in prompts]
-    position = min(row.start for row in rows)
-    capacity = min(max(row.start for row in rows) + max_new_tokens, target.max_length)
-    prefixes = [prompt[:position] for prompt in prompts]
-    logits, prefix_hidden, cache = _prefill(target, prefixes, layer_ids, capacity)
+    # A prompt's last token is left to the first step, so that every row's logits come from there.
+    prefilled, cache = prefill(target, [row.tokens[:-1] for row in rows], layer_ids, max_new_tokens)
+    # For each place in the model's batch, this is the position of the token that it reads next.
+    positions = torch.tensor([len(hidden) for hidden in prefilled])
+    padding = positions.max() - positions
+    is_padded = bool(padding.any())
 
-    top_k = min(top_k, logits.shape[-1])
-    aux_hidden = torch.zeros(len(rows), capacity, prefix_hidden.shape[-1], dtype=torch.bfloat16)
+    capacity = max(row.start for row in rows) + max_new_tokens
+    width = len(layer_ids) * target.config.hidden_size
+    top_k = min(top_k, len(target.lm_head))
+    aux_hidden = torch.zeros(len(rows), capacity, width, dtype=torch.bfloat16)
     top_ids = torch.zeros(len(rows), capacity, top_k, dtype=torch.int32)
     top_log_probs = torch.zeros(len(rows), capacity, top_k, dtype=torch.float16)
-    aux_hidden[:, :position] = prefix_hidden
+    for index, hidden in enumerate(prefilled):
+        aux_hidden[index, : len(hidden)] = hidden
+    del prefilled
 
     def answers_so_far() -> list[Answer]:
         return [
@@ -101,20 +104,35 @@ def generate(
 
     running = list(range(len(rows)))  # For each place in the model's batch, its index in `rows`.
     while True:
-        log_probs, ids = (part.cpu() for part in logits.log_softmax(-1).topk(top_k))
+        # A model without a cache reads everything again.
+        inputs = [
+            rows[index].tokens[0 if cache is None else position : position + 1]
+            for index, position in zip(running, positions.tolist(), strict=True)
+        ]
+        logits, new_hidden, cache = target.forward(
+            torch.tensor(inputs, device=target.device),
+            layer_ids,
+            cache,
+            padding[running].to(target.device) if is_padded else None,
+        )
+        aux_hidden[running, positions] = new_hidden[:, -1].to("cpu", aux_hidden.dtype)
+        positions += 1
+
+        log_probs, ids = likeliest(logits[:, 0], top_k)
         next_tokens = _sample(log_probs, ids, temperature, generator)
         written = 0
         finished_places = set()
-        for place, (index, token) in enumerate(zip(running, next_tokens, strict=True)):
+        for place, position in enumerate(positions.tolist()):
+            index = running[place]
             row = rows[index]
-            if position < row.start:  # This row's next token still comes from its prompt.
+            if position < row.start:  # The prefill has left a part of this row's prompt.
                 continue
-            row.tokens.append(token)
+            row.tokens.append(next_tokens[place])
             top_ids[index, position] = ids[place]
             top_log_probs[index, position] = log_probs[place]
             written += 1
-            is_full = position + 1 >= min(row.start + max_new_tokens, capacity)
-            if is_full or token in target.stop_tokens or row.is_looping():
+            is_full = position + 1 >= min(row.start + max_new_tokens, target.max_length)
+            if is_full or row.tokens[-1] in target.stop_tokens or row.is_looping():
                 finished_places.add(place)
         if not on_step(written, answers_so_far) or len(finished_places) == len(running):
             return answers_so_far()
@@ -122,14 +140,15 @@ def generate(
         if finished_places:
             kept_places = _remaining_places(len(running), finished_places)
             running = [running[place] for place in kept_places]
+            positions = positions[kept_places]
             if cache is not None:
                 cache.reorder_cache(torch.tensor(kept_places, device=target.device))
-        first = 0 if cache is None else position  # A model without a cache reads everything again.
-        inputs = [rows[index].tokens[first : position + 1] for index in running]
-        input_ids = torch.tensor(inputs, device=target.device)
-        logits, new_hidden, cache = target.forward(input_ids, layer_ids, cache)
-        aux_hidden[running, position] = new_hidden[:, -1].to("cpu", aux_hidden.dtype)
-        position += 1
+
+
+def likeliest(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the log-probabilities and the ids of each row's likeliest tokens, on the CPU."""
+    best = top_k_of(logits, min(count, logits.shape[-1]))
+    return (best.logits - best.log_partition).cpu(), best.tokens.cpu()
 
 
 def _sample(
@@ -143,27 +162,6 @@ def _sample(
         ranks = torch.multinomial((log_probs / temperature).softmax(-1), 1, generator=generator)
         return ids.gather(1, ranks)[:, 0].tolist()
     return ids[:, 0].tolist()
-
-
-def _prefill(
-    target: Target, prefixes: list[Sequence[int]], layer_ids: Sequence[int], capacity: int
-) -> tuple[torch.Tensor, torch.Tensor, Cache | None]:
-    """Run prefixes of equal length. What they share, such as a system prompt, runs only once."""
-    tokens = torch.tensor(prefixes, device=target.device)
-    # The last position never counts as shared, since each row needs logits of its own.
-    is_common = (tokens == tokens[0]).all(0)[:-1]
-    shared_length = int(is_common.cumprod(0).sum())
-    if shared_length:
-        _, shared_hidden, cache = target.forward(tokens[:1, :shared_length], layer_ids)
-        if is_full_attention(cache):  # Only such a cache is copied from one row to all.
-            preallocate(cache, len(prefixes), capacity)
-            logits, rest_hidden, cache = target.forward(tokens[:, shared_length:], layer_ids, cache)
-            shared_hidden = shared_hidden.expand(len(prefixes), -1, -1)
-            return logits, torch.cat([shared_hidden, rest_hidden], dim=1), cache
-    logits, aux_hidden, cache = target.forward(tokens, layer_ids)
-    if is_full_attention(cache):
-        preallocate(cache, len(prefixes), capacity)
-    return logits, aux_hidden, cache
 
 
 def _remaining_places(count: int, finished: set[int]) -> list[int]:

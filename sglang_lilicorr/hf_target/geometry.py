@@ -93,7 +93,11 @@ class TargetSummary(NamedTuple):
 
 
 def choose_config(
-    target: TargetSummary, init: DrafterConfig | None, block_size: int | None, convolutions: bool
+    target: TargetSummary,
+    init: DrafterConfig | None,
+    block_size: int | None,
+    convolutions: bool,
+    head_only: bool = False,
 ) -> DrafterConfig:
     """Return the configuration of a drafter to train, which always has a LiLiCorr head.
 
@@ -103,7 +107,7 @@ def choose_config(
     hidden_size = target.config.hidden_size
     config = init or _backbone_config(target, size)
     _check_fit(config, target)
-    _check_trainable(config)
+    _check_trainable(config, head_only)
     if block_size and block_size != config.block_size:
         if config.head:
             raise LiLiCorrError(
@@ -208,21 +212,25 @@ def _check_fit(config: DrafterConfig, target: TargetSummary) -> None:
             )
 
 
-def _check_trainable(config: DrafterConfig) -> None:
+def _check_trainable(config: DrafterConfig, head_only: bool) -> None:
     """Refuse an --init drafter with a feature that only `lilicorr adapt` can train."""
     if config.kind in ("DFlash2", "DSpark", "Domino"):
         raise LiLiCorrError(
             f"Training would drop the --init drafter's {config.kind} head. If you want that, run "
             "`lilicorr convert --backbone-only` on it first. `lilicorr adapt` keeps the head."
         )
+    if config.draft_vocab_size:
+        raise LiLiCorrError(
+            "The --init drafter has a `draft_vocab_size`, and a LiLiCorr head needs the whole "
+            "vocabulary. Leave out --init, or train it further with `lilicorr adapt`."
+        )
     for name, default in (
         ("sample_from_anchor", False),
-        ("draft_vocab_size", None),
         ("output_multiplier", 1),
         ("final_logit_softcapping", None),
     ):
-        if getattr(config, name) != default:
+        if getattr(config, name) != default and not head_only:
             raise LiLiCorrError(
-                f"A drafter with `{name}` is trained further only by `lilicorr adapt`. Leave "
-                "out --init."
+                f"The backbone of a drafter with `{name}` is trained further only by `lilicorr "
+                "adapt`. Add --head-only, or leave out --init."
             )

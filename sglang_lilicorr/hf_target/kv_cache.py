@@ -9,17 +9,22 @@ from transformers.cache_utils import Cache, DynamicLayer
 class PreallocatedLayer(DynamicLayer):
     """Caches a full-attention layer by appending in place, where `DynamicLayer` concatenates."""
 
-    def __init__(self, filled: DynamicLayer, rows: int, capacity: int) -> None:
+    def __init__(self, example: DynamicLayer, rows: int, length: int, capacity: int) -> None:
+        """Start with `length` zeros in each row, and with heads like those of `example`."""
         super().__init__()
-        self.lazy_initialization(filled.keys, filled.values)
+        self.lazy_initialization(example.keys, example.values)
         self._rows = rows
-        self._length = 0
+        self._length = length
         self._buffers = [
-            part.new_empty(rows, part.shape[1], capacity, part.shape[3])
-            for part in (filled.keys, filled.values)
+            part.new_zeros(rows, part.shape[1], capacity, part.shape[3])
+            for part in (example.keys, example.values)
         ]
-        # If `filled` has a single row, such as a shared prefix, it is broadcast to every row.
-        self.update(filled.keys, filled.values)
+        self._update_views()
+
+    def copy_row(self, row: int, source: DynamicLayer, source_row: int, tokens: int) -> None:
+        """Copy the first `tokens` of a row of `source`, so that they end where all rows end."""
+        for buffer, part in zip(self._buffers, (source.keys, source.values), strict=True):
+            buffer[row, :, self._length - tokens : self._length] = part[source_row, :, :tokens]
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
@@ -51,9 +56,3 @@ def is_full_attention(cache: Cache | None) -> bool:
     if not layers:
         return False
     return all(type(layer) is DynamicLayer and layer.is_initialized for layer in layers)
-
-
-def preallocate(cache: Cache, rows: int, capacity: int) -> None:
-    """Give a full-attention cache room for `rows` sequences of `capacity` tokens."""
-    for index, layer in enumerate(cache.layers):
-        cache.layers[index] = PreallocatedLayer(layer, rows, capacity)

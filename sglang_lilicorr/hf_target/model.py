@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 from sglang_lilicorr.checkpoint.pretrained import pretrained_arguments
 from sglang_lilicorr.data import Conversation, chat
 from sglang_lilicorr.errors import LiLiCorrError
+from sglang_lilicorr.hf_target.attention import use_decode_kernel
 from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 
 if TYPE_CHECKING:
@@ -40,11 +41,20 @@ class Target(SharedWeights):
         self._cache_argument = next(
             (name for name in _CACHE_ARGUMENTS if name in self._forward_arguments), None
         )
+        self.takes_padding = {"attention_mask", "position_ids"} <= self._forward_arguments.keys()
+        if self.device.type == "cpu":
+            use_decode_kernel(model)
 
     @classmethod
-    def load(cls, path: str, device: torch.device, trust_remote_code: bool = False) -> Target:
-        """Load a folder, a GGUF file or a Hub id: in float32 on a CPU, else in its stored type."""
-        dtype = torch.float32 if device.type == "cpu" else "auto"
+    def load(
+        cls,
+        path: str,
+        device: torch.device,
+        trust_remote_code: bool = False,
+        cpu_dtype: torch.dtype = torch.float32,
+    ) -> Target:
+        """Load a folder, a GGUF file or a Hub id. On a GPU it keeps its stored type."""
+        dtype = cpu_dtype if device.type == "cpu" else "auto"
         source = pretrained_arguments(path, trust_remote_code)
         options: dict[str, object] = {"dtype": dtype, "device_map": {"": device}}
         if "gguf_file" in source:
@@ -76,12 +86,20 @@ class Target(SharedWeights):
 
     @torch.no_grad()
     def forward(
-        self, tokens: torch.Tensor, layer_ids: Sequence[int], cache: Cache | None = None
+        self,
+        tokens: torch.Tensor,
+        layer_ids: Sequence[int],
+        cache: Cache | None = None,
+        padding: torch.Tensor | None = None,
+        kept: int = 1,
     ) -> tuple[torch.Tensor, torch.Tensor, Cache | None]:
         """Run the model on `tokens` [N, T], which continue `cache`.
 
-        Return the last position's logits [N, V], the outputs of the layers `layer_ids` side by
-        side [N, T, layers * H], and the updated cache, which is None if the model keeps none.
+        `padding` [N] counts the unused places at the start of each of the cache's rows.
+
+        Return the logits of the last `kept` positions [N, kept, V], the outputs of the layers
+        `layer_ids` side by side [N, T, layers * H], and the updated cache, which is None if the
+        model keeps none.
         """
         layer_outputs: dict[nn.Module, torch.Tensor] = {}
 
@@ -95,7 +113,12 @@ class Target(SharedWeights):
             options[self._cache_argument] = cache
             options["use_cache"] = True
         if "logits_to_keep" in self._forward_arguments:
-            options["logits_to_keep"] = 1
+            options["logits_to_keep"] = kept
+        if cache is not None and padding is not None:
+            places = torch.arange(cache.get_seq_length() + tokens.shape[1], device=tokens.device)
+            positions = places - padding[:, None]
+            options["attention_mask"] = positions >= 0
+            options["position_ids"] = positions[:, -tokens.shape[1] :]
         hooks = [self.layers[index].register_forward_hook(record) for index in layer_ids]
         try:
             output = self.model(input_ids=tokens, **options)
@@ -110,7 +133,7 @@ class Target(SharedWeights):
                     "each token of text. A drafter needs a target with one plain residual stream."
                 )
         return (
-            output.logits[:, -1].float(),
+            output.logits[:, -kept:],
             torch.cat(aux_hidden, dim=-1) if aux_hidden else tokens.new_empty(*tokens.shape, 0),
             output.get(self._cache_argument) if self._cache_argument else None,
         )

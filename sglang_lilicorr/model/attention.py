@@ -55,10 +55,8 @@ class _Attention(nn.Module):
     def keys_and_values(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         """Return the keys and the values, each [..., KV heads, D]."""
 
-    def forward(
-        self, x: Tensor, cos_sin: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
-    ) -> Tensor:
-        """Attend from the blocks `x` [N, B, H]. See `Backbone.forward` for the other arguments."""
+    def project(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, the scores within the block, and the values of blocks [N, B, H]."""
         q = self.queries(x, cos_sin).unflatten(2, (self._kv_heads, -1))
         k, v = self.keys_and_values(x, cos_sin)
         # The indices are: block a, its rows b and c, KV head h, query head g, context row t.
@@ -69,28 +67,49 @@ class _Attention(nn.Module):
         if self.attention_sink_bias is not None:
             sinks = self.attention_sink_bias.view(self._kv_heads, 1, 1, -1, 1)
             block_scores = torch.cat([block_scores, sinks.expand(*block_scores.shape[:-1], 1)], -1)
+        return q, block_scores, v
 
-        # Contexts differ in length, so each sequence is handled apart. A row takes one softmax over
-        # its context and its block.
+    def attend(
+        self, q: Tensor, block_scores: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Return what each row takes from its context, and its weights on its own block."""
+        # Contexts differ in length, so each sequence is handled apart.
         counts = [len(start) for start in starts]
         from_context = []
         block_weights = []
         for context, start, queries, in_block in zip(
             contexts, starts, q.split(counts), block_scores.split(counts, dim=1), strict=True
         ):
-            distance = (start[:, None] - context.positions)[:, None, None]
-            is_masked = distance <= 0
-            if self._window:
-                is_masked = is_masked | (distance + row[:, None, None] >= self._window)
-            in_context = torch.einsum("abhgd,thd->habgt", queries, context.keys[self._index])
-            in_context = in_context + torch.where(is_masked, -torch.inf, 0.0)
-            weights = torch.cat([in_context, in_block], dim=-1).softmax(-1)
-            on_context, on_block = weights.split([in_context.shape[-1], in_block.shape[-1]], -1)
+            keys = context.keys[self._index]
             values = context.values[self._index]
-            from_context.append(torch.einsum("habgt,thd->abhgd", on_context, values))
-            block_weights.append(on_block[..., : len(row)])  # A sink has a weight but no value.
-        from_block = torch.einsum("habgc,achd->abhgd", torch.cat(block_weights, dim=1), v)
-        mixed = torch.cat(from_context) + from_block
+            distance = start[:, None] - context.positions
+            mixed, weights = self.attend_in_sequence(queries, in_block, keys, values, distance)
+            from_context.append(mixed)
+            block_weights.append(weights)
+        return torch.cat(from_context), torch.cat(block_weights, dim=1)
+
+    def attend_in_sequence(
+        self, q: Tensor, block_scores: Tensor, keys: Tensor, values: Tensor, distance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Do `attend` for one sequence. `distance` [A, T] is from each block to each context row.
+
+        A row takes one softmax over its context and its block.
+        """
+        row = torch.arange(q.shape[1], device=q.device)
+        distance = distance[:, None, None]
+        is_masked = distance <= 0
+        if self._window:
+            is_masked = is_masked | (distance + row[:, None, None] >= self._window)
+        scores = torch.einsum("abhgd,thd->habgt", q, keys)
+        scores = scores + torch.where(is_masked, -torch.inf, 0.0).to(scores.dtype)
+        weights = torch.cat([scores, block_scores], dim=-1).softmax(-1)
+        on_context, on_block = weights.split([len(keys), block_scores.shape[-1]], -1)
+        # A sink has a weight but no value.
+        return torch.einsum("habgt,thd->abhgd", on_context, values), on_block[..., : len(row)]
+
+    def output(self, x: Tensor, from_context: Tensor, block_weights: Tensor, v: Tensor) -> Tensor:
+        """Join the results of `project` and `attend` into the attention's output."""
+        mixed = from_context + torch.einsum("habgc,achd->abhgd", block_weights, v)
         if self.g_proj is not None:
             mixed = mixed * F.softplus(self.g_proj(x)).view(*mixed.shape[:-1], -1)
         return self.o_proj(mixed.flatten(2))

@@ -51,7 +51,8 @@ class _Convolution(nn.Module):
         offsets = kernels[:, :, side].unbind(2)
         mixed = (bases[0] + offsets[0]) * groups
         for tap in range(1, min(len(offsets), x.shape[1])):
-            mixed[:, tap:] += (bases[tap] + offsets[tap][:, tap:]) * groups[:, :-tap]
+            earlier = F.pad(groups[:, :-tap], (0, 0, 0, 0, tap, 0))
+            mixed = torch.addcmul(mixed, bases[tap] + offsets[tap], earlier)
         return mixed.flatten(2)
 
 
@@ -87,9 +88,24 @@ class _Layer(nn.Module):
     def forward(
         self, x: Tensor, cos_sin: Tensor, contexts: Sequence[Context], starts: Sequence[Tensor]
     ) -> Tensor:
-        normed = self.input_layernorm(x)
-        x = x + _convolved(self.attention_conv, self.self_attn, normed, cos_sin, contexts, starts)
-        return x + _convolved(self.mlp_conv, self.mlp, self.post_attention_layernorm(x))
+        inputs, kernels, (q, block_scores, v) = self.before_context(x, cos_sin)
+        from_context, block_weights = self.self_attn.attend(q, block_scores, contexts, starts)
+        return self.after_context(x, kernels, inputs, from_context, block_weights, v)
+
+    # These two parts take only tensors, so that training can compile them.
+
+    def before_context(
+        self, x: Tensor, cos_sin: Tensor
+    ) -> tuple[Tensor, Tensor | None, tuple[Tensor, Tensor, Tensor]]:
+        """Return the attention's input, the kernels of its convolution, and its projections."""
+        inputs, kernels = _convolve_input(self.attention_conv, self.input_layernorm(x))
+        return inputs, kernels, self.self_attn.project(inputs, cos_sin)
+
+    def after_context(self, x: Tensor, kernels: Tensor | None, *attended: Tensor) -> Tensor:
+        """Add the attention's output to the residual stream `x`, and then the MLP's."""
+        x = x + _convolve_output(self.attention_conv, self.self_attn.output(*attended), kernels)
+        inputs, kernels = _convolve_input(self.mlp_conv, self.post_attention_layernorm(x))
+        return x + _convolve_output(self.mlp_conv, self.mlp(inputs), kernels)
 
 
 class Backbone(nn.Module):
@@ -147,9 +163,13 @@ class Backbone(nn.Module):
         return torch.stack([angles.cos(), angles.sin()]) * self._rope_gain
 
 
-def _convolved(conv: _Convolution | None, sublayer: nn.Module, x: Tensor, *args: object) -> Tensor:
-    """Run a sublayer between the two sides of its convolution, if it has one."""
-    if conv is None:
-        return sublayer(x, *args)
-    kernels = conv.kernels(x)
-    return conv(sublayer(conv(x, kernels, 0), *args), kernels, 1)
+def _convolve_input(convolution: _Convolution | None, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return a sublayer's input, and the kernels that its output will need."""
+    if convolution is None:
+        return x, None
+    kernels = convolution.kernels(x)
+    return convolution(x, kernels, side=0), kernels
+
+
+def _convolve_output(convolution: _Convolution | None, x: Tensor, kernels: Tensor | None) -> Tensor:
+    return x if convolution is None else convolution(x, kernels, side=1)

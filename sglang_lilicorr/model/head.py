@@ -145,7 +145,7 @@ class LiLiCorrHead(nn.Module):
     ) -> Tensor:
         """Do `forward` without `token_proj` and `places`, which a server computes only once."""
         slots, topk = log_probs.shape[1:]
-        features = self._features(log_probs, places).to(slot_hidden.dtype)
+        features = self.features(log_probs, places).to(slot_hidden.dtype)
         nodes = (
             tokens
             + self.pass_hidden_proj(slot_hidden).unsqueeze(2)
@@ -168,7 +168,7 @@ class LiLiCorrHead(nn.Module):
         cosines = leaving @ entering.transpose(-1, -2)
         return self.config.logit_scale * cosines.float()
 
-    def _features(self, log_probs: Tensor, places: Places) -> Tensor:
+    def features(self, log_probs: Tensor, places: Places) -> Tensor:
         log_probs = log_probs.float().unsqueeze(-1)
         gap = log_probs - log_probs.amax(dim=2, keepdim=True)
         ranks = places.features.expand(*log_probs.shape[:3], 2)

@@ -16,7 +16,7 @@ from sglang_lilicorr.speculative.state import DraftState
 from sglang_lilicorr.tree.accept import AcceptResult
 from sglang_lilicorr.tree.calibration import Calibration, Edges
 from sglang_lilicorr.tree.growth import Tree, chain, grow
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Lattice, lattice_for
 from sglang_lilicorr.tree.lookup import graft
 
 _STEPS_PER_UPDATE = 16
@@ -61,6 +61,7 @@ class Drafter:
             self._edges = Edges(
                 tokens=torch.zeros(rows, reach, columns, dtype=torch.long),
                 log_probs=torch.zeros(rows, reach, columns, columns),
+                marginals=torch.zeros(rows, reach, columns),
                 noise=torch.zeros(rows, reach, columns),
                 request_features=torch.zeros(rows, 2),
             )
@@ -90,9 +91,15 @@ class Drafter:
         # Of a step's tokens only the bonus token can be new to the drafter. The accepted ones came
         # from the shortlist or from lookup.
         self._state.add_to_shortlist(bonus_tokens, block.req_pool_indices)
-        lattice = self._runner.lattice(slot_hidden, last_hidden, bonus_tokens)
+        proposal = self._runner.propose(slot_hidden, last_hidden, bonus_tokens)
+        lattice = lattice_for(proposal, config.shape.fanout)
         # A rounding difference between ranks must not make them grow different trees.
         lattice = Lattice(*map(self._ranks.tp_broadcast, lattice))
+        # A chain keeps the head's order, so calibration must not see the marginals there.
+        marginals = self._edges.marginals[: len(bonus_tokens)]
+        if config.shape.fanout > 1:
+            _, slots, topk = proposal.marginals.shape
+            marginals[:, :slots, :topk] = self._ranks.tp_broadcast(proposal.marginals)
 
         match_lengths = bonus_tokens * 0
         if config.uses_lookup:
@@ -102,7 +109,7 @@ class Drafter:
 
         noise, temperatures = self._state.noise(block, lattice.tokens)
         request_features = torch.stack([temperatures, match_lengths.float()], dim=1)
-        edges = Edges(lattice.tokens, lattice.log_probs, noise, request_features)
+        edges = Edges(lattice.tokens, lattice.log_probs, marginals, noise, request_features)
         calibrated = self.calibration.apply(edges)
         tree = grow(bonus_tokens, calibrated, config.shape.width, config.shape.fanout)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.errors import LiLiCorrError
@@ -16,9 +17,12 @@ from sglang_lilicorr.training.objective import Labels
 from sglang_lilicorr.training.shards import Entry
 
 ANCHORS = 32
-"""The most blocks in a sample. They share one projection of their answer's context."""
+"""The blocks in a sample. They share one projection of their answer's context."""
+_CONTEXT_STEP = 32
+"""A context is padded to a multiple of this, or of more if it is long."""
 HELD_OUT_PROMPTS = 32
 """The most prompts whose answers are kept out of training, to measure acceptance on."""
+_HELD_OUT_KEYS = (1 << 32) // 10
 _GAP_CHANCE = 0.3
 _GAP_OCTAVES = (4, 12)
 """A gap in the positions is from 2^4 to 2^12 tokens long."""
@@ -34,33 +38,47 @@ class Sample(NamedTuple):
 
     answer: Answer
     anchors: Tensor
-    """[A]: the anchor positions, at which the blocks start."""
+    """[A]: the anchor positions, at which the blocks start. A short answer's are repeated."""
     positions: Tensor
     """[T]: RoPE's positions for the context rows that some block sees."""
+
+    def padded_context(self) -> tuple[Tensor, Tensor]:
+        """Return the aux hidden states and their positions, padded with rows that no block sees.
+
+        On a CPU, oneDNN builds a kernel for each new shape, which takes ten times as long as the
+        product itself. So a run keeps to few shapes.
+        """
+        rows = len(self.positions)
+        padding = -rows % max(_CONTEXT_STEP, 1 << rows.bit_length() >> 3)
+        aux_hidden = F.pad(self.answer.aux_hidden[:rows], (0, 0, 0, padding))
+        return aux_hidden, F.pad(self.positions, (0, padding), value=int(self.positions[-1]) + 1)
 
 
 def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
     """Split the answers into training and held-out ones. No prompt is in both.
 
-    A tenth of the prompts is held out, up to `HELD_OUT_PROMPTS`, each with one of its answers.
+    About a tenth of the prompts is held out, up to `HELD_OUT_PROMPTS`, each with one answer. Only
+    answers that the target wrote can be, since a server accepts no others.
     """
-    by_prompt = {entry.key: entry for entry in entries}
-    if len(by_prompt) < 2:
+    written = {entry.key: entry for entry in entries if not entry.is_given}
+    prompts = len({entry.key for entry in entries})
+    if prompts < 2 or not written:
         raise LiLiCorrError(
-            f"Training needs answers to two different prompts or more, and there are "
-            f"{len(by_prompt)}. Give more prompts, or raise --minutes or --tokens."
+            "Training needs answers to two different prompts or more, of which the target wrote "
+            f"one, and there are {prompts}. Give more prompts, or raise --minutes or --tokens."
         )
-    # A key is a hash of the prompt, so the lowest keys are a random choice that never changes.
-    count = max(1, min(HELD_OUT_PROMPTS, len(by_prompt) // 10))
-    keys = sorted(by_prompt)[:count]
-    return [entry for entry in entries if entry.key > keys[-1]], [by_prompt[key] for key in keys]
+    # A key is a hash of the prompt, so the lowest keys are a random choice. When a resumed run
+    # gains answers, no prompt that it has trained on moves into that choice.
+    lowest = sorted(written)[: min(HELD_OUT_PROMPTS, prompts // 2)]
+    keys = [key for key in lowest if key < _HELD_OUT_KEYS] or lowest[:1]
+    return [entry for entry in entries if entry.key not in keys], [written[key] for key in keys]
 
 
 class Samples:
     """An endless sequence of samples, in shuffled epochs.
 
-    In each epoch, an answer's anchor positions are shuffled and dealt out into *parts* of at most
-    `ANCHORS`. Each part is one sample.
+    In each epoch, an answer's anchor positions are shuffled and cut into *parts* of `ANCHORS`, of
+    which the last wraps around. Each part is one sample.
 
     A sample depends only on the seed and its number, so a run can resume from that number.
     """
@@ -92,7 +110,10 @@ class Samples:
         all_anchors = np.arange(answer.start, len(answer.tokens) - 1)
         parts = math.ceil(len(all_anchors) / ANCHORS)
         all_anchors = self._random(_ANCHORS_STREAM, epoch, index).permutation(all_anchors)
-        anchors = torch.from_numpy(all_anchors[part % parts :: parts].copy())
+        taken = part % parts * ANCHORS + np.arange(ANCHORS)
+        if len(all_anchors) <= ANCHORS // 2:  # More than half would be repeats.
+            taken = taken[: ANCHORS // 2]
+        anchors = torch.from_numpy(all_anchors.take(taken, mode="wrap"))
         positions = torch.arange(int(anchors.max()))
         if answer.positions is not None:
             positions = answer.positions[positions]
@@ -117,5 +138,11 @@ def block_labels(samples: Sequence[Sample], slots: int) -> Labels:
         rows = slot_positions.clamp(max=len(answer.tokens) - 1)
         top_ids = answer.top_ids[rows].long()
         top_log_probs = answer.top_log_probs[rows].float()
-        parts.append((answer.tokens[rows], rows == slot_positions, top_ids, top_log_probs))
+        # Under a given answer, the label is the token that the target would have written. It is a
+        # label for this block only while the answer's tokens before it are the target's too.
+        tokens = top_ids[..., 0] if answer.is_given else answer.tokens[rows]
+        agrees = tokens == answer.tokens[rows]
+        is_reached = F.pad(agrees[:, :-1], (1, 0), value=True).cummin(1).values
+        is_reached[len(answer.tokens) - 1 - answer.start :] = False  # These anchors are repeats.
+        parts.append((tokens, rows == slot_positions, top_ids, top_log_probs, is_reached))
     return Labels(*(torch.cat(field) for field in zip(*parts, strict=True)))

@@ -88,7 +88,7 @@ class Drafter(nn.Module):
             for name, tensor in tensors.items()
             if is_frozen(name)
         }
-        self._embedder = embedder_of(config, target, self._frozen, rotation)
+        self.embedder = embedder_of(config, target, self._frozen, rotation)
         self._lm_head: Tensor = self._frozen.get(_LM_HEAD, target.lm_head).detach()
         # In a reduced vocabulary, `d2t` is the offset from a row of the LM head to its token.
         rows = torch.arange(config.logits_size)
@@ -126,32 +126,32 @@ class Drafter(nn.Module):
         # Where the bonus token's own row drafts the first slot, that slot needs no mask.
         masks = slots - config.sample_from_anchor
         block = F.pad(bonus_tokens[:, None], (0, masks), value=config.mask_token_id)
-        embeds = self._embedder.block(block)
+        embeds = self.embedder.block(block)
         pairs = list(zip(contexts, anchors, strict=True))
         # An anchor is a row of its context. Its RoPE position is larger if the text has a gap.
         starts = [context.positions[at - 1] + 1 for context, at in pairs]
         hidden = slot_rows(self.backbone(embeds.float(), contexts, starts), config).contiguous()
 
-        log_probs, marginals, rows = self._likeliest(hidden, shortlist)
+        log_probs, marginals, rows = self.likeliest(hidden, shortlist)
         tokens = self._tokens[rows]
         # Without a head, a candidate has the same score after every candidate before it.
         scores = marginals.unsqueeze(2).expand(-1, -1, config.topk, -1)
         if isinstance(self.head, LiLiCorrHead):
             last_rows = torch.cat([context.rows[at - 1] for context, at in pairs])
-            candidates = self._embedder.candidates(tokens).float()
+            candidates = self.embedder.candidates(tokens).float()
             scores = self.head(candidates, marginals, hidden, last_rows)
         elif isinstance(self.head, CandidateSelector):
             scores = scores + self.head(tokens_before(tokens, bonus_tokens), tokens, hidden)
         elif isinstance(self.head, MarkovHead):
             scores = scores + self.head(tokens_before(tokens, bonus_tokens), rows)
         elif isinstance(self.head, DominoHead):
-            embed = self._embedder.candidates
+            embed = self.embedder.candidates
             chosen, scores = self.head(tokens, marginals, hidden, bonus_tokens, embed)
             tokens = tokens.gather(2, chosen)
             marginals = marginals.gather(2, chosen)
         return Draft(log_probs, tokens, marginals, scores)
 
-    def _likeliest(
+    def likeliest(
         self, hidden: Tensor, shortlist: Shortlist | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return all log-probabilities, the candidates', and the candidates' LM-head rows."""
@@ -165,8 +165,8 @@ class Drafter(nn.Module):
         # A sampled token also stands for those that were not drawn. Its weight counts in the
         # softmax, and is taken out again where the token itself is ranked.
         weights = shortlist.log_weights
-        lm_head = self._lm_head[shortlist.tokens].float()
-        logits = scale_logits(F.linear(hidden, lm_head), config) + weights
+        lm_head = self._lm_head[shortlist.tokens]
+        logits = scale_logits(F.linear(hidden.to(lm_head.dtype), lm_head), config) + weights
         log_probs = logits.log_softmax(-1, dtype=torch.float32)
         best = (log_probs.detach() - weights).topk(min(config.pool, len(weights))).indices
         return log_probs, log_probs.gather(-1, best) - weights[best], shortlist.tokens[best]

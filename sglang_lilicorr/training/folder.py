@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,11 +16,12 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.marked import MarkedFolder
 from sglang_lilicorr.training.settings import Settings, option
 
-FORMAT = 1
-"""The format of everything under run/. Raise it if an older run could not be resumed as it is."""
+FORMAT = 2
+"""The format of everything under run/. Format 1 is the same without given answers."""
 _MARKER = "lilicorr-run.json"
 _WEIGHTS = "model.safetensors"
-_MAY_CHANGE = ("output", "minutes", "tokens", "epochs", "learning_rate", "trust_remote_code")
+_BUDGET = ("minutes", "tokens", "epochs")
+_MAY_CHANGE = ("output", *_BUDGET, "learning_rate", "trust_remote_code", "dry_run")
 """The settings that may differ when a run is resumed."""
 
 
@@ -47,7 +51,9 @@ class RunFolder(MarkedFolder):
             shutil.rmtree(self.work / "pools", ignore_errors=True)
             self._write_marker({"settings": _fixed_settings(settings)})
             return False
-        saved = self._read_marker()["settings"]
+        # A run of format 1 has neither of these settings. Its prompts were kept without answers.
+        saved = {"head_only": False, "given_answers": settings.given_answers}
+        saved |= self._read_marker()["settings"]
         for name, value in _fixed_settings(settings).items():
             if saved.get(name) != value:
                 raise LiLiCorrError(
@@ -77,6 +83,16 @@ class RunFolder(MarkedFolder):
                 "began. Put it back, or give another --output."
             )
         self._write_marker(marker)
+
+
+@contextmanager
+def folder_for(settings: Settings) -> Iterator[RunFolder]:
+    """Yield the run's folder. A dry run gets a temporary one, so that it leaves nothing behind."""
+    if not settings.dry_run:
+        yield RunFolder(settings.output)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield RunFolder(Path(scratch))
 
 
 def _fixed_settings(settings: Settings) -> dict[str, object]:

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.hf_target.shared_weights import SharedWeights
+from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.training.drafter import Drafter
+from sglang_lilicorr.training.head_start import start_as_marginals
 from sglang_lilicorr.training.shards import Entry
 
+_ANSWERS_READ = 64
+"""At most this many answers, evenly spaced, are read."""
+_USUAL_RANKS = 4
+"""So many of the target's likeliest tokens at each position stand in for a head's candidates."""
 LOGIT_SPREAD = 1.3
 """The standard deviation of an untrained drafter's logits."""
 STREAM_WRITERS = ("o_proj.weight", "down_proj.weight")
@@ -19,9 +26,22 @@ STREAM_WRITERS = ("o_proj.weight", "down_proj.weight")
 
 @torch.no_grad()
 def initialise(
-    drafter: Drafter, target: SharedWeights, entries: Sequence[Entry], fresh: bool
+    drafter: Drafter, target: SharedWeights, entries: Sequence[Entry], init: DrafterConfig | None
 ) -> None:
-    """Prepare a drafter for training. Unless it is `fresh`, its predictions do not change."""
+    """Start the parts of a drafter that `init`, the drafter it was copied from, did not have.
+
+    The predictions of a drafter that was copied do not change.
+    """
+    entries = entries[:: len(entries) // _ANSWERS_READ + 1]
+    if drafter.backbone.fc.weight.requires_grad:
+        _scale_inputs(drafter, entries, fresh=init is None)
+    if init is None:
+        _start_backbone(drafter, target, entries[0])
+    if init is None or init.head is None:
+        _start_head(drafter, entries)
+
+
+def _scale_inputs(drafter: Drafter, entries: Sequence[Entry], fresh: bool) -> None:
     sizes = _channel_sizes(entries).to(drafter.tap_scale)
     if not fresh:
         # The optimiser's steps have a fixed size, which suits weights with a standard deviation
@@ -30,9 +50,6 @@ def initialise(
         sizes = sizes / ((fc * sizes).std() * fc.shape[1] ** 0.5)
         fc *= sizes
     drafter.tap_scale.copy_(1 / sizes)
-    if fresh:
-        _start_backbone(drafter, target, entries[0])
-        _start_head(drafter)
 
 
 def _channel_sizes(entries: Sequence[Entry]) -> Tensor:
@@ -64,8 +81,13 @@ def _start_backbone(drafter: Drafter, target: SharedWeights, example: Entry) -> 
             parameter[0, 1] = 0.5
 
 
-def _start_head(drafter: Drafter) -> None:
-    """A low-rank head starts with one factor at zero, so it has no effect but gets a gradient."""
+def _start_head(drafter: Drafter, entries: Sequence[Entry]) -> None:
+    """Start the head so that it chooses as the marginals would."""
+    if isinstance(drafter.head, LiLiCorrHead):
+        candidates = torch.cat([entry.teacher()[0][:, :_USUAL_RANKS] for entry in entries])
+        tokens = candidates.flatten().to(drafter.tap_scale.device, torch.long)
+        start_as_marginals(drafter.head, drafter.embedder.candidates(tokens))
+    # A low-rank head starts with one factor at zero, so it has no effect but gets a gradient.
     for name, parameter in drafter.head.named_parameters():
         if name.startswith(("predecessor_codebook", "markov_w1")):
             parameter.normal_()

@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
 from accelerate import PartialState
 
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.training.answers import SAVE_SECONDS
+from sglang_lilicorr.training.compiled import compile_if_it_pays
 from sglang_lilicorr.training.evaluate import replay
+from sglang_lilicorr.training.processes import share_of, sum_over_processes
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.shards import Entry
 from sglang_lilicorr.training.state import History, load_state, save_state
@@ -62,6 +62,9 @@ class Trainer:
         if measure_first and not history.acceptance:
             self._measure()
             self._tick(uses_budget=False)
+        steps_left = (samples - history.samples) / stepper.samples_per_step
+        if compile_if_it_pays(stepper.drafter, seconds - history.seconds, steps_left):
+            self._report.say("The first steps compile the drafter, which takes a few minutes.")
         progress = max(history.seconds / seconds, history.samples / samples)
         save_at = history.seconds + SAVE_SECONDS
         with self._report.bar("Training") as update:
@@ -99,7 +102,7 @@ class Trainer:
         cpu_before = self._cpu_clock
         self._wall_clock = time.monotonic()
         self._cpu_clock = time.process_time()
-        wall, cpu = self._sum(self._wall_clock - wall_before, self._cpu_clock - cpu_before)
+        wall, cpu = sum_over_processes(self._wall_clock - wall_before, self._cpu_clock - cpu_before)
         if uses_budget:
             self.history.seconds += wall / self._group.num_processes
         self.history.cpu_seconds += cpu
@@ -108,10 +111,11 @@ class Trainer:
         """Add the held-out tokens per verify to the history. Each process replays a share."""
         world = self._group.num_processes
         start = time.monotonic()
-        share = self._held_out[self._group.process_index :: world]
         self._report.doing("Measuring on held-out answers")
-        counts = replay(self._stepper.drafter, (entry.read() for entry in share))
-        tokens, verifies, seconds = self._sum(*counts, (time.monotonic() - start) / world)
+        with self._stepper.measuring():
+            answers = (entry.read() for entry in share_of(self._held_out))
+            counts = replay(self._stepper.drafter, answers)
+        tokens, verifies, seconds = sum_over_processes(*counts, (time.monotonic() - start) / world)
         if seconds > _QUICK_SECONDS:
             self._measure_at = self.history.seconds + _STEPPING_PER_MEASURING * seconds
         steps = self.history.steps
@@ -129,10 +133,3 @@ class Trainer:
         self._group.wait_for_everyone()
         self._tick()
         return self.history.seconds - start
-
-    def _sum(self, *values: float) -> list[float]:
-        """Add up each value over all processes."""
-        total = torch.tensor(values, dtype=torch.float32, device=self._group.device)
-        if self._group.num_processes > 1:
-            dist.all_reduce(total)
-        return total.tolist()

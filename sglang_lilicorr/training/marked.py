@@ -22,12 +22,15 @@ class MarkedFolder:
     """
 
     def __init__(self, path: Path, command: str, marker: str, version: int) -> None:
+        """`version` is the format that is written. All earlier ones are read."""
         self.path = path
         self.work = path / "run"
         self.staging = self.work / "export"
         """Where output is written, before it is moved to its place whole."""
         self._command = command
-        self._marker = Marker(path / marker, version, f"`lilicorr {command}`", "--output")
+        owner = f"`lilicorr {command}`"
+        older = tuple(range(1, version))
+        self._marker = Marker(path / marker, version, owner, "--output", older_versions=older)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

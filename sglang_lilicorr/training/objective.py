@@ -1,7 +1,8 @@
 """The training loss, which follows the LiLiCorr paper (arXiv 2608.20530).
 
 We add distillation: a share of each cross-entropy is taken against the target's probabilities
-instead of the token that it wrote.
+instead of the token that it wrote. We leave out the paper's penalty on distractors. It makes the
+head overconfident, and a tree is grown from the head's probabilities.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from torch import Tensor
 from sglang_lilicorr.training.drafter import Draft
 
 HEAD_WEIGHT = 0.25
-PENALTY_WEIGHT = 0.25
 
 
 class Labels(NamedTuple):
@@ -29,6 +29,8 @@ class Labels(NamedTuple):
     """[N, S, k]: its likeliest tokens, best first."""
     top_log_probs: Tensor
     """[N, S, k]: their log-probabilities."""
+    is_reached: Tensor
+    """[N, S]: false in a repeated block, and once a given answer has left the target's choices."""
 
 
 def slot_decay(block_size: int) -> float:
@@ -40,20 +42,19 @@ def slot_decay(block_size: int) -> float:
 
 
 def drafter_loss(
-    draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None = None
+    draft: Draft, labels: Labels, decay: float, distill: float, columns: Tensor | None = None
 ) -> Tensor:
     """Return the sum of the backbone's loss and the head's.
 
-    `distill` is the share that is taken against the target's probabilities. 0 is the paper's loss.
+    `distill` is the share that is taken against the target's probabilities. The paper's is 0.
     `columns` gives each token's column in `draft.log_probs`, or -1 if it has none.
-    With no `decay`, a slot weighs what it adds to the accepted length (D-PACE, arXiv 2605.18810).
     """
     backbone = _backbone_loss(draft, labels, decay, distill, columns)
     return backbone + _head_loss(draft, labels, distill)
 
 
 def _backbone_loss(
-    draft: Draft, labels: Labels, decay: float | None, distill: float, columns: Tensor | None
+    draft: Draft, labels: Labels, decay: float, distill: float, columns: Tensor | None
 ) -> Tensor:
     # The written token comes first, and then the target's likeliest ones.
     ids = torch.cat([labels.tokens[..., None], labels.top_ids], dim=-1)
@@ -64,14 +65,8 @@ def _backbone_loss(
     soft_label = F.pad(distill * teacher, (1, 0), value=1 - distill) * (indices >= 0)
     log_probs = draft.log_probs.gather(-1, indices.clamp(min=0))
     losses = -(soft_label * log_probs).sum(-1)
-    if decay is None:
-        # A slot's weight is the sum of the chances to reach it and each slot after it.
-        # Each chance is moved halfway to 1, so that a weak drafter's late slots still learn.
-        accepted = (1 + log_probs[..., 0].detach().exp()) / 2
-        reached = (accepted * labels.present).cumprod(-1)
-        return _mean(losses, reached.flip(-1).cumsum(-1).flip(-1))
     slots = torch.arange(losses.shape[1], device=losses.device)
-    return _mean(losses, labels.present * torch.exp(-slots / decay))
+    return _mean(losses, labels.present * labels.is_reached * torch.exp(-slots / decay))
 
 
 def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
@@ -93,13 +88,11 @@ def _head_loss(draft: Draft, labels: Labels, distill: float) -> Tensor:
 
     cross_entropy = -log_probs.gather(-1, true)[..., 0]
     divergence = (teacher.softmax(-1) * (teacher.log_softmax(-1) - log_probs)).sum(-1)
-    # The penalty is the expected amount by which the target ranks a candidate below the true one.
-    penalty = (log_probs.exp() * (teacher.gather(-1, true) - teacher).relu()).sum(-1)
-    losses = HEAD_WEIGHT * cross_entropy.lerp(divergence, distill) + PENALTY_WEIGHT * penalty
+    losses = HEAD_WEIGHT * cross_entropy.lerp(divergence, distill)
     # Once the true token is not among the candidates, no later slot can be accepted.
     reachable = hits.any(-1).long().cumprod(-1)
     is_block_in_answer = labels.present.all(-1, keepdim=True)
-    return _mean(losses, reachable * is_block_in_answer)
+    return _mean(losses, reachable * is_block_in_answer * labels.is_reached)
 
 
 def _mean(losses: Tensor, weights: Tensor) -> Tensor:

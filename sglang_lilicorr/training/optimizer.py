@@ -41,7 +41,16 @@ class Soap(torch.optim.Optimizer):
     Only the sides of matrices are rotated, and only those up to `max_side` long.
     """
 
-    def __init__(self, params: ParamsT, lr: float, weight_decay: float, max_side: int) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        weight_decay: float,
+        max_side: int,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`dtype` is that of each step's rotations. The state is always float32."""
+        self._dtype = dtype
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "max_side": max_side})
 
     @torch.no_grad()
@@ -55,7 +64,8 @@ class Soap(torch.optim.Optimizer):
                     state.update(_first_state(parameter, group["max_side"]))
                 if parameter.ndim == 2:
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.sub_(_direction(parameter.grad, state), alpha=group["lr"])
+                direction = _direction(parameter.grad, state, self._dtype)
+                parameter.sub_(direction, alpha=group["lr"])
 
 
 def _first_state(parameter: Tensor, max_side: int) -> SoapState:
@@ -70,18 +80,20 @@ def _first_state(parameter: Tensor, max_side: int) -> SoapState:
     }
 
 
-def _direction(gradient: Tensor, state: SoapState) -> Tensor:
+def _direction(gradient: Tensor, state: SoapState, dtype: torch.dtype) -> Tensor:
     """Take Adam's step in the eigenbasis, and return it in the tensor's own basis."""
     step = state["step"] = state["step"] + 1
+    bases = {side: basis.to(dtype) for side, basis in state["bases"].items()}
     rotated = gradient
-    for side, basis in state["bases"].items():
-        rotated = _rotate(side, rotated, basis)
+    for side, basis in bases.items():
+        rotated = _rotate(side, rotated.to(dtype), basis)
+    rotated = rotated.float()
     state["mean"].lerp_(rotated, 1 - _MEAN_DECAY)
     state["square"].mul_(_SQUARE_DECAY).addcmul_(rotated, rotated, value=1 - _SQUARE_DECAY)
     spread = (state["square"] / (1 - _SQUARE_DECAY**step)).sqrt_().add_(1e-10)
     direction = state["mean"].div(spread).div_(1 - _MEAN_DECAY**step)
-    for side, basis in state["bases"].items():
-        direction = _rotate(side, direction, basis.T)
+    for side, basis in bases.items():
+        direction = _rotate(side, direction.to(dtype), basis.T)
 
     if step % _STEPS_PER_STATISTIC == 0:
         for side, statistic in state["statistics"].items():

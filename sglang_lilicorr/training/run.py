@@ -3,163 +3,135 @@
 from __future__ import annotations
 
 import math
-import shlex
 from datetime import timedelta
-from itertools import chain
 
 import torch
 from accelerate import PartialState
-from transformers import PreTrainedTokenizerBase
 
-from sglang_lilicorr.checkpoint.export import export_drafter
+from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.data import Conversation, ReadOptions, chat, read_prompts
-from sglang_lilicorr.data.messages import RAW
+from sglang_lilicorr.checkpoint.public import ignored_by_stock
 from sglang_lilicorr.hf_target.geometry import TargetSummary, choose_config
 from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.hf_target.servable import is_servable
+from sglang_lilicorr.kernels.hardware import has_fast_bfloat16
+from sglang_lilicorr.training import estimate
+from sglang_lilicorr.training.allocator import keep_freed_memory
 from sglang_lilicorr.training.answers import AnswerWriter, skipped_prompts, stage_cost
 from sglang_lilicorr.training.batches import hold_out
 from sglang_lilicorr.training.disk import explaining_a_full_disk
 from sglang_lilicorr.training.drafter import Drafter
-from sglang_lilicorr.training.folder import RunFolder
+from sglang_lilicorr.training.fit import fit, say_verdict
+from sglang_lilicorr.training.folder import RunFolder, folder_for
 from sglang_lilicorr.training.initialise import initialise
-from sglang_lilicorr.training.loop import Trainer
-from sglang_lilicorr.training.plot import plot
+from sglang_lilicorr.training.prompts import show_first_prompt, spool_prompts
 from sglang_lilicorr.training.report import Report
 from sglang_lilicorr.training.settings import DATA_SHARE, Settings
 from sglang_lilicorr.training.shards import Cost, Entry, list_entries
 from sglang_lilicorr.training.spool import Spool
-from sglang_lilicorr.training.state import History
-from sglang_lilicorr.training.step import Stepper, learning_rate
+from sglang_lilicorr.training.state import Weights
+from sglang_lilicorr.training.verdict import Outcome
 
 _BARRIER_TIMEOUT = timedelta(days=1)
 """It is long because a process with no prompts left waits for the others to finish their pools."""
-_INITIALISATION_ANSWERS = 64
-"""At most this many answers, evenly spaced, are read to initialise the drafter."""
-_BLANK: Conversation = [{"role": "user", "content": "[text left out]"}]
+_NEARLY_SPENT = 0.9
+"""Several processes may end the data stage this much short of its budget."""
 
 
-def train(settings: Settings, report: Report | None = None) -> History:
-    """Run or resume. Under torchrun or `accelerate launch`, every process calls this."""
-    assert settings.model_path is not None
+def train(settings: Settings, report: Report | None = None) -> Outcome | None:
+    """Run or resume. Under torchrun or `accelerate launch`, every process calls this.
+
+    A dry run has no outcome.
+    """
+    keep_freed_memory()
     group = PartialState(cpu=not torch.cuda.is_available(), timeout=_BARRIER_TIMEOUT)
     report = report or Report(quiet=not group.is_main_process)
-    folder = RunFolder(settings.output)
-    # Only the first process takes the folder's lock, which it holds for all of them.
-    with folder.claimed() if group.is_main_process else explaining_a_full_disk(folder.path):
-        if group.is_main_process:
-            spool_prompts(settings, folder, report)
-        report.doing("Loading the target")
-        init_config, tensors = load_drafter(settings.init) if settings.init else (None, None)
-        target = Target.load(settings.model_path, group.device, settings.trust_remote_code)
-        summary = TargetSummary.of(target)
-        config = choose_config(summary, init_config, settings.block_size, settings.convolutions)
-        if group.is_main_process:
-            folder.bind_models(config, target.fingerprint())
-        if not is_servable(target.architecture):
-            report.say(
-                f"Warning: SGLang hands out no hidden states of {target.architecture}, so it will "
-                "not serve this drafter. Stop now, unless the drafter is for another engine."
-            )
-        group.wait_for_everyone()
-
-        spool = Spool(folder.spool, settings.seed)
-        show_first_prompt(spool, target.tokenizer, report)
-        # More answers would change the order of the samples that a saved state has counted.
-        if not folder.state.exists():
-            _write_answers(settings, target, spool, config.target_layer_ids, folder, report)
-        group.wait_for_everyone()
-        data_cost = stage_cost(folder.work)
-        report.say(f"The target has written {data_cost.tokens:,} answer tokens.")
-        if skipped := skipped_prompts(folder.work):
-            report.say(f"{skipped:,} prompts were too long and were left out.")
-        report.doing("Preparing the drafter")
-        entries, held_out = hold_out(list_entries(folder.shards))
-        # A prompt that the target wrote itself is no user's text, so a log may show it.
-        if not len(spool):
-            answer = entries[0].read()
-            report.show_prompt(target.tokenizer.decode(answer.tokens[: answer.start]))
-
-        torch.manual_seed(settings.seed)
-        drafter = Drafter(config, target, tensors)
-        some_entries = entries[:: len(entries) // _INITIALISATION_ANSWERS + 1]
-        initialise(drafter, target, some_entries, fresh=init_config is None)
-        del target, tensors  # The drafter keeps only the embedding and the LM head.
-        was_trained = bool(init_config and init_config.head)
-        history = fit(drafter, (entries, held_out), data_cost, settings, report, was_trained)
-        say_how_to_serve(settings.model_path, folder, report)
-        group.wait_for_everyone()
+    with folder_for(settings) as folder:
+        # Only the first process takes the folder's lock, which it holds for all of them.
+        owns_folder = group.is_main_process or settings.dry_run
+        with folder.claimed() if owns_folder else explaining_a_full_disk(folder.path):
+            outcome = _run(settings, folder, owns_folder, report)
+            group.wait_for_everyone()
     group.destroy_process_group()
-    return history
+    return outcome
 
 
-def spool_prompts(settings: Settings, folder: RunFolder, report: Report) -> None:
-    """Copy the prompts into the run's folder, unless a run that is being resumed has them."""
-    report.doing("Reading the prompts")
-    if not folder.continues(settings):
-        reading = ReadOptions(settings.prompt_field, settings.encoding, report.say)
-        sources = (read_prompts(source, reading) for source in settings.prompts)
-        Spool.write(folder.spool, chain.from_iterable(sources))
-    count = len(Spool(folder.spool, settings.seed))
-    report.say(f"Read {count:,} prompts." if count else "The target writes its own prompts.")
-
-
-def show_first_prompt(spool: Spool, tokenizer: PreTrainedTokenizerBase, report: Report) -> None:
-    """Show one prompt as the model sees it, so that a wrong template or field is noticed early.
-
-    Users' text is private. So only the chat template is shown if the output is not a terminal, or
-    if the prompt is raw text or tokens, as in a server's request log.
-    """
-    for prompt in spool.read(0, 1):
-        is_shown = report.is_terminal and prompt[0]["role"] != RAW
-        report.show_prompt(tokenizer.decode(chat.encode(tokenizer, prompt if is_shown else _BLANK)))
-
-
-def fit(
-    drafter: Drafter,
-    answers: tuple[list[Entry], list[Entry]],
-    data_cost: Cost,
-    settings: Settings,
-    report: Report,
-    was_trained: bool,
-) -> History:
-    """Train the drafter for the rest of the budget, and export it.
-
-    `answers` are the training and the held-out ones, and `data_cost` is what writing them took.
-    If the drafter and its head were trained before (`was_trained`), they are measured first.
-    """
-    entries, held_out = answers
-    folder = RunFolder(settings.output)
-    config = drafter.config
-    rate = settings.learning_rate or learning_rate(config.hidden_size, bool(settings.init))
-    stepper = Stepper(drafter, entries, rate, settings.seed)
-    trainer = Trainer(stepper, held_out, folder.state, report)
-    # Training keeps its share of the time even if the data stage has overrun.
-    seconds = settings.seconds - min(data_cost.seconds, DATA_SHARE * settings.seconds)
-    trainer.run(seconds, settings.epochs, measure_first=was_trained)
-
-    history = trainer.history
-    report.doing("Writing the drafter")
-    if PartialState().is_main_process:
-        export_drafter(folder.staging, config, drafter.public_tensors())
-        plot(history, folder.staging / "training.png")
-        folder.publish()
-    first_step, first_accepted = history.acceptance[0]
-    before = f"{first_accepted:.3f} before" if first_step == 0 else "1 without a drafter"
-    report.say(
-        f"Wrote {folder.path}: {history.acceptance[-1][1]:.3f} tokens per verify after "
-        f"{history.steps:,} steps ({history.samples / stepper.samples.per_epoch:.2f} epochs), "
-        f"against {before}. CPU time: {data_cost.cpu_seconds:,.0f} s on answers, "
-        f"{history.cpu_seconds:,.0f} s on training."
+def _run(
+    settings: Settings, folder: RunFolder, owns_folder: bool, report: Report
+) -> Outcome | None:
+    assert settings.model_path is not None
+    if owns_folder:
+        spool_prompts(settings, folder, report)
+    report.doing("Loading the target")
+    init, tensors = load_drafter(settings.init) if settings.init else (None, None)
+    dtype = torch.bfloat16 if has_fast_bfloat16() else torch.float32
+    target = Target.load(
+        settings.model_path, PartialState().device, settings.trust_remote_code, dtype
     )
-    return history
+    config = choose_config(
+        TargetSummary.of(target),
+        init,
+        settings.block_size,
+        settings.convolutions,
+        settings.head_only,
+    )
+    if owns_folder:
+        folder.bind_models(config, target.fingerprint())
+    _warn_of_limits(target, config, report)
+    PartialState().wait_for_everyone()
+
+    spool = Spool(folder.spool, settings.seed)
+    show_first_prompt(spool, target.tokenizer, report)
+    if not folder.state.exists():
+        _say_what_the_budget_buys(config, target, spool, settings, report)
+    if settings.dry_run:
+        return None
+
+    _write_answers(settings, target, spool, config.target_layer_ids, folder, report)
+    all_entries = list_entries(folder.shards)
+    _describe_answers(all_entries, folder, report)
+    report.doing("Preparing the drafter")
+    entries, held_out = hold_out(all_entries)
+    # A prompt that the target wrote itself is no user's text, so a log may show it.
+    if not len(spool):
+        answer = entries[0].read()
+        report.show_prompt(target.tokenizer.decode(answer.tokens[: answer.start]))
+
+    drafter = _new_drafter(config, target, tensors, settings)
+    initialise(drafter, target, entries, init)
+    del target, tensors  # The drafter keeps only the embedding and the LM head.
+    outcome = fit(drafter, (entries, held_out), stage_cost(folder.work), settings, report)
+    say_verdict(outcome, settings.model_path, folder, report)
+    return outcome
 
 
-def say_how_to_serve(model_path: str, folder: RunFolder, report: Report) -> None:
-    flags = ["--model-path", model_path, "--speculative-algorithm", "LILICORR"]
-    flags += ["--speculative-draft-model-path", str(folder.path)]
-    report.say(f"Serve it with: python -m sglang.launch_server {shlex.join(flags)}")
+def _new_drafter(
+    config: DrafterConfig, target: Target, tensors: Weights | None, settings: Settings
+) -> Drafter:
+    torch.manual_seed(settings.seed)
+    drafter = Drafter(config, target, tensors)
+    drafter.backbone.requires_grad_(not settings.head_only)
+    return drafter
+
+
+def _warn_of_limits(target: Target, config: DrafterConfig, report: Report) -> None:
+    if not is_servable(target.architecture):
+        report.say(
+            f"Warning: SGLang hands out no hidden states of {target.architecture}, so it will "
+            "not serve this drafter. Stop now, unless the drafter is for another engine."
+        )
+    if ignored := ignored_by_stock(config):
+        report.say(f"Serve this drafter with LILICORR: stock DFLASH ignores {', '.join(ignored)}.")
+
+
+def _say_what_the_budget_buys(
+    config: DrafterConfig, target: Target, spool: Spool, settings: Settings, report: Report
+) -> None:
+    report.doing("Timing this machine")
+    drafter = _new_drafter(config, target, None, settings)
+    answering = estimate.time_answering(target, config.target_layer_ids, spool, settings)
+    step_seconds = estimate.time_step(drafter, answering.prompt_tokens, answering.answer_tokens)
+    report.say(estimate.describe_budget(answering, step_seconds, drafter, settings))
 
 
 def _write_answers(
@@ -170,16 +142,32 @@ def _write_answers(
     folder: RunFolder,
     report: Report,
 ) -> None:
+    """Run the data stage. Once training has begun, only a larger budget reopens it."""
     group = PartialState()
-    rank = group.process_index
-    world = group.num_processes
-    seconds = DATA_SHARE * settings.seconds
-    tokens = settings.tokens or math.inf
+
+    def share_spent(cost: Cost) -> float:
+        seconds = DATA_SHARE * settings.seconds
+        return max(cost.seconds / seconds, cost.tokens / (settings.tokens or math.inf))
+
+    is_over = folder.state.exists() and share_spent(stage_cost(folder.work)) > _NEARLY_SPENT
+    group.wait_for_everyone()  # All must decide before any of them adds to the cost.
+    if is_over:
+        return
     with report.bar("Writing answers") as update:
 
         def keep_going(cost: Cost) -> bool:
-            done = max(cost.seconds / seconds, cost.tokens / tokens)
-            update(done, f"{cost.tokens:,} tokens")
-            return done < 1
+            update(share_spent(cost), f"{cost.tokens:,} tokens")
+            return share_spent(cost) < 1
 
-        AnswerWriter(target, spool, settings, layer_ids, folder.work, rank, world).run(keep_going)
+        place = group.process_index, group.num_processes
+        AnswerWriter(target, spool, settings, layer_ids, folder.work, *place).run(keep_going)
+    group.wait_for_everyone()
+
+
+def _describe_answers(entries: list[Entry], folder: RunFolder, report: Report) -> None:
+    given = sum(entry.length - entry.start for entry in entries if entry.is_given)
+    written = stage_cost(folder.work).tokens - given
+    read = f", and has read {given:,} given ones" if given else ""
+    report.say(f"The target has written {written:,} answer tokens{read}.")
+    if skipped := skipped_prompts(folder.work):
+        report.say(f"{skipped:,} prompts were too long and were left out.")

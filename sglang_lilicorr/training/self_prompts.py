@@ -26,7 +26,7 @@ def write_prompts(target: Target, count: int, generator: torch.Generator) -> lis
     """Sample up to `count` prompts. A target with no chat template writes openings of texts."""
     opening = opening_of(target.tokenizer)
     logits, _, _ = target.forward(torch.tensor([opening], device=target.device), ())
-    top = logits[0].cpu().topk(min(FIRST_TOP_K, logits.shape[-1]))
+    top = logits[0, 0].float().cpu().topk(min(FIRST_TOP_K, logits.shape[-1]))
     probabilities = (top.values / FIRST_TEMPERATURE).softmax(-1)
     draws = torch.multinomial(probabilities, count, replacement=True, generator=generator)
     openings = [[*opening, first] for first in top.indices[draws].tolist()]

@@ -24,7 +24,9 @@ class Settings:
     prompt_field: str | None = None
     encoding: str | None = None
     self_written: float | None = None
+    given_answers: float = 0.5
     init: str | None = None
+    head_only: bool = False
     convolutions: bool = False
     block_size: int | None = None
     minutes: float | None = None
@@ -36,11 +38,12 @@ class Settings:
     learning_rate: float | None = None
     seed: int = 0
     trust_remote_code: bool = False
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         if self.model_path is None and self.server is None:
             raise LiLiCorrError("Name the target with --model-path, or a server with --server.")
-        for name in ("init", "convolutions", "block_size"):
+        for name in ("init", "head_only", "convolutions", "block_size"):
             if self.server and getattr(self, name):
                 raise LiLiCorrError(
                     f"With --server, the new drafter has the shape of the server's. Leave out "
@@ -51,6 +54,19 @@ class Settings:
         for name, least in least_values.items():
             if (value := getattr(self, name)) is not None and not least <= value < 1 << 31:
                 raise LiLiCorrError(f"{option(name)} must be from {least} to 2^31, not {value}.")
+        if not 0 <= self.given_answers < 1:
+            raise LiLiCorrError(
+                f"--given-answers is a share from 0 to below 1, not {self.given_answers}. The "
+                "target must write some answers, since the drafter is measured on those."
+            )
+        if self.head_only and not self.init:
+            raise LiLiCorrError("--head-only needs --init, the drafter whose backbone is kept.")
+        for name in ("convolutions", "block_size"):
+            if self.head_only and getattr(self, name):
+                raise LiLiCorrError(
+                    f"{option(name)} changes the backbone, which --head-only leaves alone. Give "
+                    "one of them."
+                )
         if self.prompts and not 0 <= self.written_share < 1:
             raise LiLiCorrError(
                 f"--self-written is a share from 0 to below 1, not {self.self_written}. For "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from sglang_lilicorr.hf_target.generate import Answer
 
 _FIELDS = ("tokens", "aux_hidden", "top_ids", "top_log_probs")
 _STORED_AS = {name: name for name in _FIELDS} | {"aux_hidden": "taps"}
-"""Each field of an answer, with its tensor's name in a shard of format 1."""
+"""Each field of an answer, with its tensor's name in a shard."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,14 @@ class Entry:
     """The tokens of the prompt."""
     key: int
     """A hash of the prompt."""
+    _: KW_ONLY
+    is_given: bool = False
 
     def read(self) -> Answer:
         tokens, aux_hidden, top_ids, top_log_probs = map(self.field, _FIELDS)
-        return Answer(tokens.long(), self.start, aux_hidden, top_ids, top_log_probs)
+        return Answer(
+            tokens.long(), self.start, aux_hidden, top_ids, top_log_probs, is_given=self.is_given
+        )
 
     def teacher(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return `top_ids` and `top_log_probs` without the prompt's rows."""
@@ -76,8 +80,11 @@ def write_shard(path: Path, answers: Sequence[Answer], cost: Cost) -> None:
         for name, stored in _STORED_AS.items()
     }
     index = [(len(answer.tokens), answer.start, _key_of(answer)) for answer in answers]
+    metadata = {"index": json.dumps(index), "cost": json.dumps(asdict(cost))}
+    if answers[0].is_given:  # A shard never mixes given answers with the target's.
+        metadata["given"] = "true"
     with replacing(path, is_private=True) as scratch:
-        save_file(tensors, scratch, {"index": json.dumps(index), "cost": json.dumps(asdict(cost))})
+        save_file(tensors, scratch, metadata)
 
 
 def _key_of(answer: Answer) -> int:
@@ -94,9 +101,9 @@ def list_entries(folder: Path) -> list[Entry]:
     entries = []
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as shard:
-            index = json.loads(shard.metadata()["index"])
+            metadata = shard.metadata()
         offset = 0
-        for length, start, key in index:
-            entries.append(Entry(path, offset, length, start, key))
+        for length, start, key in json.loads(metadata["index"]):
+            entries.append(Entry(path, offset, length, start, key, is_given="given" in metadata))
             offset += length
     return [entry for entry in entries if entry.length - entry.start >= 2]

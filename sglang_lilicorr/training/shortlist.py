@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_lilicorr.training.shards import Entry
@@ -38,16 +39,23 @@ class ShortlistSampler:
         for entry in entries:
             ids, log_probs = entry.teacher()
             counts.index_add_(0, ids.flatten(), log_probs.double().exp().flatten())
-        chances = counts.pow(0.75)
-        # Scale the chances until they add up to `size`. Capping some at 1 leaves more for the rest.
-        for _ in range(20):
-            chances = (chances * size / chances.sum()).clamp(max=1)
-        self._chances = chances.float()
+        self._weights = counts.pow(0.75).float()
+        self._size = size
 
     def draw(self, needed: Tensor, generator: torch.Generator) -> Shortlist:
-        """List the `needed` tokens for certain, and each other one with its chance."""
-        chances = self._chances.index_fill(0, needed.flatten(), 1.0)
-        tokens = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
-        columns = torch.full((len(chances),), -1)
+        """List the `needed` tokens for certain, and draw others by priority sampling.
+
+        That gives a list of a chosen length, so that a run's products keep to few shapes.
+        """
+        weights = self._weights.index_fill(0, needed.flatten(), torch.inf)
+        step = max(1, self._size // 8)
+        length = self._size + int(weights.isinf().sum()) // step * step
+        priorities = weights / (1 - torch.rand(len(weights), generator=generator))
+        # The added zero is the threshold if the list takes the whole vocabulary.
+        ranked = F.pad(priorities, (0, 1)).topk(min(length, len(weights)) + 1)
+        tokens = ranked.indices[:-1]
+        # A token's chance to be listed is its weight over the best priority that was left out.
+        chances = (weights / ranked.values[-1]).clamp(max=1)
+        columns = torch.full((len(weights),), -1)
         columns[tokens] = torch.arange(len(tokens))
         return Shortlist(tokens, -chances[tokens].log(), columns.where(chances == 1, -1))

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from sglang_lilicorr.checkpoint.replace import replacing
 from sglang_lilicorr.errors import LiLiCorrError
-from sglang_lilicorr.training.folder import FORMAT
 from sglang_lilicorr.training.optimizer import SoapState
+
+FORMAT = 1
 
 Weights = dict[str, Tensor]
 OptimizerState = dict[int, SoapState]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -28,9 +30,11 @@ WEIGHT_DECAY = 0.1
 WARM_UP_STEPS = 30
 DECAY_FROM = 0.3
 """The learning rate falls to zero in a straight line from this share of the budget."""
-SHORTLIST_SIZE = 3000
+SHORTLIST_SIZE = 2400
 TEACHER_FLOOR = math.log(0.005)
 """A token to which the target gives a higher log-probability is always on the shortlist."""
+_STEP_PER_BACKWARD = 1.25
+"""The optimiser, and a CPU's steps on whole blocks, add about a quarter to a step's time."""
 MORE_WHOLE_BLOCKS_FROM = 0.8
 """A CPU trains on whole blocks one step in eight, and from this share of the budget one in two.
 
@@ -71,7 +75,8 @@ class Stepper:
         share = self._parameters[self._rank :: self._world]
         scales = _rate_scales(drafter)
         groups = [{"params": [tensor], "rate_scale": scales.get(tensor, 1.0)} for tensor in share]
-        self._optimizer = Soap(groups, learning_rate, WEIGHT_DECAY, config.hidden_size)
+        dtype = torch.bfloat16 if self._uses_bfloat16 else torch.float32
+        self._optimizer = Soap(groups, learning_rate, WEIGHT_DECAY, config.hidden_size, dtype)
 
     def step(self, number: int, first_sample: int, progress: float) -> float:
         """Train on the samples from `first_sample`, and return their mean loss.
@@ -90,6 +95,24 @@ class Stepper:
             for index, parameter in enumerate(self._parameters):
                 dist.broadcast(parameter.detach(), index % self._world)
         return float(loss)
+
+    def estimate_seconds(self) -> float:
+        """Time a part of a step and scale it up. No weight changes, and no state is allocated."""
+        samples = [self.samples[number] for number in range(SAMPLES_PER_FORWARD)]
+        for _ in range(2):  # The first pass warms up.
+            began = time.monotonic()
+            loss = self._loss(samples, self._slots(number=1, progress=0.0), stream=0)
+            loss.backward()
+            loss.item()  # This waits for a GPU.
+        self.drafter.zero_grad()
+        forwards = self.samples_per_step / self._world / SAMPLES_PER_FORWARD
+        return (time.monotonic() - began) * forwards * _STEP_PER_BACKWARD
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Run the drafter in training's precision. A measurement is too short to compile for."""
+        with torch.compiler.set_stance("force_eager"), self._autocast():
+            yield
 
     def optimizer_state(self) -> OptimizerState:
         """Gather all processes' shares in the first process.
@@ -146,19 +169,17 @@ class Stepper:
         labels = block_labels(samples, slots)
         shortlist = self._shortlist(labels, stream)
         bonus_tokens = torch.cat([sample.answer.tokens[sample.anchors] for sample in samples])
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._uses_bfloat16):
-            contexts = [
-                self.drafter.context(answer.aux_hidden[: len(positions)], positions)
-                for answer, _, positions in samples
-            ]
+        with self._autocast():
+            contexts = [self.drafter.context(*sample.padded_context()) for sample in samples]
             anchors = [sample.anchors.to(device) for sample in samples]
             draft = self.drafter(contexts, anchors, bonus_tokens.to(device), slots, shortlist)
         labels = Labels(*(field.to(device) for field in labels))
-        config = self.drafter.config
-        # Whole blocks get the paper's slot weights. Half blocks are weighted by accepted length.
-        decay = slot_decay(config.block_size) if slots == config.num_slots else None
+        decay = slot_decay(self.drafter.config.block_size)
         columns = self.drafter.columns if shortlist is None else shortlist.columns
         return drafter_loss(draft, labels, decay, DISTILL, columns)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._uses_bfloat16)
 
     def _shortlist(self, labels: Labels, stream: int) -> Shortlist | None:
         if self._sampler is None:
@@ -168,22 +189,33 @@ class Stepper:
         return self._sampler.draw(torch.cat([labels.tokens.flatten(), likely]), generator)
 
 
-def learning_rate(width: int, adapting: bool) -> float:
+def learning_rate(width: int, adapting: bool = False) -> float:
     """Return the default peak rate. It falls with the width, and is halved for trained weights."""
     return min(2e-3 * (576 / width) ** 0.75, 5e-3) * (0.5 if adapting else 1)
 
 
 def _rate_scales(drafter: Drafter) -> dict[Tensor, float]:
-    """Scale the rate of each matrix that writes into the residual stream by its starting size.
+    """Return the factor on the learning rate of each tensor that has one.
 
-    `initialise` may have shrunk those matrices, and steps of the full size would then swamp them.
-    The scale is 1 at torch's default standard deviation, which is 1 / sqrt(3 * inputs).
+    A LiLiCorr head takes the rate of its own width. And a matrix that `initialise` has shrunk or
+    enlarged takes steps in proportion, which would otherwise swamp it or be lost on it.
     """
-    return {
-        weight: float((weight.detach().std() * math.sqrt(3 * weight.shape[1])).clamp(0.01, 1))
+    scales: dict[Tensor, float] = {
+        weight: min(max(_relative_size(weight), 0.01), 1)
         for name, weight in drafter.backbone.named_parameters()
         if name.endswith(STREAM_WRITERS)
     }
+    if head := drafter.config.head:
+        ratio = learning_rate(head.hidden_size) / learning_rate(drafter.config.hidden_size)
+        for name, weight in drafter.head.named_parameters():
+            size = max(_relative_size(weight), 1) if name == "token_proj.weight" else 1
+            scales[weight] = ratio * size
+    return scales
+
+
+def _relative_size(weight: Tensor) -> float:
+    """Return 1 at torch's default standard deviation, which is 1 / sqrt(3 * inputs)."""
+    return float(weight.detach().std()) * math.sqrt(3 * weight.shape[1])
 
 
 def _moved(state: SoapState, device: torch.device | str) -> SoapState:

@@ -6,6 +6,9 @@ category's score is linear in a few features, whose weights are linear in the te
 
 The initial weights give the lattice itself, with the target's sampling noise added. The tokens that
 the target draws in later verifies are the labels from which the weights are then learnt.
+
+A tree's lattice is the mean of the head's and the backbone's log-probabilities. The backbone's is
+also a feature by itself, so the two start with equal weights, and each can then gain or lose.
 """
 
 from typing import NamedTuple
@@ -29,6 +32,7 @@ _INITIAL_WEIGHTS = {
     "found": (0.0, 0.0),
     "found, past the drafter's block": (0.0, 0.0),
     "found, times the log of the match's length": (0.0, 0.0),
+    "the backbone's log-probability of a drafted token": (0.0, 0.0),
     "the target's noise": (0.0, _SCALE_WHEN_SAMPLING),
 }
 """For each feature, its weight for a greedy request, and the change per unit of temperature."""
@@ -49,6 +53,8 @@ class Edges(NamedTuple):
     """[N, S, K], as in a `Lattice`."""
     log_probs: Tensor
     """[N, S, K, K], as in a `Lattice`."""
+    marginals: Tensor
+    """[N, S, K]: the backbone's log-probability of each drafted candidate; 0 for the others."""
     noise: Tensor
     """[N, S, K]: the Gumbel noise that the target's draw will give each candidate; 0 if unknown."""
     request_features: Tensor
@@ -120,7 +126,9 @@ class Calibration:
         """Return [N, S, categories, features]: those that are the same in all rows of a slot."""
         match_lengths = edges.request_features[:, 1, None, None] + self._slot
         log_match_lengths = match_lengths.clamp(min=1).log() * self._is_found
-        varying = torch.stack([log_match_lengths, F.pad(edges.noise, (0, 1))], -1)
+        marginals = edges.marginals.nan_to_num(nan=_MIN_LOG_PROB).clamp(_MIN_LOG_PROB, 0.0)
+        of_candidates = F.pad(torch.stack([marginals, edges.noise], -1), (0, 0, 0, 1))
+        varying = torch.cat([log_match_lengths.unsqueeze(-1), of_candidates], -1)
         return torch.cat([self._constant_features.expand(len(varying), -1, -1, -1), varying], -1)
 
     def _label(self, edges: Edges, drawn: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:

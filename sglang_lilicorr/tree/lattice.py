@@ -17,6 +17,26 @@ class Lattice(NamedTuple):
     """[N, S, K, K]: at (s, i, j), log P(candidate j at slot s | candidate i at slot s - 1)."""
 
 
+class Proposal(NamedTuple):
+    """Holds a head's lattice, together with the backbone's own opinion of the same candidates."""
+
+    lattice: Lattice
+    marginals: Tensor
+    """[N, S, K]: the backbone's log-probabilities of the candidates."""
+
+
+def lattice_for(proposal: Proposal, fanout: int) -> Lattice:
+    """Return the lattice from which to grow a tree with at most `fanout` children a node.
+
+    A chain follows the head alone, as published. A tree takes the mean of the head and the
+    backbone, since their errors differ, and a tree needs good probabilities beyond the best one.
+    """
+    (tokens, log_probs), marginals = proposal
+    if fanout == 1:
+        return proposal.lattice
+    return Lattice(tokens, (log_probs + marginals.unsqueeze(2)) / 2)
+
+
 def from_scores(tokens: Tensor, marginals: Tensor, scores: Tensor) -> Lattice:
     """Build the lattice of a head's `scores` [N, S, K, K].
 

@@ -10,7 +10,7 @@ from sglang_lilicorr.kernels.top_k import TopK
 from sglang_lilicorr.model.domino import DominoHead
 from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.model.selectors import CandidateSelector, MarkovHead, tokens_before
-from sglang_lilicorr.tree.lattice import Lattice, coverage_of, from_marginals, from_scores
+from sglang_lilicorr.tree.lattice import Lattice, Proposal, coverage_of, from_marginals, from_scores
 
 
 class Scorer(nn.Module):
@@ -57,7 +57,7 @@ class Scorer(nn.Module):
 
     def forward(
         self, best: TopK, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor
-    ) -> Lattice:
+    ) -> Proposal:
         """`best` holds the LM head's top candidates for each row of `slot_hidden` [N, S, H]."""
         shape = (*slot_hidden.shape[:2], -1)
         draft_ids = best.tokens.view(shape)
@@ -67,12 +67,13 @@ class Scorer(nn.Module):
             places = self._places[tokens.shape[1] - 1]
             embeds = self._head_tokens(tokens.flatten()).unflatten(0, tokens.shape)
             scores = self.lilicorr.score(embeds, marginals, slot_hidden, last_hidden, places)
-            return from_scores(tokens, marginals, scores)
+            return Proposal(from_scores(tokens, marginals, scores), marginals)
         if self.domino is not None:
             chosen, transitions = self.domino(
                 tokens, marginals, slot_hidden, bonus_tokens, self._head_tokens
             )
-            return Lattice(tokens.gather(2, chosen), transitions + coverage_of(marginals))
+            lattice = Lattice(tokens.gather(2, chosen), transitions + coverage_of(marginals))
+            return Proposal(lattice, marginals.gather(2, chosen))
         if self.candidate_selector is not None:
             previous = tokens_before(tokens, bonus_tokens)
             correction = self.candidate_selector(previous, tokens, slot_hidden)
@@ -80,5 +81,6 @@ class Scorer(nn.Module):
             previous = tokens_before(tokens, bonus_tokens)
             correction = self.markov_head(previous, draft_ids)
         else:
-            return from_marginals(tokens, marginals)
-        return from_scores(tokens, marginals, marginals.unsqueeze(2) + correction)
+            return Proposal(from_marginals(tokens, marginals), marginals)
+        scores = marginals.unsqueeze(2) + correction
+        return Proposal(from_scores(tokens, marginals, scores), marginals)

@@ -27,7 +27,7 @@ def case():
         scorer.prepare(CONFIG.num_slots, table.requires_grad_(False))
         scorer.domino._topk = topk
         best = top_k_torch(hidden.flatten(0, 1) @ lm_head.T, CONFIG.pool)
-        return scorer(best, hidden, None, bonus_tokens), scorer.domino.embed_proj
+        return scorer(best, hidden, None, bonus_tokens).lattice, scorer.domino.embed_proj
 
     chains = domino_greedy_rollout(
         draft_hidden=torch.cat([hidden, hidden[:, :1]], dim=1),

@@ -47,8 +47,8 @@ def test_a_foreign_folder_is_left_alone(tiny_path, tmp_path, name):
 
 def test_other_settings_do_not_resume_but_a_larger_budget_does(finished, tmp_path):
     assert refused(replace(finished, seed=1), "began with --seed 0, not 1")
-    steps = train(finished).steps
-    assert train(replace(finished, epochs=5.0)).steps > steps
+    steps = train(finished).history.steps
+    assert train(replace(finished, epochs=5.0)).history.steps > steps
     (tmp_path / "p.txt").write_text("w1\nw2")
     assert refused(finished, "began with --prompts")
 
@@ -120,20 +120,27 @@ def test_a_damaged_newer_or_tidied_run_is_not_overwritten(finished):
     assert refused(finished, "state.pt is damaged")
     shutil.rmtree(folder.work)
     assert refused(finished, "give it to --init")
-    marker.write_text(json.dumps({"format": 2}))
-    assert refused(finished, "gives format 2")
+    marker.write_text(json.dumps({"format": 3}))
+    assert refused(finished, "gives format 3")
 
 
 def test_a_mistake_before_any_work_does_not_tie_the_folder(tiny_path, tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(LiLiCorrError, match="Cannot load"):
         train(quick_settings(str(tmp_path / "empty"), tmp_path / "out"))
-    assert train(quick_settings(tiny_path, tmp_path / "out")).steps > 0
+    assert train(quick_settings(tiny_path, tmp_path / "out")).history.steps > 0
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{"minutes": 0}, {"epochs": float("nan")}, {"block_size": 1}, {"self_written": 0.5}],
+    [
+        {"minutes": 0},
+        {"epochs": float("nan")},
+        {"block_size": 1},
+        {"self_written": 0.5},
+        {"given_answers": 1},
+        {"head_only": True},
+    ],
     ids=str,
 )
 def test_a_senseless_option_is_named(tmp_path, changes):

@@ -13,7 +13,7 @@ VOCAB, LENGTH, TOPK = 24, 40, 8
 ANCHORS = torch.tensor([3, 4, 9, 15, 20, 22, 35, 38])  # The last two blocks run past the end.
 
 
-def modelopt_loss(tokens, logits, teacher, score, block, weighting, distill):
+def modelopt_loss(tokens, logits, teacher, score, block, distill):
     """Its real loss methods, on an object that has our tensors in place of a model."""
     plugin = pytest.importorskip("modelopt.torch.speculative.plugins.hf_lilicorr")
 
@@ -34,13 +34,13 @@ def modelopt_loss(tokens, logits, teacher, score, block, weighting, distill):
     model.__dict__.update(
         dflash_module=SimpleNamespace(lilicorr=head, score_lattice=score_lattice),
         dflash_block_size=block,
-        dflash_loss_objective=weighting,
+        dflash_loss_objective="decay",
         dflash_loss_decay_factor={8: 4.0, 16: 7.0}[block],
         dflash_dpace_alpha=0.5,
         dflash_self_logit_distillation=distill,
         dflash_lilicorr_w_ce=0.0 if distill else 0.25,
         dflash_lilicorr_w_cal=0.25 if distill else 0.0,
-        dflash_lilicorr_w_pen=0.25,
+        dflash_lilicorr_w_pen=0.0,
         dflash_lilicorr_w_margin=0.0,
     )
     loss, _ = model._compute_loss(
@@ -57,9 +57,9 @@ def modelopt_loss(tokens, logits, teacher, score, block, weighting, distill):
     return loss
 
 
-@pytest.mark.parametrize(("block", "weighting"), [(8, "decay"), (16, "decay"), (8, "dpace")])
+@pytest.mark.parametrize("block", [8, 16])
 @pytest.mark.parametrize("distill", [0.0, 0.5, 1.0])
-def test_loss_and_gradients_match_modelopt(block, weighting, distill):
+def test_loss_and_gradients_match_modelopt(block, distill):
     torch.manual_seed(block)
     tokens, teacher = torch.randint(VOCAB, (LENGTH,)), 2 * torch.randn(LENGTH, VOCAB)
     wanted = ANCHORS[:, None] + torch.arange(block)
@@ -75,15 +75,15 @@ def test_loss_and_gradients_match_modelopt(block, weighting, distill):
     log_probs = logits[:, 1:].log_softmax(-1)
     marginals, candidates = log_probs.topk(TOPK)
     top_log_probs, top_ids = teacher[at[:, 1:] - 1].log_softmax(-1).topk(VOCAB)
-    labels = Labels(tokens[at[:, 1:]], (at == wanted)[:, 1:], top_ids, top_log_probs)
+    labels = Labels(
+        tokens[at[:, 1:]], (at == wanted)[:, 1:], top_ids, top_log_probs, at[:, 1:] >= 0
+    )
     hits = (candidates == labels.tokens[..., None]).any(-1)
     assert 0.6 < hits.float().mean() < 0.95
     draft = Draft(log_probs, candidates, marginals, score(marginals))
 
-    ours = drafter_loss(draft, labels, slot_decay(block) if weighting == "decay" else None, distill)
-    hard, soft = (
-        modelopt_loss(tokens, logits, teacher, score, block, weighting, kd) for kd in (False, True)
-    )
+    ours = drafter_loss(draft, labels, slot_decay(block), distill)
+    hard, soft = (modelopt_loss(tokens, logits, teacher, score, block, kd) for kd in (False, True))
     theirs = (1 - distill) * hard + distill * soft
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(x, (logits, edges)) for x in (ours, theirs)))
@@ -100,5 +100,5 @@ def test_the_shortlist_estimates_the_partition_without_bias():
     lists = [sampler.draw(needed, generator) for _ in range(300)]
     estimates = torch.stack([(odds[s.tokens] * s.log_weights.exp()).sum() for s in lists])
     assert float(estimates.mean()) == pytest.approx(float(odds.sum()), rel=0.02)
-    assert all(150 < len(s.tokens) < 250 for s in lists)
+    assert all(len(s.tokens) == 200 for s in lists)
     assert all(s.tokens[s.columns[needed]].equal(needed) for s in lists)

@@ -40,8 +40,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tiny_path, tmp_path):
     assert process.returncode == -signal.SIGKILL
     interrupted = load_state(state)[0]
 
-    resumed = train(settings)
-    whole = train(replace(settings, output=tmp_path / "whole"))
+    resumed = train(settings).history
+    whole = train(replace(settings, output=tmp_path / "whole")).history
 
     assert 0 < interrupted.steps < resumed.steps
     assert resumed.seconds > interrupted.seconds
@@ -62,7 +62,8 @@ def test_two_processes_train_like_one(tiny_path, tmp_path):
         text=True,
         timeout=900,
     )
-    assert done.returncode == 0, done.stderr
+    assert "worth serving" in done.stdout, done.stderr
+    assert (done.returncode == 0) == ("is worth serving" in done.stdout)
     assert done.stdout.count("Wrote ") == 1
     folder = RunFolder(settings.output)
     assert {int(path.name[:6]) % 2 for path in folder.shards.iterdir()} == {0, 1}
@@ -72,8 +73,8 @@ def test_two_processes_train_like_one(tiny_path, tmp_path):
     # One process, on the same answers, takes the same samples in each step.
     shutil.copytree(settings.output, tmp_path / "one")
     RunFolder(tmp_path / "one").state.unlink()
-    one = train(replace(settings, output=tmp_path / "one", tokens=1))
+    one = train(replace(settings, output=tmp_path / "one", tokens=1)).history
     assert two.losses == pytest.approx(one.losses, rel=2e-3)
     assert two.losses[-1] < 0.97 * two.losses[0]
     # And it can go on from the state that two left.
-    assert train(replace(settings, epochs=2.5)).steps > two.steps
+    assert train(replace(settings, epochs=2.5)).history.steps > two.steps

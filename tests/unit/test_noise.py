@@ -10,7 +10,7 @@ from sglang_lilicorr.kernels.hashing import murmur3
 from sglang_lilicorr.kernels.noise import BINS, GUMBEL_MEAN, draw_by_bin, noise_of
 from sglang_lilicorr.tree.calibration import Calibration, Edges
 from sglang_lilicorr.tree.growth import grow
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Lattice, Proposal, from_marginals, lattice_for
 from sglang_lilicorr.tree.lookup import Match, graft
 
 
@@ -78,7 +78,7 @@ def edges_with_lookup(count, sharpness):
     match = Match(torch.randint(6, (count, 5)), torch.randint(3, (count,)))
     lattice = graft(Lattice(torch.arange(4).expand(count, 3, -1), steps), match)
     request_features = F.pad(match.lengths.float()[:, None], (1, 0))
-    return Edges(*lattice, torch.zeros(count, 5, 5), request_features)
+    return Edges(*lattice, *torch.zeros(2, count, 5, 5), request_features)
 
 
 def test_at_first_a_greedy_requests_tree_is_the_lattices_own():
@@ -92,7 +92,7 @@ def test_at_first_a_greedy_requests_tree_is_the_lattices_own():
 def test_calibration_adds_each_candidates_own_noise_by_the_temperature(temperature):
     log_probs = torch.randn(2, 3, 4, 4).log_softmax(-1) - 0.1
     features = torch.tensor([temperature, 0.0]).expand(2, -1)
-    edges = Edges(torch.arange(4).expand(2, 3, -1), log_probs, torch.randn(2, 3, 4), features)
+    edges = Edges(torch.arange(4).expand(2, 3, -1), log_probs, *-torch.rand(2, 2, 3, 4), features)
     calibration = Calibration(3, 3, 4, has_lookup=False)
     blind = calibration.apply(edges._replace(noise=torch.zeros(2, 3, 4)))
     added = calibration.apply(edges).log_probs - blind.log_probs
@@ -117,6 +117,30 @@ def test_a_confident_wrong_drafter_gives_way_to_a_right_lookup():
         drawn = edges.tokens[..., -1].where(is_found[:, None], 99)
         calibration.learn(edges, drawn, 1 + 4 * is_found)
     assert before < 0.3 and found_nodes() > 0.95
+
+
+@pytest.mark.parametrize("informed", ["head", "backbone"])
+def test_calibration_finds_out_whether_the_head_or_the_backbone_knows_more(informed):
+    torch.manual_seed(0)
+    calibration = Calibration(1, 1, 4, has_lookup=False)
+    tokens = torch.arange(4).expand(256, 1, -1)
+    for _ in range(20):
+        head, backbone = (2 * torch.randn(2, 256, 1, 4)).log_softmax(-1)
+        truth = head if informed == "head" else backbone
+        lattice = lattice_for(Proposal(from_marginals(tokens, head), backbone), fanout=4)
+        edges = Edges(*lattice, backbone, torch.zeros(256, 1, 4), torch.zeros(256, 2))
+        calibration.learn(edges, torch.multinomial(truth[:, 0].exp(), 1), torch.ones(256))
+    learnt = calibration.apply(edges).log_probs[:, :, 0].exp()
+    assert (lattice.log_probs[:, :, 0].exp() - truth.exp()).abs().mean() > 0.1
+    assert (learnt - truth.exp()).abs().mean() < 0.02
+
+
+def test_a_chain_follows_the_head_alone_and_a_tree_the_mean():
+    head, backbone = torch.tensor([[[[0.6, 0.4]]], [[[0.1, 0.9]]]]).log()
+    proposal = Proposal(from_marginals(torch.tensor([[[7, 8]]]), head), backbone)
+    root = torch.zeros(1, dtype=torch.long)
+    chain, tree = (grow(root, lattice_for(proposal, fanout), 2, fanout) for fanout in (1, 2))
+    assert (chain.tokens.tolist(), tree.tokens.tolist()) == ([[0, 7]], [[0, 8]])
 
 
 def test_a_better_drafter_learns_to_trust_the_noise():

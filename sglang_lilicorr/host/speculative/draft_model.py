@@ -30,7 +30,7 @@ from sglang_lilicorr.host.speculative.packing import FUSED, Packing
 from sglang_lilicorr.kernels.top_k import TopK, top_k
 from sglang_lilicorr.model.backbone import AuxNorms
 from sglang_lilicorr.model.embedding import Embedder, scale_logits, scale_of
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Proposal
 from sglang_lilicorr.tree.scorer import Scorer
 from sglang_lilicorr.tree.shortlist import Shortlist
 
@@ -195,7 +195,7 @@ class LiLiCorrTreeDraftModel(DFlashDraftModel):
             for tokens in torch.arange(len(table), device=table.device).split(_TOKENS_AT_ONCE):
                 table[tokens] = self.scorer.lilicorr.token_proj(self._embedder.candidates(tokens))
 
-    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
+    def propose(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Proposal:
         return self.scorer(
             self._candidates(slot_hidden.flatten(0, 1)), slot_hidden, last_hidden, bonus_tokens
         )

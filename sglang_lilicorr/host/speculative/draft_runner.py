@@ -30,7 +30,7 @@ from sglang_lilicorr.host.speculative import draft_model
 from sglang_lilicorr.host.speculative.draft_window import DraftWindow
 from sglang_lilicorr.interfaces import ForwardInputs, VerifySlots
 from sglang_lilicorr.speculative.config import SpeculativeConfig
-from sglang_lilicorr.tree.lattice import Lattice
+from sglang_lilicorr.tree.lattice import Proposal
 
 
 class DraftRunner:
@@ -131,8 +131,8 @@ class DraftRunner:
         with draft_tp_context(self.layout):
             self.block_forward(forward_batch)
 
-    def lattice(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Lattice:
-        return self.model.lattice(slot_hidden, last_hidden, bonus_tokens)
+    def propose(self, slot_hidden: Tensor, last_hidden: Tensor, bonus_tokens: Tensor) -> Proposal:
+        return self.model.propose(slot_hidden, last_hidden, bonus_tokens)
 
     def swap(self, loaded: Loaded) -> None:
         """Replace the drafter's weights between two steps."""

@@ -71,6 +71,7 @@ def _load_checked(draft: DraftRunner, path: str) -> staging.Loaded:
     loaded = staging.load(Path(get_spec().speculative_draft_model_path), path)
     served = asdict(draft.model.drafter_config)
     new = asdict(loaded.fitted.config)
+    del new["trained_context_length"]  # It says how the drafter was made, not how it runs.
     changes = [
         f"`{key}` is {new[key]}, not {served[key]}" for key in new if new[key] != served[key]
     ]

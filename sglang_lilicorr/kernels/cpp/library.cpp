@@ -4,6 +4,7 @@
 // fields as eight-byte words, in their order.
 
 #include "attention.h"
+#include "decode_attention.h"
 #include "drafting.h"
 #include "layers.h"
 #include "linear.h"
@@ -38,6 +39,7 @@ EXPORT(graft)
 EXPORT(grow)
 EXPORT_FLOATS(attend)
 EXPORT_FLOATS(convolve_blocks)
+EXPORT_FLOATS(decode_attention)
 EXPORT_FLOATS(linear)
 EXPORT_FLOATS(rms_norm)
 EXPORT_FLOATS(rotate)

@@ -14,8 +14,11 @@ from sglang_lilicorr.checkpoint.rotation import fit_to
 from sglang_lilicorr.data import chat
 from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.hf_target.geometry import UNTRAINED
+from sglang_lilicorr.training import estimate
+from sglang_lilicorr.training.answers import USUAL_PROMPT_TOKENS
 from sglang_lilicorr.training.drafter import Drafter, is_frozen
-from sglang_lilicorr.training.folder import RunFolder
+from sglang_lilicorr.training.fit import fit, say_verdict
+from sglang_lilicorr.training.folder import RunFolder, folder_for
 from sglang_lilicorr.training.initialise import initialise
 from sglang_lilicorr.training.online.answers import AnswerProgress, PromptSender
 from sglang_lilicorr.training.online.client import Client, ServerInfo
@@ -26,27 +29,24 @@ from sglang_lilicorr.training.online.served import (
     load_shared_weights,
     target_files,
 )
+from sglang_lilicorr.training.prompts import show_first_prompt, spool_prompts
 from sglang_lilicorr.training.report import Report
-from sglang_lilicorr.training.run import fit, say_how_to_serve, show_first_prompt, spool_prompts
 from sglang_lilicorr.training.settings import Settings
 from sglang_lilicorr.training.shards import Cost
 from sglang_lilicorr.training.spool import Spool
-from sglang_lilicorr.training.state import History
+from sglang_lilicorr.training.verdict import Outcome
 
 _LAST_WRITES_SECONDS = 1.0
 """How long to wait for the last files. The server writes a request only after answering it."""
-_INITIALISATION_ANSWERS = 64
-"""At most this many answers, evenly spaced, are read to initialise the drafter."""
 
 
-def train(settings: Settings, client: Client, report: Report) -> History:
+def train(settings: Settings, client: Client, report: Report) -> Outcome | None:
     """Train a drafter of the same shape as the server's. It replaces an untrained one at once."""
     server = client.server_info()
-    folder = RunFolder(settings.output)
     recording = Recording(server.recording_folder(), report.say)
     if _has_untrained_drafter(server):
         client.check_may_swap()
-    with folder.claimed(), explaining_a_full_gpu():
+    with folder_for(settings) as folder, folder.claimed(), explaining_a_full_gpu():
         spool_prompts(settings, folder, report)
         report.doing("Loading the tokenizer, and the target's embedding and LM head")
         files = target_files(server, settings.model_path)
@@ -59,24 +59,33 @@ def train(settings: Settings, client: Client, report: Report) -> History:
         shared = load_shared_weights(server, files, config)
         # The target's layers are never loaded, so its LM head has to identify it.
         folder.bind_models(config, fingerprint({"lm_head": shared.lm_head.bfloat16()}))
+        frozen = {name: tensor for name, tensor in tensors.items() if is_frozen(name)}
+        if not folder.state.exists():
+            _say_what_the_budget_buys(Drafter(config, shared, frozen), settings, report)
+        if settings.dry_run:
+            return None
 
         data_cost = _have_prompts_answered(settings, client, server, config, folder, report)
         report.doing("Preparing the drafter")
         entries, held_out = recording.split(folder.work / "held-out")
         torch.manual_seed(settings.seed)
-        frozen = {name: tensor for name, tensor in tensors.items() if is_frozen(name)}
         drafter = Drafter(config, shared, frozen)
-        stride = len(entries) // _INITIALISATION_ANSWERS + 1
-        initialise(drafter, shared, entries[::stride], fresh=True)
-        history = fit(drafter, (entries, held_out), data_cost, settings, report, was_trained=False)
+        initialise(drafter, shared, entries, init=None)
+        outcome = fit(drafter, (entries, held_out), data_cost, settings, report)
 
-        say_how_to_serve(server.model_path, folder, report)
+        say_verdict(outcome, server.model_path, folder, report)
         if _has_untrained_drafter(client.server_info()):  # It may have changed during training.
             report.doing("Swapping the drafter in")
             client.swap(folder.path)
             command = shlex.join(["lilicorr", "adapt", "--server", client.url, "--output", "DIR"])
             report.say(f"The running server has it already. To let it go on learning: {command}")
-    return history
+    return outcome
+
+
+def _say_what_the_budget_buys(drafter: Drafter, settings: Settings, report: Report) -> None:
+    report.doing("Timing this machine")
+    step_seconds = estimate.time_step(drafter, USUAL_PROMPT_TOKENS, settings.max_new_tokens)
+    report.say(estimate.describe_server_budget(step_seconds, drafter, settings))
 
 
 def _have_prompts_answered(
