@@ -19,7 +19,7 @@ from sglang_lilicorr.hf_target.generate import Answer, generate
 from sglang_lilicorr.hf_target.model import Target
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.tree import lookup
-from sglang_lilicorr.tree.lattice import from_scores
+from sglang_lilicorr.tree.lattice import Proposal, from_scores, lattice_for
 
 
 def samples_of(drafter: Drafter, answer: Answer) -> tuple[torch.Tensor, torch.Tensor]:
@@ -27,6 +27,7 @@ def samples_of(drafter: Drafter, answer: Answer) -> tuple[torch.Tensor, torch.Te
     anchors, reach = torch.arange(answer.start, len(text) - 1), 2 * slots + 1
     draft = drafter([drafter.context(answer.aux_hidden)], [anchors], text[anchors], slots)
     lattice = from_scores(draft.tokens, draft.marginals, draft.scores)
+    lattice = lattice_for(Proposal(lattice, draft.marginals), drafter.config.topk)
     match = lookup.find(
         text, torch.arange(len(text))[None], torch.zeros_like(anchors), anchors, reach
     )

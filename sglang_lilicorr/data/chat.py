@@ -48,7 +48,8 @@ def encode_answer(
 ) -> list[int]:
     """Return the tokens that the target would write to give `answer` to `prompt`."""
     if isinstance(answer, list):
-        return _encode_raw(tokenizer, answer)
+        # Ids outside the vocabulary are another model's, so the target writes an answer instead.
+        return answer if 0 <= min(answer) <= max(answer) < len(tokenizer) else []
     text = answer["content"] + (tokenizer.eos_token or "")
     if prompt[0]["role"] != RAW and tokenizer.chat_template:
         # Only the template knows how to write reasoning, tool calls and the end of a turn.

@@ -13,7 +13,10 @@ _NAME = "lilicorr"
 
 def use_decode_kernel(model: PreTrainedModel) -> None:
     """Switch a model that uses SDPA, and lets its attention be replaced, to our function."""
-    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+    # A model with sparse attention applies its indexer's mask only under the names that it knows.
+    is_sparse = any(key.startswith("index_") for key in model.config.get_text_config().to_dict())
+    uses_sdpa = model.config._attn_implementation == "sdpa"
+    if uses_sdpa and model.is_backend_compatible() and not is_sparse:
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, sdpa_mask)
         model.set_attn_implementation(_NAME)

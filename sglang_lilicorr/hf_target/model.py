@@ -42,8 +42,6 @@ class Target(SharedWeights):
             (name for name in _CACHE_ARGUMENTS if name in self._forward_arguments), None
         )
         self.takes_padding = {"attention_mask", "position_ids"} <= self._forward_arguments.keys()
-        if self.device.type == "cpu":
-            use_decode_kernel(model)
 
     @classmethod
     def load(
@@ -68,6 +66,8 @@ class Target(SharedWeights):
                 f"Cannot load {path} as a causal language model with a tokenizer. Give "
                 f"--model-path a model folder or a Hub id. transformers says: {error}"
             ) from error
+        if device.type == "cpu":
+            use_decode_kernel(model)
         return cls(model, tokenizer)
 
     @property
@@ -91,13 +91,13 @@ class Target(SharedWeights):
         layer_ids: Sequence[int],
         cache: Cache | None = None,
         padding: torch.Tensor | None = None,
-        kept: int = 1,
+        logits_to_keep: int = 1,
     ) -> tuple[torch.Tensor, torch.Tensor, Cache | None]:
         """Run the model on `tokens` [N, T], which continue `cache`.
 
         `padding` [N] counts the unused places at the start of each of the cache's rows.
 
-        Return the logits of the last `kept` positions [N, kept, V], the outputs of the layers
+        Return the last positions' logits [N, logits_to_keep, V], the outputs of the layers
         `layer_ids` side by side [N, T, layers * H], and the updated cache, which is None if the
         model keeps none.
         """
@@ -113,7 +113,7 @@ class Target(SharedWeights):
             options[self._cache_argument] = cache
             options["use_cache"] = True
         if "logits_to_keep" in self._forward_arguments:
-            options["logits_to_keep"] = kept
+            options["logits_to_keep"] = logits_to_keep
         if cache is not None and padding is not None:
             places = torch.arange(cache.get_seq_length() + tokens.shape[1], device=tokens.device)
             positions = places - padding[:, None]
@@ -133,7 +133,7 @@ class Target(SharedWeights):
                     "each token of text. A drafter needs a target with one plain residual stream."
                 )
         return (
-            output.logits[:, -kept:],
+            output.logits[:, -logits_to_keep:],
             torch.cat(aux_hidden, dim=-1) if aux_hidden else tokens.new_empty(*tokens.shape, 0),
             output.get(self._cache_argument) if self._cache_argument else None,
         )

@@ -18,7 +18,7 @@ from sglang_lilicorr.hf_target.model import Target
 _TOKENS_PER_FORWARD = {"cpu": 1024, "cuda": 8192}
 """On a CPU, a larger forward is no faster, since its activations no longer fit the caches."""
 _LEAST_SHARED = 1 / 4
-"""Continuing a cache needs a mask, which is slower. It pays if it spares this share of a row."""
+"""Reusing a shared prefix needs a slower, masked attention. It pays from this share of a row."""
 
 
 class Prefilled(NamedTuple):

@@ -20,7 +20,9 @@ def teacher_force(
         tokens = padded(target, [texts[row][:-1] for row in rows])
         # The logits at a position are for the token after it.
         first = min(starts[row] for row in rows)
-        logits, hidden, _ = target.forward(tokens, layer_ids, kept=tokens.shape[1] - first + 1)
+        logits, hidden, _ = target.forward(
+            tokens, layer_ids, logits_to_keep=tokens.shape[1] - first + 1
+        )
         for place, row in enumerate(rows):
             start = starts[row]
             length = len(texts[row])

@@ -125,7 +125,7 @@ class AnswerWriter:
             if not 0 < len(prompt) <= limit:
                 skipped += 1
                 continue
-            # A given answer is taken whenever this rounded count goes up, so never for the first.
+            # This takes an evenly spaced share. The target always answers a pool's first prompt.
             is_taken = int((place + 1) * share) > int(place * share)
             given = self._encode_given(conversation, answer) if answer and is_taken else []
             if len(given) >= min(LEAST_GIVEN_TOKENS, self._settings.max_new_tokens):

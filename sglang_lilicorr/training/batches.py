@@ -22,7 +22,8 @@ _CONTEXT_STEP = 32
 """A context is padded to a multiple of this, or of more if it is long."""
 HELD_OUT_PROMPTS = 32
 """The most prompts whose answers are kept out of training, to measure acceptance on."""
-_HELD_OUT_KEYS = (1 << 32) // 10
+_HELD_OUT_BELOW = (1 << 32) // 10
+"""A tenth of all prompts have a 32-bit hash below this."""
 _GAP_CHANCE = 0.3
 _GAP_OCTAVES = (4, 12)
 """A gap in the positions is from 2^4 to 2^12 tokens long."""
@@ -49,7 +50,8 @@ class Sample(NamedTuple):
         product itself. So a run keeps to few shapes.
         """
         rows = len(self.positions)
-        padding = -rows % max(_CONTEXT_STEP, 1 << rows.bit_length() >> 3)
+        next_power_of_two = 1 << rows.bit_length()
+        padding = -rows % max(_CONTEXT_STEP, next_power_of_two // 8)
         aux_hidden = F.pad(self.answer.aux_hidden[:rows], (0, 0, 0, padding))
         return aux_hidden, F.pad(self.positions, (0, padding), value=int(self.positions[-1]) + 1)
 
@@ -70,7 +72,7 @@ def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
     # A key is a hash of the prompt, so the lowest keys are a random choice. When a resumed run
     # gains answers, no prompt that it has trained on moves into that choice.
     lowest = sorted(written)[: min(HELD_OUT_PROMPTS, prompts // 2)]
-    keys = [key for key in lowest if key < _HELD_OUT_KEYS] or lowest[:1]
+    keys = [key for key in lowest if key < _HELD_OUT_BELOW] or lowest[:1]
     return [entry for entry in entries if entry.key not in keys], [written[key] for key in keys]
 
 

@@ -83,13 +83,11 @@ class Drafter(nn.Module):
                 parameter.copy_(tensors.get(name, parameter))
         self.to(target.device)
         # A plain dict keeps the frozen tensors out of the module's parameters and saved state.
-        self._frozen = {
-            name: tensor.to(target.lm_head) if tensor.is_floating_point() else tensor
-            for name, tensor in tensors.items()
-            if is_frozen(name)
-        }
+        self._frozen = {name: tensor for name, tensor in tensors.items() if is_frozen(name)}
         self.embedder = embedder_of(config, target, self._frozen, rotation)
-        self._lm_head: Tensor = self._frozen.get(_LM_HEAD, target.lm_head).detach()
+        self._lm_head: Tensor = (
+            self._frozen.get(_LM_HEAD, target.lm_head).to(target.lm_head).detach()
+        )
         # In a reduced vocabulary, `d2t` is the offset from a row of the LM head to its token.
         rows = torch.arange(config.logits_size)
         self._tokens = (rows + tensors.get("d2t", 0)).to(target.device)

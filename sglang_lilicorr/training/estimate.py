@@ -29,8 +29,8 @@ from sglang_lilicorr.training.spool import Spool
 from sglang_lilicorr.training.step import SAMPLES_PER_STEP, Stepper
 
 FOR_SCALE = (
-    "For scale: on SmolLM2-135M, SCALE. Published drafters for large targets saw several "
-    "hundred million tokens."
+    "For scale: our drafter for SmolLM2-135M took 950,000 answer tokens and 3,600 steps. A larger "
+    "target's takes far more."
 )
 _SAMPLED_PROMPTS = 128
 _USUAL_ANSWER_SHARE = 2 / 3

@@ -8,6 +8,7 @@ from dataclasses import replace
 from accelerate import PartialState
 
 from sglang_lilicorr.checkpoint.export import export_drafter, lossless_dtype
+from sglang_lilicorr.checkpoint.tensors import HEAD_PREFIX
 from sglang_lilicorr.training.comparison import compare
 from sglang_lilicorr.training.drafter import Drafter
 from sglang_lilicorr.training.folder import RunFolder
@@ -37,10 +38,10 @@ def fit(
     folder = RunFolder(settings.output)
     rate = settings.learning_rate or learning_rate(drafter.config.hidden_size, bool(settings.init))
     stepper = Stepper(drafter, entries, rate, settings.seed)
-    trainer = Trainer(stepper, held_out, folder.state, report)
+    trainer = Trainer(stepper, held_out, folder.state, report, measures_start=bool(settings.init))
     # Training keeps its share of the time even if the data stage has overrun.
     seconds = settings.seconds - min(data_cost.seconds, DATA_SHARE * settings.seconds)
-    trainer.run(seconds, settings.epochs, measure_first=bool(settings.init))
+    trainer.run(seconds, settings.epochs)
 
     history = trainer.history
     report.doing("Comparing the head with the backbone's marginals")
@@ -68,15 +69,16 @@ def fit(
     return outcome
 
 
-def say_verdict(outcome: Outcome, model_path: str, folder: RunFolder, report: Report) -> None:
+def say_verdict(outcome: Outcome, model_path: str, settings: Settings, report: Report) -> None:
     if outcome.objection:
+        budgets = "--minutes or --epochs" if settings.server else "--minutes, --tokens or --epochs"
         report.say(
             f"This drafter is not worth serving: {outcome.objection}. The run is kept. To go on "
-            "with it, repeat the command with a larger --minutes, --tokens or --epochs."
+            f"with it, repeat the command with a larger {budgets}."
         )
         return
     flags = ["--model-path", model_path, "--speculative-algorithm", "LILICORR"]
-    flags += ["--speculative-draft-model-path", str(folder.path)]
+    flags += ["--speculative-draft-model-path", str(settings.output)]
     report.say(
         "This drafter is worth serving. Serve it with: python -m sglang.launch_server "
         + shlex.join(flags)
@@ -87,12 +89,14 @@ def _export(
     drafter: Drafter, entries: list[Entry], history: History, folder: RunFolder, is_head_only: bool
 ) -> None:
     config = drafter.config
+    tensors = drafter.public_tensors()
     dtype = "bfloat16"
     if is_head_only:
-        dtype = lossless_dtype(drafter.backbone.state_dict())  # The backbone keeps every bit.
+        # The backbone keeps every bit.
+        dtype = lossless_dtype({n: t for n, t in tensors.items() if not n.startswith(HEAD_PREFIX)})
     else:
         lengths = [config.trained_context_length or 0, *(entry.length for entry in entries)]
         config = replace(config, trained_context_length=max(lengths))
-    export_drafter(folder.staging, config, drafter.public_tensors(), dtype)
+    export_drafter(folder.staging, config, tensors, dtype)
     plot(history, folder.staging / "training.png")
     folder.publish()

@@ -11,13 +11,14 @@ from sglang_lilicorr.checkpoint.config import DrafterConfig
 from sglang_lilicorr.hf_target.shared_weights import SharedWeights
 from sglang_lilicorr.model.head import LiLiCorrHead
 from sglang_lilicorr.training.drafter import Drafter
-from sglang_lilicorr.training.head_start import start_as_marginals
+from sglang_lilicorr.training.initialise_head import start_as_marginals
 from sglang_lilicorr.training.shards import Entry
 
 _ANSWERS_READ = 64
 """At most this many answers, evenly spaced, are read."""
 _USUAL_RANKS = 4
 """So many of the target's likeliest tokens at each position stand in for a head's candidates."""
+_MOST_POSITIONS = 8192
 LOGIT_SPREAD = 1.3
 """The standard deviation of an untrained drafter's logits."""
 STREAM_WRITERS = ("o_proj.weight", "down_proj.weight")
@@ -85,7 +86,8 @@ def _start_head(drafter: Drafter, entries: Sequence[Entry]) -> None:
     """Start the head so that it chooses as the marginals would."""
     if isinstance(drafter.head, LiLiCorrHead):
         candidates = torch.cat([entry.teacher()[0][:, :_USUAL_RANKS] for entry in entries])
-        tokens = candidates.flatten().to(drafter.tap_scale.device, torch.long)
+        tokens = candidates[:: len(candidates) // _MOST_POSITIONS + 1].flatten()
+        tokens = tokens.to(drafter.tap_scale.device, torch.long)
         start_as_marginals(drafter.head, drafter.embedder.candidates(tokens))
     # A low-rank head starts with one factor at zero, so it has no effect but gets a gradient.
     for name, parameter in drafter.head.named_parameters():

@@ -33,8 +33,14 @@ class Trainer:
     """Runs the training stage, from the saved state if there is one."""
 
     def __init__(
-        self, stepper: Stepper, held_out: Sequence[Entry], state_path: Path, report: Report
+        self,
+        stepper: Stepper,
+        held_out: Sequence[Entry],
+        state_path: Path,
+        report: Report,
+        measures_start: bool,
     ) -> None:
+        """With `measures_start`, the weights from before the first step are measured too."""
         self._stepper = stepper
         self._held_out = held_out
         self._path = state_path
@@ -42,26 +48,31 @@ class Trainer:
         self._group = PartialState()
         self._measure_at = 0.0
         """After a slow measurement, the training seconds before which no other may begin."""
-        self.history = History()
-        if state_path.exists():
-            self.history, weights, optimizer = load_state(state_path)
+        saved = load_state(state_path) if state_path.exists() else None
+        self.history = history = saved[0] if saved else History()
+        # A run that has gained answers holds out other prompts, so both its ends are measured anew.
+        keys = [entry.key for entry in held_out]
+        if keys != history.held_out_keys:
+            history.held_out_keys = keys
+            history.acceptance = [
+                pair for pair in history.acceptance if 0 < pair[0] < history.steps
+            ]
+            if measures_start:
+                history.acceptance.insert(0, self._measurement(steps=0))
+        if saved:
+            _, weights, optimizer = saved
             stepper.drafter.load_state_dict(weights)
             stepper.load_optimizer_state(optimizer)
-            report.say(f"Resuming from step {self.history.steps}.")
+            report.say(f"Resuming from step {history.steps}.")
+        history.rate_scales = stepper.scale_rates(history.rate_scales)
         self._wall_clock = time.monotonic()
         self._cpu_clock = time.process_time()
 
-    def run(self, seconds: float, epochs: float, measure_first: bool) -> None:
-        """Train until either `seconds` or `epochs` is used up, counting earlier runs' share.
-
-        With `measure_first`, acceptance is also measured before the first step, outside the budget.
-        """
+    def run(self, seconds: float, epochs: float) -> None:
+        """Train until either `seconds` or `epochs` is used up, counting earlier runs' share."""
         history = self.history
         stepper = self._stepper
         samples = epochs * stepper.samples.per_epoch
-        if measure_first and not history.acceptance:
-            self._measure()
-            self._tick(uses_budget=False)
         steps_left = (samples - history.samples) / stepper.samples_per_step
         if compile_if_it_pays(stepper.drafter, seconds - history.seconds, steps_left):
             self._report.say("The first steps compile the drafter, which takes a few minutes.")
@@ -85,16 +96,16 @@ class Trainer:
                 has_ended_part = int(progress * MEASUREMENTS) > part_before
                 is_due = progress >= 1 or (has_ended_part and history.seconds >= self._measure_at)
                 if is_due:
-                    self._measure()
+                    history.acceptance.append(self._measurement(history.steps))
                 if is_due or history.seconds > save_at:
                     pause = max(SAVE_SECONDS, _STEPPING_PER_SAVING * self._save())
                     save_at = history.seconds + pause
         # A resumed run takes no step if its budget was lowered below what it had already spent.
         if not history.acceptance or history.acceptance[-1][0] != history.steps:
-            self._measure()
+            history.acceptance.append(self._measurement(history.steps))
 
-    def _tick(self, uses_budget: bool = True) -> None:
-        """Add the CPU time since the last tick to the history, and the wall time if `uses_budget`.
+    def _tick(self) -> None:
+        """Add the CPU time and the wall time since the last tick to the history.
 
         Every process gets the same values, so all of them stop at the same step.
         """
@@ -103,12 +114,11 @@ class Trainer:
         self._wall_clock = time.monotonic()
         self._cpu_clock = time.process_time()
         wall, cpu = sum_over_processes(self._wall_clock - wall_before, self._cpu_clock - cpu_before)
-        if uses_budget:
-            self.history.seconds += wall / self._group.num_processes
+        self.history.seconds += wall / self._group.num_processes
         self.history.cpu_seconds += cpu
 
-    def _measure(self) -> None:
-        """Add the held-out tokens per verify to the history. Each process replays a share."""
+    def _measurement(self, steps: int) -> tuple[int, float]:
+        """Return `steps` with the held-out tokens per verify. Each process replays a share."""
         world = self._group.num_processes
         start = time.monotonic()
         self._report.doing("Measuring on held-out answers")
@@ -118,10 +128,9 @@ class Trainer:
         tokens, verifies, seconds = sum_over_processes(*counts, (time.monotonic() - start) / world)
         if seconds > _QUICK_SECONDS:
             self._measure_at = self.history.seconds + _STEPPING_PER_MEASURING * seconds
-        steps = self.history.steps
         accepted = tokens / verifies
-        self.history.acceptance.append((steps, accepted))
         self._report.say(f"Step {steps}: {accepted:.3f} tokens per verify on held-out answers.")
+        return steps, accepted
 
     def _save(self) -> float:
         """Save the state, and return the seconds that this took."""

@@ -35,7 +35,11 @@ from sglang_lilicorr.training.verdict import Outcome
 _BARRIER_TIMEOUT = timedelta(days=1)
 """It is long because a process with no prompts left waits for the others to finish their pools."""
 _NEARLY_SPENT = 0.9
-"""Several processes may end the data stage this much short of its budget."""
+"""The data stage stays over while it has spent this share of its budget.
+
+So a resumed run writes more answers only if its budget has grown by about a tenth. The share is
+below 1 because several processes may stop a little early.
+"""
 
 
 def train(settings: Settings, report: Report | None = None) -> Outcome | None:
@@ -101,7 +105,7 @@ def _run(
     initialise(drafter, target, entries, init)
     del target, tensors  # The drafter keeps only the embedding and the LM head.
     outcome = fit(drafter, (entries, held_out), stage_cost(folder.work), settings, report)
-    say_verdict(outcome, settings.model_path, folder, report)
+    say_verdict(outcome, settings.model_path, settings, report)
     return outcome
 
 
@@ -130,7 +134,11 @@ def _say_what_the_budget_buys(
     report.doing("Timing this machine")
     drafter = _new_drafter(config, target, None, settings)
     answering = estimate.time_answering(target, config.target_layer_ids, spool, settings)
-    step_seconds = estimate.time_step(drafter, answering.prompt_tokens, answering.answer_tokens)
+    try:
+        step_seconds = estimate.time_step(drafter, answering.prompt_tokens, answering.answer_tokens)
+    except torch.OutOfMemoryError:  # Training itself begins only once the target has been freed.
+        report.say("There is no estimate, since a training step does not fit beside the target.")
+        return
     report.say(estimate.describe_budget(answering, step_seconds, drafter, settings))
 
 

@@ -21,7 +21,7 @@ OptimizerState = dict[int, SoapState]
 
 @dataclass
 class History:
-    """Holds what the training stage has spent and measured so far."""
+    """Holds what the training stage has spent, measured and settled so far."""
 
     samples: int = 0
     seconds: float = 0.0
@@ -29,6 +29,10 @@ class History:
     losses: list[float] = field(default_factory=list)
     acceptance: list[tuple[int, float]] = field(default_factory=list)
     """Each measurement's step, and the tokens per verify on held-out answers after that step."""
+    held_out_keys: list[int] = field(default_factory=list)
+    """The hashes of the prompts that the first and the latest measurement were made on."""
+    rate_scales: list[float] = field(default_factory=list)
+    """Each tensor's factor on the learning rate. It depends on the weights at the run's start."""
 
     @property
     def steps(self) -> int:

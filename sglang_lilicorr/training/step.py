@@ -73,10 +73,19 @@ class Stepper:
         # broadcasts them. Dealing the tensors out by size makes the shares about equal.
         self._parameters = sorted(drafter.parameters(), key=lambda tensor: -tensor.numel())
         share = self._parameters[self._rank :: self._world]
-        scales = _rate_scales(drafter)
-        groups = [{"params": [tensor], "rate_scale": scales.get(tensor, 1.0)} for tensor in share]
+        groups = [{"params": [tensor]} for tensor in share]
         dtype = torch.bfloat16 if self._uses_bfloat16 else torch.float32
         self._optimizer = Soap(groups, learning_rate, WEIGHT_DECAY, config.hidden_size, dtype)
+        self.scale_rates()
+
+    def scale_rates(self, saved: Sequence[float] = ()) -> list[float]:
+        """Set and return each tensor's factor on the rate: as `saved`, or else by its weights."""
+        by_tensor = _rate_scales(self.drafter)
+        scales = list(saved) or [by_tensor.get(tensor, 1.0) for tensor in self._parameters]
+        share = scales[self._rank :: self._world]
+        for group, scale in zip(self._optimizer.param_groups, share, strict=True):
+            group["rate_scale"] = scale
+        return scales
 
     def step(self, number: int, first_sample: int, progress: float) -> float:
         """Train on the samples from `first_sample`, and return their mean loss.

@@ -8,7 +8,7 @@ The initial weights give the lattice itself, with the target's sampling noise ad
 the target draws in later verifies are the labels from which the weights are then learnt.
 
 A tree's lattice is the mean of the head's and the backbone's log-probabilities. The backbone's is
-also a feature by itself, so the two start with equal weights, and each can then gain or lose.
+also a feature by itself, whose weight starts at 0 and can shift the balance between the two.
 """
 
 from typing import NamedTuple

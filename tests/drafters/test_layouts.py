@@ -6,7 +6,7 @@ import torch
 
 from harness.models import layouts, retargeted
 from sglang_lilicorr.checkpoint.load import load_drafter
-from sglang_lilicorr.checkpoint.rotation import fit_to
+from sglang_lilicorr.checkpoint.rotation import Fitted, fit_to
 from sglang_lilicorr.checkpoint.target_files import TargetFiles
 from sglang_lilicorr.diagnosis.offline import OfflineDrafter
 from sglang_lilicorr.diagnosis.texts import Text
@@ -105,15 +105,18 @@ def folder(smollm, tmp_path_factory):
 
 
 class TestUnderARotatedTarget:
-    def test_the_same_lattice(self, folder, source, texts, expected):
-        target = Target.load(str(folder), torch.device("cpu"))
-        fitted = fit_to(TargetFiles(str(folder)), *load_drafter(source))
-        aux_layers, (tokens, start, _) = fitted.config.target_layer_ids, texts[0]
-        streams = target.forward(tokens[None], aux_layers)[1][0].chunk(len(aux_layers), dim=-1)
-        text = Text(tokens, start, dict(zip(aux_layers, streams, strict=True)))
-        found = OfflineDrafter(fitted, target).draft(text, every=2).lattice
+    def test_the_same_lattice(self, folder, source, texts, target):
+        def lattice(model, fitted):
+            # The stored streams have 16 bits, which would reorder near ties, so both are made anew.
+            aux_layers, (tokens, start, _) = fitted.config.target_layer_ids, texts[0]
+            streams = model.forward(tokens[None], aux_layers)[1][0].chunk(len(aux_layers), dim=-1)
+            text = Text(tokens, start, dict(zip(aux_layers, streams, strict=True)))
+            return OfflineDrafter(fitted, model).draft(text, every=2).lattice
+
+        rotated = Target.load(str(folder), torch.device("cpu"))
+        found = lattice(rotated, fit_to(TargetFiles(str(folder)), *load_drafter(source)))
+        expected = lattice(target, Fitted(*load_drafter(source), None))
         assert torch.equal(found.tokens[..., 0], expected.tokens[..., 0])
-        # The answers' streams are kept in 16 bits, which reorders a few late candidates.
         assert (found.log_probs - expected.log_probs).abs().median() < 0.01
 
     def test_an_untied_head_must_be_named(self, folder, source, smollm, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from sglang_lilicorr.training.answers import stage_cost
 from sglang_lilicorr.training.batches import hold_out
 from sglang_lilicorr.training.comparison import Comparison
 from sglang_lilicorr.training.folder import RunFolder
-from sglang_lilicorr.training.head_start import start_as_marginals
+from sglang_lilicorr.training.initialise_head import start_as_marginals
 from sglang_lilicorr.training.run import train
 from sglang_lilicorr.training.shards import Entry
 from sglang_lilicorr.training.state import History

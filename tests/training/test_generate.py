@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from sglang_lilicorr.hf_target.attention import use_decode_kernel
 from sglang_lilicorr.hf_target.generate import LOOP_TOKENS, generate
 from sglang_lilicorr.hf_target.teacher_force import teacher_force
 from sglang_lilicorr.kernels.decode_attention import decode_attention, decode_attention_torch
@@ -23,7 +24,9 @@ KINDS = {
 def test_a_batch_records_what_one_plain_forward_gives(kind):
     target = tiny_target(kind, **KINDS[kind])
     seen = []
-    answers = generate(target, PROMPTS, (0, 2), 9)
+    writer = tiny_target(kind, **KINDS[kind])
+    use_decode_kernel(writer.model)
+    answers = generate(writer, PROMPTS, (0, 2), 9)
     target.layers[2].register_forward_hook(lambda _m, _i, out: seen.append(out))
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         start = answer.start

@@ -79,6 +79,7 @@ def test_a_log_gives_each_request_its_own_whole_answer(tmp_path):
 def test_an_answer_is_encoded_as_the_target_would_end_it(changes):
     tokenizer = tiny_target(**changes).tokenizer
     assert tokenizer.decode(chat.encode_answer(tokenizer, [ASKED], ANSWERED)) == "w2 w3 </s>"
+    assert [chat.encode_answer(tokenizer, [ASKED], ids) for ids in ([9], [9, 999])] == [[9], []]
 
 
 @pytest.mark.parametrize(

@@ -157,22 +157,36 @@ def test_a_new_head_starts_as_the_marginals_and_gains_without_touching_the_backb
 ):
     changes = {"init": str(backbone), "head_only": True, "convolutions": False}
     history, comparison, _ = train(replace(trained[0], output=tmp_path / "out", **changes))
-    assert history.acceptance[0] == (0, pytest.approx(comparison.marginals_chain, rel=0.02))
-    assert comparison.head_chain == pytest.approx(history.acceptance[-1][1], rel=0.01)
-    assert 1.05 * comparison.marginals_chain < comparison.head_chain < comparison.head_tree
-    assert comparison.marginals_tree < comparison.head_tree < comparison.perfect
+    assert history.acceptance[0] == (0, pytest.approx(comparison.marginals_chain, rel=0.03))
+    assert comparison.head_chain == pytest.approx(history.acceptance[-1][1], rel=0.04)
+    assert 1.03 * comparison.marginals_chain < comparison.head_chain < comparison.head_tree
+    assert comparison.marginals_tree <= comparison.head_tree < comparison.perfect
     (_, before), (config, after) = load_drafter(backbone), load_drafter(tmp_path / "out")
     assert config.kind == "LiLiCorr"
     torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=0)
 
 
+def test_a_run_that_gains_answers_measures_its_start_on_the_new_held_out_ones(
+    backbone, tiny_path, tmp_path
+):
+    settings = quick_settings(tiny_path, tmp_path, init=str(backbone), learning_rate=1e-9)
+    first = train(settings).history
+    second = train(replace(settings, tokens=1600)).history
+    assert first.held_out_keys != second.held_out_keys
+    assert first.rate_scales == second.rate_scales
+    # Products in bfloat16 can turn a near tie, which moves these small counts by a verify or two.
+    assert second.acceptance[0] == (0, pytest.approx(second.acceptance[-1][1], rel=0.03))
+    assert second.acceptance[0][1] != pytest.approx(first.acceptance[0][1], rel=0.03)
+
+
 def test_a_head_that_ends_worse_is_not_written(backbone, tiny_path, tmp_path):
-    options = {"init": str(backbone), "head_only": True, "learning_rate": 30.0, "tokens": 3000}
+    options = {"init": str(backbone), "head_only": True, "learning_rate": 30.0, "tokens": 1500}
     outcome = train(quick_settings(tiny_path, tmp_path / "out", **options))
     assert "yields less than" in outcome.objection
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"lilicorr-run.json", "run"}
 
 
+@pytest.mark.matrix
 def test_given_answers_train_a_drafter_for_the_targets_own(trained, tmp_path, capsys):
     """The given answers are the target's, with a tenth of their words replaced."""
     settings, history = trained

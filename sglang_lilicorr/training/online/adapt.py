@@ -163,8 +163,8 @@ class _Adapter:
             parameter.requires_grad_(not affects_kv(name, config))
         rate = settings.learning_rate or learning_rate(config.hidden_size, adapting=True)
         stepper = Stepper(drafter, entries, rate, seed=len(self.versions.ledger().rounds))
-        trainer = Trainer(stepper, held_out, work / "state.pt", self._report)
-        trainer.run(60 * settings.minutes, settings.epochs, measure_first=True)
+        trainer = Trainer(stepper, held_out, work / "state.pt", self._report, measures_start=True)
+        trainer.run(60 * settings.minutes, settings.epochs)
         return drafter, trainer.history
 
     def _swap_in(self, base: StoredDrafter, drafter: Drafter) -> str:

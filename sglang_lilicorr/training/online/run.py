@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -51,6 +52,7 @@ def train(settings: Settings, client: Client, report: Report) -> Outcome | None:
         report.doing("Loading the tokenizer, and the target's embedding and LM head")
         files = target_files(server, settings.model_path)
         config, tensors = load_served_drafter(server)
+        config = replace(config, trained_context_length=None)  # Only the shape is taken over.
         if fit_to(files, config, tensors).rotation is not None:
             raise LiLiCorrError(
                 "The server's target is rotated. Train on the model from before the rotation; "
@@ -73,12 +75,14 @@ def train(settings: Settings, client: Client, report: Report) -> Outcome | None:
         initialise(drafter, shared, entries, init=None)
         outcome = fit(drafter, (entries, held_out), data_cost, settings, report)
 
-        say_verdict(outcome, server.model_path, folder, report)
         if _has_untrained_drafter(client.server_info()):  # It may have changed during training.
             report.doing("Swapping the drafter in")
             client.swap(folder.path)
             command = shlex.join(["lilicorr", "adapt", "--server", client.url, "--output", "DIR"])
-            report.say(f"The running server has it already. To let it go on learning: {command}")
+            report.say(
+                f"It has replaced the untrained drafter. To let it go on learning: {command}"
+            )
+        say_verdict(outcome, server.model_path, settings, report)
     return outcome
 
 

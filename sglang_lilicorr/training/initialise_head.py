@@ -1,8 +1,9 @@
 """Starts a new LiLiCorr head as a copy of the backbone's marginals.
 
-The public format has no unary term, so a head with random weights spends its first training on
-relearning the marginals. Here two channels of the head carry each candidate's log-probability
-straight through to the score. The other channels see the tokens, and start with no effect.
+The head's score is a cosine between two candidates' vectors, and nothing adds the backbone's
+log-probability to it. So a head with random weights must first relearn the marginals. Here two
+channels carry each candidate's log-probability straight through to the score. The other channels
+see the tokens, and start with no effect.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from sglang_lilicorr.model.head import LiLiCorrHead
 
-# A candidate's vector for entering it starts as (value, unit, 0, 0, ...). Its direction is the
-# ratio of the two, which no norm on the way changes.
+# A transition's score is the cosine between `out_head`'s vector for leaving one candidate and
+# `in_head`'s for entering the next. The second starts as (value, unit, 0, 0, ...), where the value
+# grows with the log-probability and the unit is a constant. No norm on the way changes their ratio.
 _VALUE = 0
 _UNIT = 1
 _RESERVED = 2
