@@ -96,7 +96,7 @@ def turns_a_round(cell: Cell) -> int:
     if cell == HEADLINE:
         return 15
     if cell in GRID and cell.context is Context.SHORT:
-        return {1: 6, 4: 2, 16: 2}[cell.requests]
+        return 6 if cell.requests == 1 else 4
     return 3 if prompts_a_turn(cell) == 1 else 1
 
 
