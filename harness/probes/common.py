@@ -21,6 +21,7 @@ from sglang_lilicorr.tree.accept import accept
 from sglang_lilicorr.width import profile
 from sglang_lilicorr.width.candidates import candidate_widths
 from sglang_lilicorr.width.policy import WidthPolicy
+from sglang_lilicorr.width.reasons import Reason
 
 
 def steps(folder):
@@ -221,6 +222,7 @@ def scriptable(folder):
         chosen, path = original(policy, load), Path(folder, "script.json")
         if not path.exists():
             return chosen
+        policy._reason = Reason.CHOSEN  # The policy's own reason was for another width.
         version = path.stat().st_mtime_ns
         return next(scripts.setdefault(version, itertools.cycle(json.loads(path.read_text()))))
 

@@ -59,6 +59,7 @@ class Drafter:
         # A captured graph can only hand out its results by writing them to fixed addresses.
         with torch.device(runner.device):
             self._tree = chain(torch.zeros(rows, shape.width, dtype=torch.long))
+            self._roots = chain(torch.zeros(rows, 1, dtype=torch.long))
             self._edges = Edges(
                 tokens=torch.zeros(rows, reach, columns, dtype=torch.long),
                 log_probs=torch.zeros(rows, reach, columns, columns),
@@ -114,9 +115,10 @@ class Drafter:
     def last_draft(self, width: int, bonus_tokens: Tensor) -> Draft:
         """Return what the latest forward left in the buffers. At width 1, return only roots."""
         requests = len(bonus_tokens)
-        tree = Tree(*_first_rows(self._tree, requests))
         if width == 1:
-            return Draft(tree.first(1)._replace(tokens=bonus_tokens.unsqueeze(1)))
+            roots = Tree(*_first_rows(self._roots, requests))
+            return Draft(roots._replace(tokens=bonus_tokens.unsqueeze(1)))
+        tree = Tree(*_first_rows(self._tree, requests))
         return Draft(tree, Edges(*_first_rows(self._edges, requests)))
 
     def learn(self, reqs: list[Request], edges: Edges, accepted: AcceptResult) -> None:

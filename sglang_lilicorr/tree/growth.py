@@ -32,6 +32,8 @@ class Tree(NamedTuple):
 
     def first(self, width: int) -> "Tree":
         """Return the narrower tree that the first `width` nodes form, as a view."""
+        if self.tokens.shape[1] == width:
+            return self
         tokens, parents, depths, ancestors = (part[:, :width] for part in self)
         return Tree(tokens, parents, depths, ancestors[..., :width])
 

@@ -65,6 +65,7 @@ class WidthController:
         self._narrowest = self._choices[0]
         self._vote = WidthVote(ranks, 0) if len(widths) > 1 and ranks.count > 1 else None
         self._voted = self._narrowest
+        self._choice = self._narrowest
         self._running: list[Request] = []
         """With several ranks, the requests that the next decode step is expected to have."""
         self._pending: deque[_PendingStep] = deque()
@@ -110,7 +111,12 @@ class WidthController:
             if load.ending < load.requests:
                 self._latest = load, choice
         self.counts.add(choice)
+        self._choice = choice
         return choice.width
+
+    def is_held_back(self) -> bool:
+        """True if this step has no draft for a reason other than the drafter, such as the load."""
+        return self._choice.width == 1 and self._choice.reason is not Reason.CHOSEN
 
     def step_seconds(self) -> StepSeconds | None:
         """Return this step's estimated times, on a rank that has a cost model.

@@ -21,7 +21,7 @@ LUCK_SPREAD = 0.4
 accepted drafts, over its whole answer."""
 _MARGIN = 0.03
 """A smaller gain over plain decoding is not worth a draft, since the models may be off by that."""
-_EXPLORATION_SHARE = 0.005
+_EXPLORATION_SHARE = 0.002
 """The share of the time that exploring may lose."""
 _PAUSE_WORTH_EXPLORING = 0.75
 """A pause is explored only if it should reach this share of the best width's speed."""

@@ -56,9 +56,10 @@ class Request:
         return False
 
 
-def take_step(controller):
+def take_step(controller, requests=1):
     mode = SimpleNamespace(is_decode=lambda: True, is_extend=lambda: False)
-    batch = SimpleNamespace(reqs=[Request()], forward_mode=mode, after_idle_gap=True)
+    reqs = [Request() for _ in range(requests)]
+    batch = SimpleNamespace(reqs=reqs, forward_mode=mode, after_idle_gap=True)
     controller.poll(batch)
     return controller.choose(batch)
 
@@ -109,6 +110,26 @@ def test_a_pause_is_blamed_on_the_load_only_if_a_lone_request_would_draft(
         choices[width, device.policy.reason_for(load, width)] += 1
     assert choices[1, expected] >= 18
     assert max(device.policy.expected_speedups(load)) == 1
+
+
+@pytest.mark.parametrize(
+    ("drafter", "requests", "cap", "expected"),
+    [(WEAK, 48, 16, True), (WEAK, 1, 1, True), (USELESS, 48, 16, False), (WEAK, 1, 2, False)],
+    ids=["a large batch", "a cap of 1", "a useless drafter", "a cap that leaves a draft"],
+)
+def test_only_the_load_or_a_cap_holds_drafting_back(drafter, requests, cap, expected):
+    """A step that is held back takes no part in the search for a window."""
+    device = simulator.Device(cpu, WIDTHS)
+    device.run(steady(1, 300), drafter)
+    device.run(steady(requests, 100), drafter)
+    controller = WidthController(WIDTHS, 40, ONE_RANK, "cpu", lambda _req: True)
+    controller.policy = device.policy
+    controller.cap(cap)
+    held_back = []
+    for _ in range(20):
+        take_step(controller, requests)
+        held_back.append(controller.is_held_back())
+    assert held_back.count(expected) >= 18
 
 
 def test_the_policy_chooses_and_explores_only_under_its_cap():
