@@ -75,11 +75,10 @@ def ratio(system: Repeats, baseline: Repeats) -> Ratio:
     interval covers the choice of prompts. Otherwise it leaves out single turns, and covers only
     the noise in the timing.
     """
-    # The shape is [2 systems, repeats, batches, 2], and the last axis is (tokens, seconds).
-    turns = np.array([_tokens_and_seconds(system), _tokens_and_seconds(baseline)])
-    has_enough_batches = turns.shape[2] >= _ENOUGH_BATCHES
-    samples = turns.sum(axis=1) if has_enough_batches else turns.reshape(2, -1, 2)
-    return paired_ratio(samples.swapaxes(0, 1))
+    # The shape is [repeats, batches, 2 systems, 2], and the last axis is (tokens, seconds).
+    turns = np.stack([_tokens_and_seconds(system), _tokens_and_seconds(baseline)], axis=2)
+    has_enough_batches = turns.shape[1] >= _ENOUGH_BATCHES
+    return paired_ratio(turns.sum(axis=0) if has_enough_batches else turns.reshape(-1, 2, 2))
 
 
 def paired_ratio(pairs: ArrayLike) -> Ratio:
@@ -87,17 +86,17 @@ def paired_ratio(pairs: ArrayLike) -> Ratio:
 
     The shape is [pairs, 2 systems, 2], and the last axis is (tokens, seconds).
     """
-    samples = np.asarray(pairs, dtype=float).swapaxes(0, 1)
-    count = samples.shape[1]
-    sums = samples.sum(axis=1, keepdims=True)
-    speeds = sums[:, 0, 0] / sums[:, 0, 1]
+    samples = np.asarray(pairs, dtype=float)
+    count = len(samples)
+    sums = samples.sum(axis=0)
+    speeds = sums[:, 0] / sums[:, 1]
     value = float(speeds[0] / speeds[1])
     if count == 1:
         return {"ratio": value, "low": None, "high": None}
 
     without_each = sums - samples
     log_speeds = np.log(without_each[..., 0] / without_each[..., 1])
-    standard_error = math.sqrt((count - 1) * np.var(log_speeds[0] - log_speeds[1]))
+    standard_error = math.sqrt((count - 1) * np.var(log_speeds[:, 0] - log_speeds[:, 1]))
     factor = math.exp(student_t.ppf(0.975, count - 1) * standard_error)
     return {"ratio": value, "low": value / factor, "high": value * factor}
 

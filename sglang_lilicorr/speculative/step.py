@@ -88,7 +88,7 @@ class DecodeStep:
     def run(self, batch: Batch, publish: Publish, barrier: Barrier | None) -> StepResult:
         """Choose a width, take a step at that width, and learn from the result."""
         width = self.widths.choose(batch)
-        # Where drafting is held back, a duel would cost much, and no window would end the pause.
+        # A pause for the load or a cap is not the window's fault, so it is not worth a duel.
         duel = None if self.widths.is_held_back() else self.window_search.plan(batch.reqs, width)
         # A draft needs all of the drafter's KV. A step without one can leave some unwritten.
         has_flushed = self.state.flush_backlog(beyond=0 if width > 1 or duel else MAX_BACKLOG)
