@@ -20,6 +20,8 @@ from sglang_lilicorr.host.scheduler.requests import refused_options
 # Besides a rule's options, a request's `custom_params` may hold these two keys.
 RULE_KEY = "dllm_algorithm"
 STEPS_KEY = "return_dllm_steps"
+# SGLang 1.0.1 adds this key for a router's header. Its other keys begin with two underscores.
+_PEER_KEY = "supernode_peer"
 _ALSO_REFUSED = ("custom_logit_processor", "input_embeds", "positional_embed_overrides")
 # The sampling parameters that a diffusion model cannot honour, with the values that turn them off.
 _NEUTRAL_VALUES: dict[str, object] = {
@@ -132,6 +134,6 @@ def _rule_of(req: Req) -> dllm_algorithms.Rule:
 
 
 def _user_params(req: Req) -> dict[str, object]:
-    """Return a copy of `custom_params` without SGLang's keys, which begin with two underscores."""
+    """Return a copy of `custom_params` without the keys that SGLang itself has added."""
     given = req.sampling_params.custom_params or {}
-    return {key: value for key, value in given.items() if not key.startswith("__")}
+    return {key: given[key] for key in given if not key.startswith("__") and key != _PEER_KEY}

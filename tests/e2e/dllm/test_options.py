@@ -129,6 +129,11 @@ def test_custom_params_reach_the_rule_from_routes_that_drop_them(route, server):
     assert refusal.status_code == 400 and "no_such_rule" in refusal.text
 
 
+def test_a_routers_hint_is_not_taken_for_a_rules_option(server, prompts):
+    hinted = ask(server, prompts[0][:10], 8, rule={"supernode_peer": "worker-1"})
+    assert hinted["output_ids"] == ask(server, prompts[0][:10], 8)["output_ids"]
+
+
 @pytest.mark.parametrize(
     ("extra", "sampling", "named"),
     [
