@@ -10,20 +10,22 @@ from sglang.srt.runtime_context import get_spec
 from sglang_lilicorr.speculative import groups, switch
 
 CustomParams = dict[str, object]
+SamplingParams = dict[str, object]
 
 
 def restore(manager: TokenizerManager, obj: GenerateReqInput, of_body: object) -> None:
     """Add the options in an HTTP body's own `custom_params`, which most routes drop."""
     if not isinstance(of_body, dict):
         return
-    preferred = _preferred_of(manager)
     if get_spec().speculative_algorithm:
         options = {key: of_body[key] for key in (groups.KEY, switch.KEY) if key in of_body}
-        over_preferred = (preferred or {}) | options
+        default = (_preferred_of(manager) or {}) | options
     else:
         # On a diffusion server every key is ours, and a rule refuses another rule's options.
-        options = over_preferred = of_body
-    edit(manager, obj, lambda custom: over_preferred if custom is preferred else options | custom)
+        options = default = of_body
+    if options:
+        _change_each_prompt(obj, lambda params: {"custom_params": default} | params)
+        edit(manager, obj, lambda custom: options | custom)
 
 
 def group_answers(manager: TokenizerManager, obj: GenerateReqInput) -> None:
@@ -44,16 +46,26 @@ def edit(
     """
     preferred = _preferred_of(manager)
 
-    def edited(params: object) -> object:
-        if not isinstance(params, dict):
-            return params
+    def edited(params: SamplingParams) -> SamplingParams:
         custom = params.get("custom_params", preferred) or {}
         if not isinstance(custom, dict) or (changed := change(custom)) == custom:
             return params
         return params | {"custom_params": changed}
 
+    _change_each_prompt(obj, edited)
+
+
+def _change_each_prompt(
+    obj: GenerateReqInput, change: Callable[[SamplingParams], SamplingParams]
+) -> None:
+    """A batch may have one set of sampling parameters, or a list with one for each prompt."""
+
+    def changed(params: object) -> object:
+        return change(params) if isinstance(params, dict) else params
+
     given = obj.sampling_params
-    obj.sampling_params = [*map(edited, given)] if isinstance(given, list) else edited(given or {})
+    is_list = isinstance(given, list)
+    obj.sampling_params = [*map(changed, given)] if is_list else changed(given or {})
 
 
 def _preferred_of(manager: TokenizerManager) -> CustomParams | None:
