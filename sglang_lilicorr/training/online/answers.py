@@ -31,6 +31,11 @@ from sglang_lilicorr.training.spool import Spool
 _MAX_REFUSALS_WITHOUT_AN_ANSWER = 64
 _SEED_STRIDE = 1_000_003
 """The prompts' seeds under consecutive values of --seed begin this far apart."""
+_WRITING_SALT = "lilicorr writes prompts"
+"""Keeps a written prompt out of the prefix cache that its answer's request reads.
+
+The server would not compute a cached prompt again, so the recording would lack its hidden states.
+"""
 
 
 class _Lengths(NamedTuple):
@@ -159,7 +164,10 @@ class PromptSender:
         opening = self_prompts.opening_of(self._tokenizer)
         # These two requests are not answers, so they stay out of the recording.
         generate = partial(
-            self._client.generate, sampling_seed=seed, custom_params={"record": False}
+            self._client.generate,
+            cache_salt=_WRITING_SALT,
+            sampling_seed=seed,
+            custom_params={"record": False},
         )
         written = generate(
             opening,

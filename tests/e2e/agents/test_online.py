@@ -1,6 +1,7 @@
 """From a server without a drafter to an adapted one, by the commands."""
 
 import json
+import math
 import random
 import re
 import shutil
@@ -22,9 +23,12 @@ from sglang_lilicorr.errors import LiLiCorrError
 from sglang_lilicorr.http_client import Unreachable, local_session
 from sglang_lilicorr.recording.format import Name, prompt_key
 from sglang_lilicorr.training.online import general
+from sglang_lilicorr.training.online.answers import PromptSender
 from sglang_lilicorr.training.online.client import Client
 from sglang_lilicorr.training.online.general_prompts import general_prompts
 from sglang_lilicorr.training.report import Report
+from sglang_lilicorr.training.settings import Settings
+from sglang_lilicorr.training.spool import Spool
 
 KEY = "--admin-api-key secret"
 FLAGS = "--speculative-num-draft-tokens 8 --max-running-requests 16 --max-total-tokens 4096"
@@ -157,6 +161,22 @@ def test_published_kinds_adapt_on_several_schedulers(
     assert len(served) == 1 and first not in served
     assert len([*tmp_path.glob("recording/requests/*")]) == 60
     assert load_drafter(tmp_path / "out")[0] == load_drafter(drafter)[0]
+
+
+@pytest.mark.matrix
+def test_the_prompts_that_a_server_writes_are_recorded_whole(launch, tokenizer, tmp_path):
+    """Their tokens are first generated, and a generated token that opted out has no states."""
+    env = {"SGLANG_LILICORR_RECORD": tmp_path / "recording"}
+    (no_prompts := tmp_path / "prompts.jsonl").touch()
+    with launch(FLAGS, drafter="untrained", **env) as server:
+        budget = {"tokens": 200, "batch_size": 4, "max_new_tokens": 16}
+        settings = Settings(server=server.url, output=tmp_path, **budget)
+        sender = PromptSender(Client(server.url), tokenizer, Spool(no_prompts, 0), settings)
+        sender.run(tmp_path / "progress.json", math.inf, Report(quiet=True))
+        server.flush()
+        time.sleep(1)
+        counts = server.state()["lilicorr"]["recording"]
+    assert counts["saved"] >= 8 and counts["incomplete"] == 0
 
 
 def test_a_server_that_is_absent_or_records_nothing(plain, ours, tmp_path):
