@@ -66,8 +66,9 @@ def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
     prompts = len({entry.key for entry in entries})
     if prompts < 2 or not written:
         raise LiLiCorrError(
-            "Training needs answers to two different prompts or more, of which the target wrote "
-            f"one, and there are {prompts}. Give more prompts, or raise --minutes or --tokens."
+            f"Training needs answers to two different prompts or more, and there are {prompts}. "
+            "The target itself must have written at least one of the answers. "
+            "Give more prompts, or raise --minutes or --tokens."
         )
     # A key is a hash of the prompt, so the lowest keys are a random choice. When a resumed run
     # gains answers, no prompt that it has trained on moves into that choice.
